@@ -1,0 +1,138 @@
+"""From a Hub id, a folder or an object to a trainable float32 model."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import find_adapter_config_file
+
+from sharding.base import Lora
+from sharding.errors import UserError, first_line
+
+log = logging.getLogger("policy_zoo")
+
+
+@contextmanager
+def _loading(what: str, name: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"Cannot load {what} from {name!r}: {first_line(error)}\nCheck {flag}.") from error
+
+
+def _adapter_base(name: str) -> str | None:
+    """The base model's name, if `name` holds an adapter."""
+    if find_adapter_config_file(name) is None:
+        return None
+    from peft import PeftConfig
+
+    return PeftConfig.from_pretrained(name).base_model_name_or_path
+
+
+def load_config(source: Any) -> Any:
+    """The model's configuration, without its weights."""
+    if not isinstance(source, str):
+        if not isinstance(source, PreTrainedModel) and not hasattr(source, "get_base_model"):
+            raise UserError(f"model must be a name, a folder or a Hugging Face model, not {type(source).__name__}.")
+        return source.config
+    with _loading("a model", source, "--model_name_or_path"):
+        return AutoConfig.from_pretrained(_adapter_base(source) or source, trust_remote_code=False)
+
+
+def load_tokenizer(source: Any, model: Any) -> Any:
+    """The tokenizer that `source` is or names, or else the model's own."""
+    if source is not None and not isinstance(source, str):
+        return source
+    name = source or (model if isinstance(model, str) else model.name_or_path)
+    if not name:
+        raise UserError("The model was built in memory, so it has no tokenizer to load. Pass tokenizer=...")
+    with _loading("a tokenizer", name, "--tokenizer_name_or_path"):
+        if not (Path(name) / "tokenizer_config.json").exists():
+            name = _adapter_base(name) or name
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
+            raise ValueError("it holds no vocabulary.")
+        return tokenizer
+
+
+def _load_weights(name: str) -> Any:
+    with _loading("a causal language model", name, "--model_name_or_path"):
+        adapter_base = _adapter_base(name)
+        base = adapter_base or name
+        # An adapter records its base's name, which has to hold from any working directory.
+        base = str(Path(base).resolve()) if Path(base).exists() else base
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, trust_remote_code=False)
+        if adapter_base is None:
+            return model
+        from peft import PeftModel
+
+        return PeftModel.from_pretrained(model, name, is_trainable=True)
+
+
+def _add_adapter(model: Any, lora: Lora) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    named = [] if lora.target_modules == ["all-linear"] else lora.target_modules or []
+    for target in named:  # peft is content if just one of them matches
+        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+            raise UserError(f"Cannot add LoRA: the model has no module {target!r}. Check --lora_target_modules.")
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r or 16,
+        lora_alpha=lora.alpha or 32,
+        target_modules=named or "all-linear",
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"Cannot add LoRA: {first_line(error)}\nSet --lora_target_modules.") from error
+
+
+def _continue_adapter(model: Any, lora: Lora | None) -> None:
+    for config in model.peft_config.values():
+        if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
+            raise UserError("The model has an adapter that is not plain LoRA. Merge it into the model first.")
+    if lora not in (None, Lora()):
+        raise UserError(
+            "The model already has an adapter, which training continues, so --lora_r, --lora_alpha and "
+            "--lora_target_modules do not apply. Drop them, or merge the adapter first to train a new one."
+        )
+    # Adapters are loaded frozen by default, and selecting one makes it trainable.
+    if hasattr(model, "get_base_model"):
+        model.set_adapter(model.active_adapter)
+    else:
+        model._hf_peft_config_loaded = True  # transformers is not told when peft adds an adapter in place
+        model.set_adapter(model.active_adapters())
+    log.info("Training continues the model's LoRA adapter.")
+
+
+def load_trainable(source: Any, lora: Lora | None, seed: int) -> tuple[Any, bool]:
+    """The model to train, and whether it got a new adapter. A model object is used in place."""
+    torch.manual_seed(seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
+    model = _load_weights(source) if isinstance(source, str) else source
+    if getattr(model, "is_quantized", False):
+        raise UserError("The model is quantized, which this release cannot train. Use its unquantized weights.")
+    model.to(torch.float32)  # a step of 1e-6 is smaller than the gap between bf16 numbers
+    if hasattr(model.config, "rescale_every"):
+        model.config.rescale_every = 0  # or RWKV divides its weights in place whenever it runs in eval mode
+
+    has_adapter = bool(getattr(model, "peft_config", None))
+    if has_adapter:
+        _continue_adapter(model, lora)
+    elif lora:
+        model = _add_adapter(model, lora)
+        if not isinstance(source, str):
+            log.warning("Only the adapter is saved. If the model was changed in memory, save it as the base first.")
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("All of the model's weights are frozen. Call model.requires_grad_(True), or use LoRA.")
+    # Eval mode throughout is what switches off every kind of dropout and router noise.
+    return model.eval(), bool(lora) and not has_adapter
