@@ -1,0 +1,126 @@
+"""Sampling with the policy's own weights, in the training process."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from rollout import attention
+from rollout.base import Request, Rollout, Sampling
+from rollout.batching import fill
+from rollout.builtin.decoders import Decoder, ModelCache, Uncached
+from rollout.builtin.shared import SharedPrompt
+from rollout.builtin.tokens import next_tokens
+from rollout.groups import Completion
+from rollout.probe import objection, plain_logps, probe_groups, require_close
+from sharding.model import Model
+
+log = logging.getLogger("policy_zoo")
+
+
+@dataclass
+class _Row:
+    """One completion in flight."""
+
+    owner: int  # which of the decoder's prompts
+    request: Request
+    stream: random.Random | None  # None: greedy
+    completion: Completion
+
+
+class TorchRollout(Rollout):
+    """Decodes at most `max_sequences` completions at a time, and prefills at most `token_budget` tokens at a time."""
+
+    def __init__(self, model: Model, end_tokens: Collection[int], max_sequences: int, token_budget: int) -> None:
+        self.model = model
+        self.end_tokens = end_tokens
+        self.max_sequences = max_sequences
+        self.token_budget = token_budget
+        self.decoder = model.in_float32().run(_choose_decoder)
+        log.info("Rollout: torch, with %s.", self.decoder.description)
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        limit = self.max_sequences if self.decoder.many_prompts else 0
+        waves = fill(requests, lambda wave: sum(len(request.seeds) for request in wave), limit)
+        return self.model.run(lambda lm: [group for wave in waves for group in self._wave(lm, wave, sampling)])
+
+    def _wave(self, lm: Any, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
+        decoder = self.decoder(lm, [request.prompt_ids for request in requests], self.token_budget)
+        rows = [
+            _Row(owner, request, None if seed is None else random.Random(seed), Completion([]))
+            for owner, request in enumerate(requests)
+            for seed in request.seeds
+        ]
+        for start in range(0, len(rows), self.max_sequences):  # more than once only for a group over the bound
+            self._decode(decoder, rows[start : start + self.max_sequences], sampling)
+        return [[row.completion for row in rows if row.owner == owner] for owner in range(len(requests))]
+
+    def _decode(self, decoder: Decoder, rows: list[_Row], sampling: Sampling) -> None:
+        tensor = partial(torch.tensor, device=self.model.device)
+        logits = decoder.begin([row.owner for row in rows], max(row.request.max_tokens for row in rows))
+        seen = None
+        if sampling.repetition_penalty != 1:
+            seen = torch.zeros_like(logits, dtype=torch.bool)
+            for index, row in enumerate(rows):
+                seen[index, row.request.prompt_ids] = True
+
+        while True:
+            draws = tensor([row.stream.random() if row.stream else 0.0 for row in rows], dtype=torch.float64)
+            tokens, logps = next_tokens(logits, sampling, draws, tensor([row.stream is None for row in rows]), seen)
+            if seen is not None:
+                seen.scatter_(1, tokens[:, None], True)
+            going_on = list(map(self._append, rows, tokens.tolist(), logps.tolist()))
+            if not any(going_on):
+                return
+            if not all(going_on):
+                rows = [row for row, goes_on in zip(rows, going_on, strict=True) if goes_on]
+                kept = tensor(going_on).nonzero()[:, 0]
+                decoder.keep(kept)
+                tokens, seen = tokens[kept], None if seen is None else seen[kept]
+            logits = decoder.advance(tokens)
+
+    def _append(self, row: _Row, token: int, logp: float) -> bool:
+        """Add a token to the row, and say whether it goes on."""
+        completion = row.completion
+        completion.ids.append(token)
+        completion.mask.append(True)
+        completion.sampling_logps.append(logp)
+        completion.finished = token in self.end_tokens
+        return not completion.finished and len(completion.ids) < row.request.max_tokens and math.isfinite(logp)
+
+
+def _choose_decoder(lm: Any) -> type[Decoder]:
+    is_packed = lm.config._attn_implementation == attention.NAME
+    for decoder in (SharedPrompt, ModelCache) if is_packed else (ModelCache,):
+        if not (reason := objection(partial(_check, lm, decoder))):
+            return decoder
+        log.info("%s cannot sample with %s, as %s.", type(lm).__name__, decoder.description, reason)
+    return Uncached
+
+
+def _check(lm: Any, kind: type[Decoder]) -> None:
+    """Feed given tokens through the decoder, dropping rows on the way, and compare with the plain forward pass."""
+    groups = probe_groups(lm)[: None if kind.many_prompts else 1]
+    for group in groups:
+        group.completions.reverse()  # so that a row is dropped from before one that goes on
+    decoder = kind(lm, [group.prompt_ids for group in groups], token_budget=100)
+    rows = completions = [completion for group in groups for completion in group.completions]
+    longest = max(len(completion.ids) for completion in completions)
+    logits = decoder.begin([owner for owner, group in enumerate(groups) for _ in group.completions], longest)
+    for index in range(longest):
+        for row, logps in zip(rows, logits.float().log_softmax(-1), strict=True):
+            row.sampling_logps.append(float(logps[row.ids[index]]))
+        if kept := [place for place, row in enumerate(rows) if len(row.ids) > index + 1]:
+            decoder.keep(torch.tensor(kept, device=lm.device))
+            rows = [rows[place] for place in kept]
+            logits = decoder.advance(torch.tensor([row.ids[index] for row in rows], device=lm.device))
+    found = [logp for completion in completions for logp in completion.sampling_logps]
+    require_close(torch.tensor(found, device=lm.device), plain_logps(lm, groups))

@@ -1,0 +1,1 @@
+"""Per-token log-probs, by one path for policy and reference in every algorithm."""
