@@ -1,0 +1,1 @@
+"""Settings: their declaration, the command line and config.yaml."""

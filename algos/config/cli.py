@@ -1,0 +1,98 @@
+"""The command line of any Algorithm, made from its fields and the shared settings."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import MISSING, fields
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from algos.api import train
+from algos.base.algorithm import Algorithm
+from algos.config.file import IN_MEMORY, read_config
+from algos.config.flags import canonical, field_type
+from algos.config.settings import Settings
+from sharding import UserError
+
+_TRL_STEP_SIZE = {"per_device_train_batch_size", "gradient_accumulation_steps"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. --help lists the flags.")
+
+
+def _add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
+    group = parser.add_argument_group(cls.__name__)
+    for item in fields(cls):
+        kind, _ = field_type(cls, item.name)
+        is_list = get_origin(kind) is list
+        single = get_args(kind)[0] if is_list else kind
+        default = item.default if item.default_factory is MISSING else " ".join(map(str, item.default_factory()))
+        text = item.metadata.get("help", "") + ("" if default in (None, MISSING, "") else f" (default: {default})")
+        options: dict[str, Any] = {"nargs": "+" if is_list else None, "metavar": "VALUE"}
+        if kind is bool:
+            options = {"nargs": "?", "const": True, "metavar": "true|false"}
+            group.add_argument(f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS)
+        elif get_origin(single) is Literal:
+            text += f". One of: {', '.join(map(str, get_args(single)))}"
+        names = [f"--{name}" for name in (item.name, item.metadata.get("alias")) if name]
+        group.add_argument(*names, help=text.replace("%", "%%"), **options)
+
+
+def _for_argparse(argument: str) -> str:
+    if re.fullmatch(r"-[\d.]+[eE][-+]?\d+", argument):
+        return f" {argument}"  # or it would be taken for a flag
+    name, equals, value = argument.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if name.startswith("--") else argument
+
+
+def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any]:
+    """The settings that `--config` and the flags give. Their values are checked when the dataclasses are made."""
+    parser = _Parser(
+        description=algorithm.__doc__,
+        usage="%(prog)s --model MODEL --dataset DATA [flags]",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="YAML with the same settings; flags override it")
+    for cls in (algorithm, *reversed(Settings.__bases__)):
+        _add_flags(parser, cls)
+    namespace, unknown = parser.parse_known_args([_for_argparse(argument) for argument in arguments])
+    if unknown:
+        canonical({unknown[0].lstrip("-").partition("=")[0]: None}, algorithm, Settings)  # names the nearest flag
+        parser.error(f"Unexpected {unknown[0]!r}")
+
+    flags = vars(namespace)
+    values = read_config(flags.pop("config"), algorithm) if "config" in flags else {}
+    if flags.keys() & _TRL_STEP_SIZE:  # flags override the file's step size, whichever way each gives it
+        values.pop("prompts_per_step", None)
+    if "prompts_per_step" in flags:
+        values = {name: value for name, value in values.items() if name not in _TRL_STEP_SIZE}
+    values |= flags
+    for name, value in values.items():
+        if IN_MEMORY in (value if isinstance(value, list) else [value]):
+            raise UserError(f"That run's {name} was a Python object, which its config cannot hold. Give --{name}.")
+    return values
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End a command without a traceback: with status 2 for the user's fault, and 1 for a run that diverged."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        yield
+    except (UserError, FloatingPointError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def main(algorithm: type[Algorithm], arguments: Sequence[str] | None) -> None:
+    with short_errors():
+        values = parse(algorithm, sys.argv[1:] if arguments is None else arguments)
+        own = {item.name: values.pop(item.name) for item in fields(algorithm) if item.name in values}
+        train(algorithm(**own), **values)

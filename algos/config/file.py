@@ -1,0 +1,47 @@
+"""config.yaml: every setting of a run, in a form that `--config` reads."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from algos.config.flags import canonical
+from algos.config.settings import Settings
+from rewards.functions import name_for_config
+from sharding import UserError
+
+IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
+_HEADER = "# Written by policy-zoo. --config on this file repeats the run.\n"
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple) and not any(isinstance(item, dict) for item in value):
+        return [_plain(item) for item in value]
+    return (callable(value) and name_for_config(value)) or IN_MEMORY
+
+
+def write_config(path: Path, algorithm: Any, settings: Settings) -> None:
+    values = {item.name: _plain(getattr(part, item.name)) for part in (algorithm, settings) for item in fields(part)}
+    text = yaml.safe_dump({"algorithm": type(algorithm).__name__, **values}, sort_keys=False, allow_unicode=True)
+    path.write_text(_HEADER + text, encoding="utf-8")
+
+
+def is_written_config(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(_HEADER.strip().encode())
+
+
+def read_config(path: str, algorithm: type) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read --config {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"--config {path} must hold one `name: value` line for each setting.")
+    if (name := values.pop("algorithm", algorithm.__name__)) != algorithm.__name__:
+        raise UserError(f"{path} is for {name}, not {algorithm.__name__}. Run that algorithm's command.")
+    return canonical(values, algorithm, Settings)

@@ -1,0 +1,140 @@
+"""The settings that all algorithms share."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from algos.config.flags import flag, validate
+from sharding import UserError
+from sharding.base import Lora, Options
+
+Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+
+
+@dataclass(kw_only=True)
+class Model:
+    model_name_or_path: Any = flag(None, "Hub id or folder of a model or a LoRA adapter", alias="model")
+    tokenizer_name_or_path: Any = flag(None, "By default the model's own", alias="tokenizer")
+    use_peft: bool | None = flag(None, "Train a LoRA adapter; by default if any --lora flag is given")
+    lora_r: int | None = flag(None, "The adapter's rank, by default 16", minimum=1)
+    lora_alpha: int | None = flag(None, "The adapter is scaled by alpha / r; by default 32", minimum=1)
+    lora_target_modules: list[str] | None = flag(None, "By default all-linear: each linear layer but the head")
+
+
+@dataclass(kw_only=True)
+class Data:
+    dataset_name: Any = flag(None, "File, folder or Hub id", alias="dataset")
+    dataset_config: str | None = flag(None, "The configuration of a Hub data set, or a sub-folder of a local one")
+    dataset_train_split: str = flag("train", "The split to train on")
+    dataset_test_split: str = flag("test", "The split to evaluate on")
+    prompt_column: str | None = flag(None, "By default prompt, question, problem or instruction")
+    prompt_format: Literal["auto", "chat", "plain"] = flag(
+        "auto", "Whether a plain-text prompt becomes a user turn; auto: if the tokenizer has a chat template"
+    )
+    shuffle_dataset: bool = flag(True, "Take the rows in a new random order in each epoch")
+    reward_funcs: list[Any] = flag([], "Each is `accuracy`, file.py:function or module.function")
+    reward_weights: list[float] | None = flag(None, "A weight for each reward; by default 1")
+
+
+@dataclass(kw_only=True)
+class Training:
+    prompts_per_step: int | None = flag(None, "Rows in one optimizer step, by default 8", minimum=1)
+    per_device_train_batch_size: int | None = flag(None, "TRL's way to set prompts_per_step", minimum=1)
+    gradient_accumulation_steps: int | None = flag(None, "TRL's way to set prompts_per_step", minimum=1)
+    max_steps: int = flag(-1, "Optimizer steps; -1 leaves it to num_train_epochs", minimum=-1)
+    num_train_epochs: float = flag(3.0, "Passes over the data", above=0)
+    seed: int = flag(42, "Fixes the data order, the samples and a new adapter", minimum=0, below=2**63)
+    learning_rate: float = flag(1e-6, "The peak learning rate", minimum=0)
+    lr_scheduler_type: Schedule = flag("linear", "The learning rate's course")
+    warmup_steps: float = flag(0.0, "A number of steps, or below 1 a share of the run", minimum=0)
+    optim: Literal["adamw", "sgd"] = flag(
+        "adamw", "sgd has no momentum", synonyms={"adamw_torch": "adamw", "adamw_torch_fused": "adamw"}
+    )
+    adam_beta1: float = flag(0.9, "AdamW's decay of the mean", minimum=0, below=1)
+    adam_beta2: float = flag(0.999, "AdamW's decay of the square", minimum=0, below=1)
+    adam_epsilon: float = flag(1e-8, "AdamW's epsilon", above=0)
+    weight_decay: float = flag(0.0, "Applies to matrices, not to biases or norms", minimum=0)
+    max_grad_norm: float = flag(1.0, "Gradient clipping; 0 is off", minimum=0)
+    router_aux_loss_coef: float = flag(0.0, "Weight of a mixture of experts' load-balancing loss", minimum=0)
+
+
+@dataclass(kw_only=True)
+class Compute:
+    sharding: Literal["auto", "none"] = flag("auto", "The Sharder; none is one process")
+    rollout: Literal["auto", "torch"] = flag("auto", "The Rollout; torch is the built-in one")
+    use_cpu: bool = flag(False, "Stay on the CPU even if there is a GPU")
+    bf16: bool | None = flag(None, "Compute in bf16 over float32 weights; by default on a GPU that has it")
+    gradient_checkpointing: bool | None = flag(None, "Recompute activations to save memory; by default on a GPU")
+    max_tokens_per_microbatch: int = flag(2048, "Bounds memory in training; never changes the result", minimum=1)
+    max_sequences_in_flight: int = flag(128, "Bounds memory in sampling; never changes the result", minimum=1)
+    logprob_path: Literal["auto", "packed", "plain"] = flag("auto", "Whether a group's prompt is computed once")
+
+
+@dataclass(kw_only=True)
+class Evaluation:
+    eval_dataset: Any = flag(None, "File, folder or Hub id to evaluate on")
+    eval_fraction: float = flag(0.0, "Or the share of the training rows to hold out", minimum=0, below=1)
+    eval_strategy: Literal["auto", "no", "steps", "epoch"] = flag(
+        "auto", "When to evaluate besides start and end; auto: every eval_steps, if given", synonyms={"false": "no"}
+    )
+    eval_steps: int | None = flag(None, "Steps between evaluations", minimum=1)
+    eval_on_start: bool = flag(True, "Evaluate before the first step")
+
+
+@dataclass(kw_only=True)
+class Output:
+    output_dir: str | None = flag(None, "By default a new folder in runs/")
+    overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir")
+    save_steps: int | None = flag(None, "Save the model to checkpoint-N at this interval", minimum=1)
+    save_dtype: Literal["float32", "bfloat16", "float16"] = flag("float32", "The final model's type")
+    logging_steps: int = flag(10, "Steps between lines in the terminal. metrics.jsonl has every step", minimum=1)
+    log_completions: bool = flag(True, "Write completions.jsonl")
+    log_completions_steps: int = flag(1, "Write one batch of samples in this many", minimum=1)
+    disable_tqdm: bool = flag(False, "Hide the progress bar")
+
+
+@dataclass(kw_only=True)
+class Settings(Output, Evaluation, Compute, Training, Data, Model):
+    def __post_init__(self) -> None:
+        validate(self)
+        for name in ("model_name_or_path", "dataset_name"):
+            if getattr(self, name) is None:
+                raise UserError(f"--{name} is missing. Give a path or a Hub id.")
+        if self.max_steps == 0:
+            raise UserError("--max_steps must be at least 1, or -1 to leave it to --num_train_epochs.")
+        if self.eval_dataset is not None and self.eval_fraction:
+            raise UserError("--eval_dataset and --eval_fraction both say what to evaluate on. Drop one.")
+        if self.prompts_per_step and (self.per_device_train_batch_size or self.gradient_accumulation_steps):
+            raise UserError(
+                "--prompts_per_step sets the size of a step, and so do --per_device_train_batch_size and "
+                "--gradient_accumulation_steps. Use one way. For memory, set --max_tokens_per_microbatch."
+            )
+        if self.warmup_steps and self.lr_scheduler_type == "constant":
+            raise UserError("The constant schedule has no warm-up. Use --lr_scheduler_type constant_with_warmup.")
+        if self.eval_fraction and self.eval_strategy == "no":
+            raise UserError("--eval_fraction holds out rows that --eval_strategy no would never use. Drop one.")
+        if self.eval_steps and self.eval_strategy == "epoch":
+            warnings.warn("--eval_steps has no effect with --eval_strategy epoch.", stacklevel=4)
+        if self.use_peft is False and self._lora != Lora():
+            warnings.warn("The --lora flags have no effect with --use_peft false.", stacklevel=4)
+
+    @property
+    def _lora(self) -> Lora:
+        return Lora(self.lora_r, self.lora_alpha, self.lora_target_modules)
+
+    def sharder_options(self) -> Options:
+        use_peft = self._lora != Lora() if self.use_peft is None else self.use_peft
+        return Options(
+            use_cpu=self.use_cpu,
+            bf16=self.bf16,
+            gradient_checkpointing=self.gradient_checkpointing,
+            lora=self._lora if use_peft else None,
+            seed=self.seed,
+            optim=self.optim,
+            adam_betas=(self.adam_beta1, self.adam_beta2),
+            adam_epsilon=self.adam_epsilon,
+            weight_decay=self.weight_decay,
+            max_grad_norm=self.max_grad_norm,
+        )

@@ -1,0 +1,64 @@
+"""`python -m algos.demo`: teach a small model to answer a sum and stop, on a CPU, in a few minutes."""
+
+from __future__ import annotations
+
+import argparse
+import random
+from typing import Any
+
+from algos import GRPO, ReMax, train
+from algos.config.cli import short_errors
+from rewards import accuracy
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_TOKENS = 20
+HELD_OUT = 50
+
+
+def sums() -> list[dict[str, Any]]:
+    """Every sum and non-negative difference of two numbers up to 20, each once, in a fixed random order."""
+    pairs = [(a, b) for a in range(1, 21) for b in range(1, a + 1)]
+    problems = [(f"{a} + {b}", a + b) for a, b in pairs] + [(f"{a} - {b}", a - b) for a, b in pairs]
+    random.Random(0).shuffle(problems)
+    return [{"prompt": f"What is {problem}?", "answer": answer} for problem, answer in problems]
+
+
+def right_and_stopped(completions: list[str], completion_ids: list[list[int]], answer: list[int]) -> list[float]:
+    """1 for ending on the right number and stopping short of the token limit."""
+    return [
+        right * (len(ids) < MAX_TOKENS)
+        for right, ids in zip(accuracy(completions, answer), completion_ids, strict=True)
+    ]
+
+
+def main() -> None:
+    algorithms = {"grpo": GRPO, "remax": ReMax}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--algorithm", choices=algorithms, default="grpo", help="what to train with")
+    parser.add_argument("--model", default=MODEL, help="Hub id or folder")
+    parser.add_argument("--seed", type=int, default=42, help="fixes the data order and the samples")
+    parser.add_argument("--max_steps", type=int, default=30, help="optimizer steps")
+    parser.add_argument("--output_dir", help="by default a new folder in runs/")
+    settings = vars(parser.parse_args())
+    algorithm = algorithms[settings.pop("algorithm")]
+
+    rows = sums()
+    with short_errors():
+        result = train(
+            algorithm(num_generations=8, num_generations_eval=4, max_completion_length=MAX_TOKENS),
+            dataset=rows[HELD_OUT:],
+            eval_dataset=rows[:HELD_OUT],
+            reward_funcs=[right_and_stopped, accuracy],
+            reward_weights=[1, 0],  # the second is only logged
+            prompts_per_step=4,
+            learning_rate=2e-5,
+            **settings,
+        )
+    before, after = (row for row in result.metrics if "eval_reward" in row)
+    print(f"Held-out sampled accuracy, on {HELD_OUT} questions with 4 samples each:")
+    for label, name in (("right and stopped", "eval_reward"), ("right last number", "eval_rewards/accuracy/mean")):
+        print(f"  {label}: before {before[name]:.3f}, after {after[name]:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from algos.config.settings import Settings
+from algos.loop.data import RowStream
+from algos.loop.metrics import describe_samples
+from algos.loop.outputs import Outputs
+from algos.loop.schedule import Schedule
+from algos.loop.step import Stack, Step
+from algos.loop.terminal import summary
+from rollout import Group
+from rollout.probe import probe_groups
+
+log = logging.getLogger("policy_zoo")
+
+MAX_BAD_STEPS = 3  # in a row, before the run stops
+
+
+class Training:
+    def __init__(self, stack: Stack, settings: Settings, schedule: Schedule, outputs: Outputs) -> None:
+        self.stack = stack
+        self.settings = settings
+        self.schedule = schedule
+        self.outputs = outputs
+        self.algorithm = stack.learner.algorithm
+        self.sharder = stack.learner.sharder
+        self.tokenizer = stack.data.encoder.tokenizer
+        self.stream = RowStream(stack.data.train, settings.seed, settings.shuffle_dataset)
+        self.groups: list[Group] = []  # being trained on, for num_iterations steps
+        self.collected: dict[str, float] = {}  # their metrics
+        self.sampled_finite = True
+        self.tokens = 0
+        self.last_update = 0
+
+    def run(self) -> None:
+        try:
+            self._evaluate(0)
+            with tqdm(total=self.schedule.steps, unit="step", disable=self.settings.disable_tqdm) as bar:
+                for number in range(1, self.schedule.steps + 1):
+                    metrics = self._step(number)
+                    bar.set_postfix_str(summary(metrics, self.algorithm.headline), refresh=False)
+                    bar.update()
+                    self._after(number, metrics)
+        except BaseException:
+            if self.last_update:
+                log.warning("The run is stopping. The weights of its last update are in %s.", self._checkpoint())
+            raise
+        if not self._model_works():
+            raise self._diverged("The last update was too large")
+        self.outputs.save_final(self.sharder, self.tokenizer, self.settings.save_dtype)
+        log.info("The model is in %s.", self.outputs.folder)
+
+    def _step(self, number: int) -> dict[str, Any]:
+        started = time.perf_counter()
+        if rows := self.schedule.new_rows(number):
+            step = Step(self.stack, number, self.stream, rows)
+            self.groups = self.algorithm.collect(step)
+            self.collected = describe_samples(self.groups) | step.metrics
+            self.sampled_finite = step.sampled_finite
+            self.tokens += sum(len(g.prompt_ids) + len(c.ids) for g in self.groups for c in g.completions)
+
+        learning_rate = self.schedule.learning_rate(number)
+        with torch.enable_grad():
+            metrics = self.stack.learner.run(self.groups) if self.sampled_finite else {"loss": math.nan}
+        metrics["grad_norm"] = self.sharder.step(learning_rate) if math.isfinite(metrics["loss"]) else math.nan
+        if math.isfinite(metrics["grad_norm"]):
+            self.last_update = number
+        else:
+            self.sharder.zero_grad()
+            place = "logits" if not self.sampled_finite else "gradient" if math.isfinite(metrics["loss"]) else "loss"
+            log.warning("Step %d: NaN or inf in the %s. The update was not applied.", number, place)
+
+        return {
+            "step": number,
+            **metrics,
+            **self.collected,
+            "learning_rate": learning_rate,
+            "epoch": self.stream.position / len(self.stream.rows),
+            "num_tokens": self.tokens,
+            "step_time": time.perf_counter() - started,
+        }
+
+    def _after(self, number: int, metrics: dict[str, Any]) -> None:
+        self.outputs.log_metrics(metrics)
+        if self.schedule.logs_completions(number):
+            self.outputs.log_completions(number, self.groups)
+        if number % self.settings.logging_steps == 0:
+            log.info("Step %d: %s", number, summary(metrics, [*self.algorithm.headline, "grad_norm", "step_time"]))
+        if number - self.last_update >= min(MAX_BAD_STEPS, self.schedule.steps):
+            raise self._diverged(f"Steps {self.last_update + 1} to {number} all gave NaN or inf")
+        if self.schedule.saves(number):
+            self.outputs.save_checkpoint(number, self.sharder, self.tokenizer)
+        self._evaluate(number)
+
+    @torch.no_grad()
+    def _model_works(self) -> bool:
+        """A finite gradient does not ensure this, as an update can be large enough to overflow the next pass."""
+        policy = self.sharder.policy
+        return bool(self.stack.learner.path(policy, probe_groups(policy.lm)).logps.isfinite().all())
+
+    def _diverged(self, cause: str) -> FloatingPointError:
+        weights = f"Its last good weights are in {self._checkpoint()}"
+        if not self._model_works():
+            weights = f"Its weights, in {self._checkpoint()}, give NaN or inf too; --save_steps keeps older ones"
+        return FloatingPointError(
+            f"{cause}, so the run has stopped. {weights}. Lower --learning_rate, or check the rewards' size."
+        )
+
+    def _checkpoint(self) -> str:
+        """The folder with the present weights."""
+        folder = self.outputs.folder / f"checkpoint-{self.last_update}"
+        if not folder.exists():
+            self.outputs.save_checkpoint(self.last_update, self.sharder, self.tokenizer)
+        return str(folder)
+
+    @torch.no_grad()
+    def _evaluate(self, number: int) -> None:
+        if not (rows := self.stack.data.held_out) or not self.schedule.evaluates(number):
+            return
+        started = time.perf_counter()
+        step = Step(self.stack, 0, RowStream(rows, self.settings.seed, shuffle=False), len(rows))
+        metrics = self.algorithm.evaluate(step) | step.metrics | {"runtime": time.perf_counter() - started}
+        if not step.sampled_finite:
+            log.warning("Step %d: NaN or inf in the logits ended some of the evaluation's samples.", number)
+        self.outputs.log_metrics({"step": number, **{f"eval_{name}": value for name, value in metrics.items()}})
+        log.info("Evaluation at step %d: %s", number, summary(metrics, self.algorithm.headline))
