@@ -1,0 +1,92 @@
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from algos import train
+from tests import plain, tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models only lose by more
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.make_model().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(rows, name="rows.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return tmp_path / name
+
+    return write
+
+
+@dataclass
+class Run:
+    model: object
+    metrics: list
+    output_dir: Path
+
+    @property
+    def samples(self):
+        return plain.read_lines(self.output_dir / "completions.jsonl")
+
+    @property
+    def weights(self):
+        return plain.weights(self.model)
+
+    def assert_update(self, loss_of, model=None):
+        """One SGD step at rate 1 has subtracted the gradient of `loss_of(model)`."""
+        model = model or tiny.make_model()
+        assert plain.relative_error(plain.weights(model) - self.weights, plain.gradient(model, loss_of(model))) < 1e-4
+
+
+@pytest.fixture
+def run(tmp_path, tokenizer):
+    """Train a tiny model. By default one SGD step at rate 1, so that the weights change by minus the gradient."""
+    numbers = itertools.count()
+
+    def run(algorithm, **overrides):
+        settings = {
+            "model": tiny.make_model(),
+            "tokenizer": tokenizer,
+            "dataset": tiny.PAIRS,
+            "output_dir": tmp_path / f"run{next(numbers)}",
+            "prompts_per_step": 3,
+            "max_steps": 1,
+            "optim": "sgd",
+            "learning_rate": 1.0,
+            "lr_scheduler_type": "constant",
+            "max_grad_norm": 0,
+            "shuffle_dataset": False,
+            "use_cpu": True,
+            "disable_tqdm": True,
+        }
+        if algorithm.needs_rewards:
+            settings |= {"dataset": tiny.QUESTIONS, "reward_funcs": [tiny.spread_reward], "max_completion_length": 8}
+        settings |= overrides
+        result = train(algorithm, **settings)
+        return Run(settings["model"], result.metrics, result.output_dir)
+
+    return run

@@ -1,0 +1,89 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import processors
+
+from rollout.data.encoder import Encoder
+from sharding import UserError
+from tests import tiny
+
+USER = [{"role": "user", "content": "What is it"}]
+RENDERED = "<s>[user]What is it</s>[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("prompt_format", "prompt", "expected"),
+    [
+        ("auto", USER, RENDERED),
+        ("plain", USER, RENDERED),
+        ("auto", "What is it", RENDERED),
+        ("chat", "What is it", RENDERED),
+        ("auto", RENDERED, RENDERED),
+        ("plain", "What is it", "<s>What is it"),
+        ("plain", "<s>What is it", "<s>What is it"),
+        ("auto", [*USER, {"role": "assistant", "content": "It is"}], RENDERED + "It is"),
+    ],
+)
+def test_a6_a_prompt_has_exactly_one_bos(tokenizer, prompt_format, prompt, expected):
+    ids = Encoder(tokenizer, prompt_format).prompt(prompt)
+    assert tokenizer.decode(ids) == expected
+    assert ids.count(tiny.BOS) == 1
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Reply as a Shop Assistant: hi", "User: Reply as a Shop Assistant: hi\n\nAssistant:"]
+)
+def test_a_header_of_plain_words_is_told_from_the_users_words(prompt):
+    template = "User: {{ messages[0].content + '\n\n' }}{% if add_generation_prompt %}Assistant:{% endif %}"
+    tokenizer = tiny.make_tokenizer(template)
+    assert Encoder(tokenizer).decode(Encoder(tokenizer).prompt(prompt)) == (
+        "User: Reply as a Shop Assistant: hi\n\nAssistant:"
+    )
+
+
+def test_a_tokenizer_that_appends_eos_does_not_end_the_prompt():
+    tokenizer = tiny.make_tokenizer(template=None)
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", tiny.BOS), ("</s>", tiny.EOS)]
+    )
+    assert tokenizer.decode(Encoder(tokenizer).prompt("What is")) == "<s>What is"
+
+
+def test_a8_a_token_across_the_boundary_goes_to_the_answers(tokenizer):
+    prompt, answers = Encoder(tokenizer, "plain").answers("The answer is ", ["yes", "no"])
+    assert tokenizer.decode(prompt) == "<s>The answer is"
+    assert [[tokenizer.decode(token) for token in ids] for ids in answers] == [[" yes", "</s>"], [" no", "</s>"]]
+
+
+def test_a_prompt_that_merges_whole_into_the_answer_is_kept():
+    tokenizer = tiny.make_tokenizer(template=None)
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
+    prompt, answers = Encoder(tokenizer).answers("Th", ["e answer", "at"])
+    assert [tokenizer.decode(ids) for ids in (prompt, *answers)] == ["Th", "e answer</s>", "at</s>"]
+
+
+words = st.lists(st.sampled_from(["The", " ", "answer", " is", "y", "es", "no", "é", "\n"]), min_size=1).map("".join)
+
+
+@given(prompt=words, answers=st.lists(words, min_size=2, max_size=2), chat=st.booleans())
+def test_a8_no_character_is_lost(tokenizer, prompt, answers, chat):
+    start, endings = Encoder(tokenizer, "chat" if chat else "plain").answers(prompt, answers)
+    opening = f"<s>[user]{prompt}</s>[assistant]" if chat else f"<s>{prompt}"
+    assert [tokenizer.decode(start + ids) for ids in endings] == [f"{opening}{answer}</s>" for answer in answers]
+
+
+@pytest.mark.parametrize("prompt", ["What is it", USER])
+@pytest.mark.parametrize("answer", ["yes", [{"role": "assistant", "content": "yes"}]])
+def test_plain_and_chat_forms_mix(tokenizer, prompt, answer):
+    start, [ending] = Encoder(tokenizer).answers(prompt, [answer])
+    assert (tokenizer.decode(start), tokenizer.decode(ending)) == (RENDERED, "yes</s>")
+
+
+def test_an_answer_continues_a_begun_turn(tokenizer):
+    start, [ending] = Encoder(tokenizer).answers([*USER, {"role": "assistant", "content": "It is"}], [" yes"])
+    assert (tokenizer.decode(start), tokenizer.decode(ending)) == (RENDERED + "It is", " yes</s>")
+
+
+def test_chat_rows_need_a_template():
+    with pytest.raises(UserError, match="no chat template"):
+        Encoder(tiny.make_tokenizer(template=None)).prompt(USER)

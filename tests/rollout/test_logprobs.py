@@ -1,0 +1,98 @@
+"""What the packed path costs, and how groups become micro-batches."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rollout.logprobs import head
+from rollout.logprobs.choice import choose_path
+from rollout.logprobs.path import LogProbPath
+from tests import tiny
+
+
+@pytest.fixture
+def packed():
+    policy = tiny.prepared(tiny.make_model("qwen2"))
+    with choose_path(policy, 256) as path:
+        yield policy, path
+
+
+class Shapes(TorchDispatchMode):
+    """The shape of every tensor that is computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.seen.update(tuple(x.shape) for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        return result
+
+
+@pytest.mark.parametrize("request_", ["packed", "plain"])
+def test_a5_a_prompt_gives_the_same_log_probs_alone_and_beside_longer_ones(request_):
+    policy, groups = tiny.prepared(tiny.make_model("gpt2")), tiny.random_groups([(30, (9, 4)), (3, (5,))])
+    with choose_path(policy, 40, request_) as path:
+        torch.testing.assert_close(path(policy, groups).logps[-5:], path(policy, groups[1:]).logps, rtol=0, atol=1e-5)
+
+
+def test_a16_saved_vocabulary_wide_activations_do_not_grow(packed):
+    policy, path = packed
+    weights = {weight.untyped_storage().data_ptr() for weight in policy.lm.parameters()}
+
+    def saved(length):
+        sizes = []
+
+        def pack(x):
+            if tiny.VOCABULARY in x.shape and x.untyped_storage().data_ptr() not in weights:
+                sizes.append(x.numel())
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            path(policy, tiny.random_groups([(4, (length, length))]))
+        return sum(sizes)
+
+    assert saved(10) == saved(100) == 0
+    path = LogProbPath("packed", head=None)  # the count does see logits where there are some
+    assert saved(100) == 10 * saved(10) > 0
+
+
+def test_nothing_grows_with_the_square_of_the_row_or_with_row_times_vocabulary(packed, monkeypatch):
+    policy, path = packed
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * tiny.VOCABULARY)
+    with Shapes() as shapes:
+        path(policy, tiny.random_groups([(10, (11,) * 8)] * 5)).logps.sum().backward()
+    assert (1, 450, 32) in shapes.seen  # each prompt once, and no padding
+    assert [shape for shape in shapes.seen if sum(size > 64 for size in shape) > 1] == []
+
+
+def test_entropy_is_the_distributions_at_the_temperature(packed):
+    policy, path = packed
+    [group] = tiny.random_groups([(4, (6,))])
+    logits = tiny.make_model("qwen2")(torch.tensor([group.prompt_ids + group.completions[0].ids])).logits[0, 3:-1]
+    expected = torch.distributions.Categorical(logits=logits / 0.5).entropy()
+    torch.testing.assert_close(path(policy, [group], 0.5).entropy, expected, rtol=1e-4, atol=1e-5)
+
+
+@given(
+    shapes=st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=6)), max_size=6),
+    budget=st.integers(1, 150),
+    layout=st.sampled_from(["packed", "padded", "single"]),
+    whole=st.booleans(),
+)
+def test_microbatches_hold_each_completion_once_within_the_budget(shapes, budget, layout, whole):
+    groups, path = tiny.random_groups(shapes), LogProbPath(layout, None)
+    batches = path.microbatches(groups, budget, whole)
+
+    def pairs(groups):
+        return sorted((id(c), g.prompt_ids) for g in groups for c in g.completions)
+
+    pieces = [group for batch in batches for group in batch]
+    assert pairs(pieces) == pairs(groups)
+    assert not whole or len(pieces) == len(groups)
+    for batch in batches:
+        assert path.cost(batch) <= budget or (len(batch) == 1 and (whole or len(batch[0].completions) == 1))
