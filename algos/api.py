@@ -8,6 +8,7 @@ from typing import Any
 
 from algos.base.algorithm import Algorithm
 from algos.config.flags import canonical
+from algos.config.launcher import settings_for_launch
 from algos.config.settings import Settings
 from sharding import UserError
 
@@ -24,14 +25,14 @@ def train(algorithm: Algorithm, **settings: Any) -> Result:
     The keywords are the command line's flags. `model` may also be a model object, which is trained in place,
     `tokenizer` a tokenizer, `dataset` and `eval_dataset` a `datasets.Dataset` or a list of dicts, and `reward_funcs`
     functions. Raises `UserError` for a fault in the settings, data or rewards, and `FloatingPointError` if
-    the run diverges.
+    the run diverges. Under a launcher, every rank calls it with the same arguments.
     """
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"train() takes an algorithm such as GRPO(), not {algorithm!r}.")
     settings = canonical(settings, type(algorithm), Settings)
     if own := {field.name: settings.pop(field.name) for field in fields(algorithm) if field.name in settings}:
         algorithm = replace(algorithm, **own)
-    checked = Settings(**settings)
+    checked = settings_for_launch(settings)
     if algorithm.needs_rewards != bool(checked.reward_funcs):
         remedy = "needs --reward_funcs, such as `accuracy`" if algorithm.needs_rewards else "takes no --reward_funcs"
         raise UserError(f"{type(algorithm).__name__} {remedy}.")

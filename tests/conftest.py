@@ -1,6 +1,8 @@
 import itertools
 import json
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import settings
 
 from algos import train
 from tests import plain, tiny
+from tests.ranks import Pool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -26,11 +29,8 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
-def model_dir(tmp_path_factory, tokenizer):
-    folder = tmp_path_factory.mktemp("model")
-    tiny.make_model().save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+def model_dir(saved_model):
+    return saved_model()
 
 
 @pytest.fixture
@@ -90,3 +90,23 @@ def run(tmp_path, tokenizer):
         return Run(settings["model"], result.metrics, result.output_dir)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def two_ranks(tmp_path_factory):
+    with closing(Pool(2, tmp_path_factory)) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory, tokenizer):
+    """The folder of a tiny model, with its tokenizer."""
+
+    @cache
+    def save(kind="llama", **overrides):
+        folder = tmp_path_factory.mktemp(kind)
+        tiny.make_model(kind, **overrides).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return save

@@ -7,8 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rollout import Completion, Group
-from sharding.base import Options
-from sharding.single import SingleProcess
+from sharding.backends.replicated import Replicated
+from sharding.launch.ranks import Ranks
+from sharding.options import Options
 
 VOCABULARY = 320
 PAD, BOS, EOS = 0, 1, 2
@@ -101,9 +102,9 @@ def make_tokenizer(template=TEMPLATE):
     )
 
 
-def prepared(model, **options):
+def prepared(model, use_cpu=True, **options):
     """The model as the policy of a Sharder."""
-    sharder = SingleProcess(Options(**{"use_cpu": True} | options))
+    sharder = Replicated(Options(**options), Ranks(use_cpu))
     sharder.load_policy(model)
     return sharder.policy
 

@@ -15,10 +15,8 @@ from algos.api import train
 from algos.base.algorithm import Algorithm
 from algos.config.file import IN_MEMORY, read_config
 from algos.config.flags import canonical, field_type
-from algos.config.settings import Settings
-from sharding import UserError
-
-_TRL_STEP_SIZE = {"per_device_train_batch_size", "gradient_accumulation_steps"}
+from algos.config.settings import TRL_STEP_SIZE, Settings
+from sharding.errors import RankError, UserError, report
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,10 +67,10 @@ def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any
 
     flags = vars(namespace)
     values = read_config(flags.pop("config"), algorithm) if "config" in flags else {}
-    if flags.keys() & _TRL_STEP_SIZE:  # flags override the file's step size, whichever way each gives it
+    if flags.keys() & TRL_STEP_SIZE:  # flags override the file's step size, whichever way each gives it
         values.pop("prompts_per_step", None)
     if "prompts_per_step" in flags:
-        values = {name: value for name, value in values.items() if name not in _TRL_STEP_SIZE}
+        values = {name: value for name, value in values.items() if name not in TRL_STEP_SIZE}
     values |= flags
     for name, value in values.items():
         if IN_MEMORY in (value if isinstance(value, list) else [value]):
@@ -82,13 +80,12 @@ def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """End a command without a traceback: with status 2 for the user's fault, and 1 for a run that diverged."""
+    """End without a traceback: with status 2 for the user's fault, or 1 if it diverged or another rank failed."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         yield
-    except (UserError, FloatingPointError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+    except (UserError, FloatingPointError, RankError) as error:
+        sys.exit(report(error))
 
 
 def main(algorithm: type[Algorithm], arguments: Sequence[str] | None) -> None:

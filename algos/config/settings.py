@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from algos.config.flags import flag, validate
 from sharding import UserError
-from sharding.base import Lora, Options
+from sharding.options import Lora, Options
 
 Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+TRL_STEP_SIZE = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
 @dataclass(kw_only=True)
@@ -21,6 +22,15 @@ class Model:
     lora_r: int | None = flag(None, "The adapter's rank, by default 16", minimum=1)
     lora_alpha: int | None = flag(None, "The adapter is scaled by alpha / r; by default 32", minimum=1)
     lora_target_modules: list[str] | None = flag(None, "By default all-linear: each linear layer but the head")
+    load_in_4bit: bool = flag(False, "QLoRA: train an adapter on a base quantized to 4 bits; needs bitsandbytes")
+
+
+@dataclass(kw_only=True)
+class Reference:
+    ref_model: Any = flag(None, "Hub id or folder; by default the policy as training began")
+    sync_ref_model: bool = flag(False, "Move the reference towards the policy during the run")
+    ref_model_sync_steps: int = flag(512, "Steps between moves", minimum=1)
+    ref_model_mixup_alpha: float = flag(0.6, "The policy's share in the moved reference", minimum=0, maximum=1)
 
 
 @dataclass(kw_only=True)
@@ -34,6 +44,7 @@ class Data:
         "auto", "Whether a plain-text prompt becomes a user turn; auto: if the tokenizer has a chat template"
     )
     shuffle_dataset: bool = flag(True, "Take the rows in a new random order in each epoch")
+    remove_unused_columns: bool = flag(False, "Has no effect, as every column is kept; for scripts written for TRL")
     reward_funcs: list[Any] = flag([], "Each is `accuracy`, file.py:function or module.function")
     reward_weights: list[float] | None = flag(None, "A weight for each reward; by default 1")
 
@@ -62,7 +73,6 @@ class Training:
 
 @dataclass(kw_only=True)
 class Compute:
-    sharding: Literal["auto", "none"] = flag("auto", "The Sharder; none is one process")
     rollout: Literal["auto", "torch"] = flag("auto", "The Rollout; torch is the built-in one")
     use_cpu: bool = flag(False, "Stay on the CPU even if there is a GPU")
     bf16: bool | None = flag(None, "Compute in bf16 over float32 weights; by default on a GPU that has it")
@@ -70,6 +80,19 @@ class Compute:
     max_tokens_per_microbatch: int = flag(2048, "Bounds memory in training; never changes the result", minimum=1)
     max_sequences_in_flight: int = flag(128, "Bounds memory in sampling; never changes the result", minimum=1)
     logprob_path: Literal["auto", "packed", "plain"] = flag("auto", "Whether a group's prompt is computed once")
+
+
+@dataclass(kw_only=True)
+class Sharding:
+    sharding: str = flag("auto", "none, ddp, fsdp2, zero1, zero2, zero3 or module:Class; auto: fsdp2 on several ranks")
+    shard_group_size: int | None = flag(None, "fsdp2: split the model over this many ranks, and copy that", minimum=1)
+    reshard_after_forward: bool | None = flag(None, "fsdp2: with false, a layer stays gathered for its backward pass")
+    cpu_offload: bool = flag(False, "Keep the optimizer's state, and under fsdp2 and zero3 the weights, on the CPU")
+    deepspeed: str | None = flag(None, "A DeepSpeed JSON file; flags override it")
+    gather_for_generation: bool = flag(
+        True, "Sample from a whole model in each rank; with false it stays sharded", alias="ds3_gather_for_generation"
+    )
+    ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others", minimum=1)
 
 
 @dataclass(kw_only=True)
@@ -96,7 +119,7 @@ class Output:
 
 
 @dataclass(kw_only=True)
-class Settings(Output, Evaluation, Compute, Training, Data, Model):
+class Settings(Output, Evaluation, Sharding, Compute, Training, Data, Reference, Model):
     def __post_init__(self) -> None:
         validate(self)
         for name in ("model_name_or_path", "dataset_name"):
@@ -115,6 +138,8 @@ class Settings(Output, Evaluation, Compute, Training, Data, Model):
             raise UserError("The constant schedule has no warm-up. Use --lr_scheduler_type constant_with_warmup.")
         if self.eval_fraction and self.eval_strategy == "no":
             raise UserError("--eval_fraction holds out rows that --eval_strategy no would never use. Drop one.")
+        if self.load_in_4bit and self.use_peft is False:
+            raise UserError("4-bit weights cannot be trained, so --load_in_4bit needs LoRA. Drop --use_peft false.")
         if self.eval_steps and self.eval_strategy == "epoch":
             warnings.warn("--eval_steps has no effect with --eval_strategy epoch.", stacklevel=4)
         if self.use_peft is False and self._lora != Lora():
@@ -125,16 +150,6 @@ class Settings(Output, Evaluation, Compute, Training, Data, Model):
         return Lora(self.lora_r, self.lora_alpha, self.lora_target_modules)
 
     def sharder_options(self) -> Options:
-        use_peft = self._lora != Lora() if self.use_peft is None else self.use_peft
-        return Options(
-            use_cpu=self.use_cpu,
-            bf16=self.bf16,
-            gradient_checkpointing=self.gradient_checkpointing,
-            lora=self._lora if use_peft else None,
-            seed=self.seed,
-            optim=self.optim,
-            adam_betas=(self.adam_beta1, self.adam_beta2),
-            adam_epsilon=self.adam_epsilon,
-            weight_decay=self.weight_decay,
-            max_grad_norm=self.max_grad_norm,
-        )
+        use_peft = (self._lora != Lora() or self.load_in_4bit) if self.use_peft is None else self.use_peft
+        same_names = {item.name: getattr(self, item.name) for item in fields(Options) if item.name != "lora"}
+        return Options(lora=self._lora if use_peft else None, **same_names)

@@ -1,4 +1,4 @@
-"""The files in `output_dir`."""
+"""The files in `output_dir`. The first rank writes them all, so the nodes need no shared file system."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from algos.config.file import is_written_config
+from algos.config.file import is_written_config, write_config
+from algos.config.settings import Settings
 from rollout import Group
 from sharding import Sharder, UserError
+from sharding.launch.ranks import Ranks
 
 CHECKPOINT_FORMAT = 0  # a model and its tokenizer, with no state to resume from
-CONFIG = "config.yaml"
+_CONFIG = "config.yaml"
 _MARKER = "policy_zoo.json"
 _LOGS = ("metrics.jsonl", "completions.jsonl")
 _MODEL_FILES = (
@@ -37,10 +39,15 @@ def _finite(row: dict[str, Any]) -> dict[str, Any]:
 
 
 class Outputs:
-    def __init__(self, folder: Path, overwrite: bool, sources: Iterable[str]) -> None:
+    def __init__(self, folder: Path, overwrite: bool, sources: Iterable[str], ranks: Ranks) -> None:
         """Checks the folder, but leaves it as it is. `sources` name the starting model and an adapter's base."""
         self.folder = folder
         self.metrics: list[dict[str, Any]] = []
+        self._ranks = ranks
+        ranks.on_first(lambda: self._check(overwrite, sources))
+
+    def _check(self, overwrite: bool, sources: Iterable[str]) -> None:
+        folder = self.folder
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"Cannot write --output_dir {folder}: {existing} is not a writable folder. Give another.")
@@ -54,15 +61,19 @@ class Outputs:
         if foreign := [path for path in self._checkpoints if not (path / _MARKER).exists()]:
             raise UserError(f"{foreign[0]} was not written by policy-zoo. Move it, or give another --output_dir.")
         # A config of ours on its own is from a run that failed before its first step.
-        configs = [path for path in self._files([CONFIG]) if not is_written_config(path)]
+        configs = [path for path in self._files([_CONFIG]) if not is_written_config(path)]
         if not overwrite and (found := self._checkpoints + self._files(_LOGS + _MODEL_FILES) + configs):
             raise UserError(
                 f"{folder} holds an earlier run, or at least its {found[0].name}. "
                 "Give another --output_dir, or --overwrite_output_dir."
             )
 
-    def begin(self) -> None:
+    def begin(self, algorithm: Any, settings: Settings) -> None:
         """Make the folder, and clear an earlier run's logs and checkpoints. Its model stays until there's a new one."""
+        self._ranks.on_first(self._clear)
+        self._ranks.on_first(lambda: write_config(self.folder / _CONFIG, algorithm, settings))
+
+    def _clear(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -95,31 +106,38 @@ class Outputs:
         if rows:
             self._append("completions.jsonl", map(_finite, rows))
 
-    def save_checkpoint(self, step: int, sharder: Sharder, tokenizer: Any) -> Path:
+    def save_checkpoint(self, step: int, sharder: Sharder, tokenizer: Any) -> None:
         """The folder appears only once it is whole."""
-        target = self.folder / f"checkpoint-{step}"
-        staged = self._stage(sharder, tokenizer, "float32")
-        (staged / _MARKER).write_text(json.dumps({"format_version": CHECKPOINT_FORMAT, "step": step}))
-        return staged.rename(target)
+
+        def publish(staged: Path) -> None:
+            (staged / _MARKER).write_text(json.dumps({"format_version": CHECKPOINT_FORMAT, "step": step}))
+            staged.rename(self.folder / f"checkpoint-{step}")
+
+        self._save(sharder, tokenizer, "float32", publish)
 
     def save_final(self, sharder: Sharder, tokenizer: Any, dtype: str) -> None:
-        staged = self._stage(sharder, tokenizer, dtype)
-        for path in self._files(_MODEL_FILES):  # an earlier adapter or chat template would load with the new model
-            path.unlink()
-        (staged / "README.md").unlink(missing_ok=True)  # peft's blank model card, which could replace the user's
-        shutil.copytree(staged, self.folder, copy_function=os.replace, dirs_exist_ok=True)
-        shutil.rmtree(staged)
+        def publish(staged: Path) -> None:
+            for path in self._files(_MODEL_FILES):  # an earlier adapter or chat template would load with the new model
+                path.unlink()
+            (staged / "README.md").unlink(missing_ok=True)  # peft's blank model card, which could replace the user's
+            shutil.copytree(staged, self.folder, copy_function=os.replace, dirs_exist_ok=True)
+            shutil.rmtree(staged)
 
-    def _stage(self, sharder: Sharder, tokenizer: Any, dtype: str) -> Path:
+        self._save(sharder, tokenizer, dtype, publish)
+
+    def _save(self, sharder: Sharder, tokenizer: Any, dtype: str, publish: Callable[[Path], None]) -> None:
         staged = self.folder / ".saving"
-        shutil.rmtree(staged, ignore_errors=True)
+        self._ranks.on_first(lambda: shutil.rmtree(staged, ignore_errors=True))
         sharder.save(staged, dtype)
-        tokenizer.save_pretrained(staged)
-        return staged
+        self._ranks.on_first(lambda: tokenizer.save_pretrained(staged))
+        self._ranks.on_first(lambda: publish(staged))
 
     def _files(self, patterns: Iterable[str]) -> list[Path]:
         return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
     def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.folder / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+        def write() -> None:
+            with (self.folder / name).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+
+        self._ranks.on_first(write)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import logging
 import math
+import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
@@ -14,11 +14,11 @@ from typing import Any
 from tqdm import tqdm
 
 from algos.base.algorithm import Algorithm
-from algos.config.file import write_config
 from algos.config.settings import Settings
-from algos.loop.data import load_data
+from algos.loop.data import Data, load_data
 from algos.loop.learner import Learner
-from algos.loop.outputs import CONFIG, Outputs, default_folder
+from algos.loop.outputs import Outputs, default_folder
+from algos.loop.reference import Reference
 from algos.loop.schedule import Schedule
 from algos.loop.step import Stack
 from algos.loop.terminal import terminal
@@ -28,50 +28,47 @@ from rollout import Rollout
 from rollout.builtin.engine import TorchRollout
 from rollout.data.encoder import Encoder, end_tokens
 from rollout.logprobs.choice import choose_path
-from sharding import UserError
-from sharding.base import make_sharder
-from sharding.loading import load_config, load_tokenizer
+from rollout.logprobs.path import LogProbPath
+from sharding import Sharder, UserError
+from sharding.choice import make_sharder
+from sharding.launch.ranks import Ranks
+from sharding.models.loading import load_config, load_tokenizer
 
 log = logging.getLogger("policy_zoo")
 
 
 def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]], Path]:
     """Train, and return the metrics and the output folder."""
-    with terminal(), ExitStack() as cleanup:
+    with ExitStack() as cleanup, Ranks(settings.use_cpu, settings.ddp_timeout) as ranks, terminal(ranks.rank):
         source = settings.model_name_or_path
         config = load_config(source)
-        folder = settings.output_dir or default_folder(type(algorithm).__name__)
-        sources = [source if isinstance(source, str) else source.name_or_path, config.name_or_path]
-        outputs = Outputs(Path(folder).expanduser(), settings.overwrite_output_dir, sources)
-        sharder = cleanup.enter_context(closing(make_sharder(settings.sharder_options())))
+        folder = ranks.on_first(lambda: settings.output_dir or default_folder(type(algorithm).__name__))
+        models = [model for model in (source, config, settings.ref_model) if model is not None]
+        sources = [model if isinstance(model, str) else getattr(model, "name_or_path", "") for model in models]
+        outputs = Outputs(Path(folder).expanduser(), settings.overwrite_output_dir, sources, ranks)
+        sharder = cleanup.enter_context(closing(make_sharder(settings.sharding, settings.sharder_options(), ranks)))
         scorer = cleanup.enter_context(closing(Scorer(settings.reward_funcs, settings.reward_weights)))
         if settings.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
             raise UserError(f"A {config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
         tokenizer = load_tokenizer(settings.tokenizer_name_or_path, source)
         data = load_data(algorithm, settings, Encoder(tokenizer, settings.prompt_format), scorer, config)
-        prompts = _prompts_per_step(algorithm, settings, sharder.world_size)
+        _check_tokens(data, config, ranks)
+        _check_reference(algorithm, settings, data, config)
+        prompts = _prompts_per_step(algorithm, settings, ranks.size)
         schedule = Schedule(settings, len(data.train), prompts, algorithm.num_iterations)
+        ranks.require_same((schedule.steps, prompts, settings.seed), "settings", "Give every node the same flags.")
 
         sharder.load_policy(source)
-        policy, budget = sharder.policy, settings.max_tokens_per_microbatch
-        rows = data.train + data.held_out
-        highest = max(max(ids) for row in rows for ids in (row.prompt_ids, *(c.ids for c in row.completions)))
-        if highest >= policy.lm.config.get_text_config().vocab_size:
-            raise UserError(f"The model has no token {highest}, which the tokenizer gave. Use the model's tokenizer.")
-        path = cleanup.enter_context(
-            choose_path(policy, data.longest, settings.logprob_path, bool(settings.router_aux_loss_coef))
-        )
-        learner = Learner(algorithm, settings, sharder, path)
-        if algorithm.precompute_ref_log_probs:
-            microbatches = learner.microbatches(rows)
-            learner.precompute_reference(tqdm(microbatches, "Reference log-probs", disable=settings.disable_tqdm))
-            gc.collect()  # a model's modules can refer to each other
+        policy = sharder.policy
+        router_loss = bool(settings.router_aux_loss_coef)
+        path = cleanup.enter_context(choose_path(policy, data.longest, settings.logprob_path, router_loss))
+        learner = _make_learner(algorithm, settings, sharder, path, data)
 
         @cache
         def rollout() -> Rollout:
-            return TorchRollout(policy, end_tokens(tokenizer, policy.lm), settings.max_sequences_in_flight, budget)
+            ends = end_tokens(tokenizer, policy.lm)
+            return TorchRollout(policy, ends, settings.max_sequences_in_flight, settings.max_tokens_per_microbatch)
 
-        outputs.begin()
         stored = replace(
             settings,
             output_dir=folder,
@@ -80,9 +77,54 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
             per_device_train_batch_size=None,
             gradient_accumulation_steps=None,
         )
-        write_config(outputs.folder / CONFIG, algorithm, stored)
+        outputs.begin(algorithm, stored)
         Training(Stack(data, learner, rollout, scorer, settings.seed), settings, schedule, outputs).run()
         return outputs.metrics, outputs.folder
+
+
+def _check_tokens(data: Data, config: Any, ranks: Ranks) -> None:
+    texts = [ids for row in data.train + data.held_out for ids in (row.prompt_ids, *(c.ids for c in row.completions))]
+    if (highest := max(map(max, texts))) >= config.get_text_config().vocab_size:
+        raise UserError(f"The model has no token {highest}, which the tokenizer gave. Use the model's tokenizer.")
+    digests = [hash(tuple(ids)) for ids in texts]  # that of whole numbers is the same in every process
+    ranks.require_same(digests, "data", "Give every rank all of the rows, in one order: the run deals them out.")
+
+
+def _check_reference(algorithm: Algorithm, settings: Settings, data: Data, policy_config: Any) -> None:
+    if not algorithm.needs_reference:
+        if settings.ref_model is not None or settings.sync_ref_model:
+            warnings.warn("--ref_model and --sync_ref_model have no effect with --beta 0.", stacklevel=4)
+        return
+    if settings.sync_ref_model and algorithm.precompute_ref_log_probs:
+        raise UserError("--sync_ref_model moves the reference, which --precompute_ref_log_probs frees. Drop one.")
+    if settings.ref_model is None:
+        return
+    config, tokenizer = load_config(settings.ref_model, "--ref_model").get_text_config(), data.encoder.tokenizer
+    try:
+        theirs = load_tokenizer(None, settings.ref_model).get_vocab()
+    except UserError:  # a model without a tokenizer of its own is taken to use the policy's
+        theirs = {}
+    ours = {index: token for token, index in tokenizer.get_vocab().items()}
+    sampled = policy_config.get_text_config().vocab_size if algorithm.max_completion_length else 0
+    if config.vocab_size < max(sampled, len(ours)) or any(ours.get(i, token) != token for token, i in theirs.items()):
+        raise UserError(
+            "--ref_model has another vocabulary than the policy, so it cannot score its tokens. Give another."
+        )
+    if 0 < (context := getattr(config, "max_position_embeddings", None) or 0) < data.longest:
+        raise UserError(
+            f"--ref_model takes {context} tokens, and this run has up to {data.longest}. Lower the length limit."
+        )
+
+
+def _make_learner(algorithm: Algorithm, settings: Settings, sharder: Sharder, path: LogProbPath, data: Data) -> Learner:
+    reference = None
+    if algorithm.needs_reference:
+        reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)
+    learner = Learner(algorithm, settings, sharder, path, reference)
+    if reference and algorithm.precompute_ref_log_probs:
+        rows, quiet = data.train + data.held_out, settings.disable_tqdm or sharder.ranks.rank > 0
+        reference.precompute(rows, tqdm(learner.rounds(rows), "Reference log-probs", disable=quiet))
+    return learner
 
 
 def _prompts_per_step(algorithm: Algorithm, settings: Settings, ranks: int) -> int:

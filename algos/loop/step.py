@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from algos.loop.data import Data, RowStream
 from algos.loop.learner import Learner
 from algos.loop.metrics import describe_samples
 from rewards import Scorer
 from rewards.scorer import Attempts
-from rollout import Group, Rollout
+from rollout import Completion, Group, Rollout
 from rollout.base import Request, Sampling, sample_seed
 
 
@@ -43,15 +44,12 @@ class Step:
 
     def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
         """Each row with `count` scored samples, and with a scored greedy completion if asked."""
-
-        def work(share: Sequence[Group]) -> list[Group]:
-            requests = [self._request(row, count, greedy) for row in share]
-            results = self._stack.rollout().generate(requests, sampling)
-            groups = [replace(row, completions=result) for row, result in zip(share, results, strict=True)]
-            self._score(groups)
-            return groups
-
-        groups = self._stack.learner.sharder.spread(work, rows)
+        ranks = self._stack.learner.sharder.ranks
+        room = self._stack.learner.algorithm.max_completion_length * (count + greedy)
+        share = ranks.share(rows, [len(row.prompt_ids) + room for row in rows])
+        results = self._stack.rollout().generate([self._request(row, count, greedy) for row in share], sampling)
+        scored = chain.from_iterable(ranks.together(lambda: self._scored(share, results)))
+        groups = [replace(row, completions=completions) for row, completions in zip(rows, scored, strict=True)]
         for group in groups:
             self.sampled_finite &= all(math.isfinite(sum(c.sampling_logps)) for c in group.completions)
             group.greedy = group.completions.pop() if greedy else None
@@ -71,13 +69,13 @@ class Step:
         room = min(stack.learner.algorithm.max_completion_length, stack.data.context - len(row.prompt_ids))
         return Request(row.prompt_ids, [*seeds, None] if greedy else seeds, room)
 
-    def _score(self, groups: list[Group]) -> None:
+    def _scored(self, rows: Sequence[Group], results: list[list[Completion]]) -> list[list[Completion]]:
         batch = []
-        for group in groups:
-            for completion in group.completions:
+        for row, completions in zip(rows, results, strict=True):
+            for completion in completions:
                 completion.text = self._stack.data.encoder.decode(completion.ids[: -1 if completion.finished else None])
-            texts, ids = [c.text for c in group.completions], [c.ids for c in group.completions]
-            batch.append(Attempts(group.prompt, group.columns, texts, ids))
-        for group, scores in zip(groups, self._stack.scorer.score(batch), strict=True):
-            for completion, score in zip(group.completions, scores, strict=True):
+            batch.append(Attempts(row.prompt, row.columns, [c.text for c in completions], [c.ids for c in completions]))
+        for completions, scores in zip(results, self._stack.scorer.score(batch), strict=True):
+            for completion, score in zip(completions, scores, strict=True):
                 completion.reward, completion.scores = score.reward, score.by_function
+        return results

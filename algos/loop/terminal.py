@@ -20,12 +20,15 @@ class _AboveTheBar(logging.Handler):
 
 
 @contextmanager
-def terminal() -> Iterator[None]:
-    """Send our log to standard error, unless the program has set logging up, and hide transformers' own bars."""
+def terminal(rank: int) -> Iterator[None]:
+    """Send our log to standard error, unless the program has set logging up, and hide transformers' own bars.
+
+    Every rank has the same to say, so only the first says it.
+    """
     handler, level, bars = _AboveTheBar(), log.level, transformers_logging.is_progress_bar_enabled()
     if not log.hasHandlers():
         log.addHandler(handler)
-    log.setLevel(level or logging.INFO)
+    log.setLevel(logging.ERROR if rank else level or logging.INFO)
     transformers_logging.disable_progress_bar()
     try:
         yield

@@ -33,6 +33,7 @@ class Training:
         self.outputs = outputs
         self.algorithm = stack.learner.algorithm
         self.sharder = stack.learner.sharder
+        self.ranks = self.sharder.ranks
         self.tokenizer = stack.data.encoder.tokenizer
         self.stream = RowStream(stack.data.train, settings.seed, settings.shuffle_dataset)
         self.groups: list[Group] = []  # being trained on, for num_iterations steps
@@ -44,19 +45,21 @@ class Training:
     def run(self) -> None:
         try:
             self._evaluate(0)
-            with tqdm(total=self.schedule.steps, unit="step", disable=self.settings.disable_tqdm) as bar:
+            quiet = self.settings.disable_tqdm or self.ranks.rank > 0
+            with tqdm(total=self.schedule.steps, unit="step", disable=quiet) as bar:
                 for number in range(1, self.schedule.steps + 1):
                     metrics = self._step(number)
                     bar.set_postfix_str(summary(metrics, self.algorithm.headline), refresh=False)
                     bar.update()
                     self._after(number, metrics)
-        except BaseException:
-            if self.last_update:
+        except BaseException as error:
+            if self.last_update and self.ranks.all_raised(error):
                 log.warning("The run is stopping. The weights of its last update are in %s.", self._checkpoint())
             raise
         if not self._model_works():
             raise self._diverged("The last update was too large")
         self.outputs.save_final(self.sharder, self.tokenizer, self.settings.save_dtype)
+        self.sharder.hand_back()
         log.info("The model is in %s.", self.outputs.folder)
 
     def _step(self, number: int) -> dict[str, Any]:
@@ -69,15 +72,18 @@ class Training:
             self.tokens += sum(len(g.prompt_ids) + len(c.ids) for g in self.groups for c in g.completions)
 
         learning_rate = self.schedule.learning_rate(number)
-        with torch.enable_grad():
-            metrics = self.stack.learner.run(self.groups) if self.sampled_finite else {"loss": math.nan}
-        metrics["grad_norm"] = self.sharder.step(learning_rate) if math.isfinite(metrics["loss"]) else math.nan
+        metrics = {"loss": math.nan, "grad_norm": math.nan}
+        if self.sampled_finite:
+            with torch.enable_grad():
+                metrics = self.stack.learner.run(self.groups)
+            metrics["grad_norm"] = self.sharder.step(learning_rate)
         if math.isfinite(metrics["grad_norm"]):
             self.last_update = number
         else:
-            self.sharder.zero_grad()
             place = "logits" if not self.sampled_finite else "gradient" if math.isfinite(metrics["loss"]) else "loss"
             log.warning("Step %d: NaN or inf in the %s. The update was not applied.", number, place)
+        if reference := self.stack.learner.reference:
+            reference.after_step(number)
 
         return {
             "step": number,
@@ -105,7 +111,7 @@ class Training:
     def _model_works(self) -> bool:
         """A finite gradient does not ensure this, as an update can be large enough to overflow the next pass."""
         policy = self.sharder.policy
-        return bool(self.stack.learner.path(policy, probe_groups(policy.lm)).logps.isfinite().all())
+        return not self.ranks.any(not self.stack.learner.path(policy, probe_groups(policy.lm)).logps.isfinite().all())
 
     def _diverged(self, cause: str) -> FloatingPointError:
         weights = f"Its last good weights are in {self._checkpoint()}"
@@ -118,7 +124,7 @@ class Training:
     def _checkpoint(self) -> str:
         """The folder with the present weights."""
         folder = self.outputs.folder / f"checkpoint-{self.last_update}"
-        if not folder.exists():
+        if not self.ranks.on_first(folder.exists):
             self.outputs.save_checkpoint(self.last_update, self.sharder, self.tokenizer)
         return str(folder)
 

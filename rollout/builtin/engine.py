@@ -20,7 +20,7 @@ from rollout.builtin.shared import SharedPrompt
 from rollout.builtin.tokens import next_tokens
 from rollout.groups import Completion
 from rollout.probe import objection, plain_logps, probe_groups, require_close
-from sharding.model import Model
+from sharding.models.model import Model
 
 log = logging.getLogger("policy_zoo")
 
@@ -43,14 +43,13 @@ class TorchRollout(Rollout):
         self.end_tokens = end_tokens
         self.max_sequences = max_sequences
         self.token_budget = token_budget
-        self.decoder = model.in_float32().run(_choose_decoder)
+        self.decoder = _choose_decoder(model.in_float32())
         log.info("Rollout: torch, with %s.", self.decoder.description)
 
-    @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         limit = self.max_sequences if self.decoder.many_prompts else 0
         waves = fill(requests, lambda wave: sum(len(request.seeds) for request in wave), limit)
-        return self.model.run(lambda lm: [group for wave in waves for group in self._wave(lm, wave, sampling)])
+        return self.model.run_apart(lambda lm: [group for wave in waves for group in self._wave(lm, wave, sampling)])
 
     def _wave(self, lm: Any, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         decoder = self.decoder(lm, [request.prompt_ids for request in requests], self.token_budget)
@@ -97,10 +96,11 @@ class TorchRollout(Rollout):
         return not completion.finished and len(completion.ids) < row.request.max_tokens and math.isfinite(logp)
 
 
-def _choose_decoder(lm: Any) -> type[Decoder]:
+def _choose_decoder(model: Model) -> type[Decoder]:
+    lm = model.lm
     is_packed = lm.config._attn_implementation == attention.NAME
     for decoder in (SharedPrompt, ModelCache) if is_packed else (ModelCache,):
-        if not (reason := objection(partial(_check, lm, decoder))):
+        if not (reason := objection(partial(model.run_apart, partial(_check, kind=decoder)))):
             return decoder
         log.info("%s cannot sample with %s, as %s.", type(lm).__name__, decoder.description, reason)
     return Uncached

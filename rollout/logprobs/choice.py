@@ -17,7 +17,7 @@ from rollout.logprobs.head import ChunkedHead
 from rollout.logprobs.path import LogProbPath
 from rollout.probe import objection, plain_logps, probe_groups, require_close
 from sharding import UserError
-from sharding.model import Model
+from sharding.models.model import Model
 
 log = logging.getLogger("policy_zoo")
 

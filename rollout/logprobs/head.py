@@ -69,7 +69,8 @@ class ChunkedHead:
     def score(self, lm: Any, run: Callable[[], Any], predictors: Tensor, targets: Tensor, temperature: float) -> Any:
         """`score_tokens` for the model's output at `predictors` during `run()`, and what `run()` returned.
 
-        The chunks run as the head layer's own forward, which is when a sharded layer has its weights.
+        The chunks run as the head layer's own forward, which is when a sharded layer has its weights. The scores are
+        taken after the layer's hooks, by which it gets them again in the backward pass.
         """
         layer = lm.get_output_embeddings()
         project, size = layer.forward, max(1, CHUNK_LOGITS // self.vocabulary)
@@ -81,12 +82,14 @@ class ChunkedHead:
         def chunks(hidden: Tensor) -> Tensor:
             pieces = zip(hidden.flatten(0, -2)[predictors].split(size), targets.split(size), strict=True)
             if torch.is_grad_enabled():  # keep no logits for the backward pass
-                results.append(torch.cat([checkpoint(chunk, *piece, use_reentrant=False) for piece in pieces]))
-            else:
-                results.append(torch.cat([chunk(*piece) for piece in pieces]))
-            return results[0][None].clone()  # stands in for the logits, which the model may go on to change in place
+                return torch.cat([checkpoint(chunk, *piece, use_reentrant=False) for piece in pieces])
+            return torch.cat([chunk(*piece) for piece in pieces])
 
-        with _replaced_forward(layer, chunks):
+        def keep(module: Any, inputs: Any, scores: Tensor) -> Tensor:
+            results.append(scores)
+            return scores[None].clone()  # stands in for the logits, which the model may go on to change in place
+
+        with _replaced_forward(layer, chunks), layer.register_forward_hook(keep):
             output = run()
         (scores,) = results
         return scores, output

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ from rollout.groups import Group
 from rollout.logprobs.head import ChunkedHead, score_tokens
 from rollout.logprobs.packed import Packed
 from rollout.logprobs.padded import Padded
-from sharding.model import Model
+from rollout.probe import probe_groups
+from sharding.launch.ranks import Ranks
+from sharding.models.model import Model
 
 
 class TokenScores(NamedTuple):
@@ -31,15 +34,25 @@ class LogProbPath:
     head: ChunkedHead | None  # None: the model computes all of its logits
 
     def __call__(
-        self, model: Model, groups: Sequence[Group], temperature: float = 1.0, router_loss: bool = False
+        self,
+        model: Model,
+        groups: Sequence[Group],
+        temperature: float = 1.0,
+        router_loss: bool = False,
+        sequences: int = 1,
     ) -> TokenScores:
-        passes = [groups]
+        """To keep in step with a rank that has `sequences`, it adds idle passes, which get a gradient of zero."""
+        passes = [groups] if groups else []
         if self.layout == "single":
             passes = [[replace(group, completions=[one])] for group in groups for one in group.completions]
+        real = len(passes)
+        if idle := max(0, (sequences if self.layout == "single" else 1) - real):
+            passes += [probe_groups(model.lm)[-1:]] * idle
         options = {"output_router_logits": True} if router_loss else {}
         results = model.run(lambda lm: [self._pass(lm, part, model.device, temperature, options) for part in passes])
-        scores = torch.cat([scores for scores, _ in results])
-        total = torch.stack([aux_loss for _, aux_loss in results]).sum() if router_loss else None
+        tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
+        scores = torch.cat([scores for scores, _ in results])[:tokens]
+        total = torch.stack([aux_loss for _, aux_loss in results])[:real].sum() if router_loss else None
         return TokenScores(scores[:, 0], scores[:, 1].detach(), total)
 
     def _pass(
@@ -63,6 +76,16 @@ class LogProbPath:
             return sum(prompt + sum(completions) for prompt, completions in lengths)
         rows = [prompt + completion for prompt, completions in lengths for completion in completions]
         return sum(rows) if self.layout == "single" else len(rows) * max(rows)
+
+    def share(self, groups: Sequence[Group], ranks: Ranks, whole_groups: bool) -> list[Group]:
+        """This rank's even share of the tokens. At most one group is cut between a rank and the next."""
+        if whole_groups:
+            return ranks.share(groups, [self.cost([group]) for group in groups])
+        pairs = [(group, completion) for group in groups for completion in group.completions]
+        shared = self.layout == "packed"
+        costs = [len(c.ids) + len(g.prompt_ids) / (len(g.completions) if shared else 1) for g, c in pairs]
+        own = groupby(ranks.share(pairs, costs), lambda pair: pair[0])
+        return [replace(group, completions=[completion for _, completion in part]) for group, part in own]
 
     def microbatches(self, groups: Sequence[Group], budget: int, whole_groups: bool) -> list[list[Group]]:
         """Every completion once, within `budget` tokens where a sequence, or a group that stays whole, allows it."""

@@ -146,12 +146,6 @@ def test_a_users_fault_exits_with_2_and_writes_nothing(
     assert list(data.parent.iterdir()) == [data]
 
 
-def test_several_ranks_are_refused_rather_than_trained_apart(run, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(UserError, match="2 ranks"):
-        run(DPO())
-
-
 def test_python_mistakes_are_named(run):
     class Undecorated(OnlineAlgorithm):
         scale: float = 1.0

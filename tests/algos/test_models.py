@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from algos import DPO, GRPO, ReMax
-from sharding import UserError
-from sharding.single import SingleProcess
+from sharding import Sharder, UserError
 from tests import plain, tiny
 
 IDS = torch.tensor([[1, 50, 60, 70]])
@@ -226,13 +225,14 @@ def test_the_callers_model_is_handed_back_with_nothing_attached(run):
 @pytest.fixture
 def frozen_models(monkeypatch):
     """Weak references to the models that go through the Sharder's frozen-model function."""
-    made, frozen = [], SingleProcess.frozen
+    made, frozen = [], Sharder.frozen
 
-    def spy(self, module):
-        made.append(weakref.ref(module))
-        return frozen(self, module)
+    def spy(self, source):
+        model = frozen(self, source)
+        made.append(weakref.ref(model.module))
+        return model
 
-    monkeypatch.setattr(SingleProcess, "frozen", spy)
+    monkeypatch.setattr(Sharder, "frozen", spy)
     return made
 
 

@@ -1,22 +1,28 @@
-"""From a Hub id, a folder or an object to a trainable float32 model."""
+"""From a Hub id, a folder or an object to a float32 model that a Sharder can place."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from sharding.base import Lora
 from sharding.errors import UserError, first_line
+from sharding.launch.ranks import Ranks
+from sharding.models import quantized
+from sharding.models.unplaced import Fetchers, Unplaced, in_pieces
+from sharding.options import Lora, Options
 
 log = logging.getLogger("policy_zoo")
+
+_QUANTIZED = "The model is quantized. Use its unquantized weights, or --load_in_4bit for bitsandbytes' 4-bit ones."
 
 
 @contextmanager
@@ -29,23 +35,27 @@ def _loading(what: str, name: str, flag: str) -> Iterator[None]:
         raise UserError(f"Cannot load {what} from {name!r}: {first_line(error)}\nCheck {flag}.") from error
 
 
-def _adapter_base(name: str) -> str | None:
-    """The base model's name, if `name` holds an adapter."""
+def _adapter_config(name: str) -> Any:
     if find_adapter_config_file(name) is None:
         return None
     from peft import PeftConfig
 
-    return PeftConfig.from_pretrained(name).base_model_name_or_path
+    return PeftConfig.from_pretrained(name)
 
 
-def load_config(source: Any) -> Any:
+def _base_name(name: str) -> str:
+    """The base model's name, if `name` holds an adapter."""
+    return getattr(_adapter_config(name), "base_model_name_or_path", None) or name
+
+
+def load_config(source: Any, flag: str = "--model_name_or_path") -> Any:
     """The model's configuration, without its weights."""
     if not isinstance(source, str):
         if not isinstance(source, PreTrainedModel) and not hasattr(source, "get_base_model"):
-            raise UserError(f"model must be a name, a folder or a Hugging Face model, not {type(source).__name__}.")
+            raise UserError(f"{flag} must be a name, a folder or a Hugging Face model, not {type(source).__name__}.")
         return source.config
-    with _loading("a model", source, "--model_name_or_path"):
-        return AutoConfig.from_pretrained(_adapter_base(source) or source, trust_remote_code=False)
+    with _loading("a model", source, flag):
+        return AutoConfig.from_pretrained(_base_name(source), trust_remote_code=False)
 
 
 def load_tokenizer(source: Any, model: Any) -> Any:
@@ -57,25 +67,55 @@ def load_tokenizer(source: Any, model: Any) -> Any:
         raise UserError("The model was built in memory, so it has no tokenizer to load. Pass tokenizer=...")
     with _loading("a tokenizer", name, "--tokenizer_name_or_path"):
         if not (Path(name) / "tokenizer_config.json").exists():
-            name = _adapter_base(name) or name
+            name = _base_name(name)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
             raise ValueError("it holds no vocabulary.")
         return tokenizer
 
 
-def _load_weights(name: str) -> Any:
-    with _loading("a causal language model", name, "--model_name_or_path"):
-        adapter_base = _adapter_base(name)
-        base = adapter_base or name
+def _load_weights(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any) -> tuple[Any, Fetchers]:
+    with _loading("a causal language model" if kind is AutoModelForCausalLM else "a model", name, "that it is whole"):
+        adapter, base = _adapter_config(name), _base_name(name)
         # An adapter records its base's name, which has to hold from any working directory.
         base = str(Path(base).resolve()) if Path(base).exists() else base
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, trust_remote_code=False)
-        if adapter_base is None:
-            return model
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        is_quantized = bool(getattr(config, "quantization_config", None))
+        if is_quantized and not load_in_4bit:
+            raise UserError(_QUANTIZED)
+        split = ranks.size > 1 and not load_in_4bit
+        if split and (init := getattr(adapter, "init_lora_weights", True)) not in (True, False, "gaussian"):
+            raise UserError(f"A {init} adapter rewrites its base, which no rank holds whole. Merge it first.")
+        options = quantized.loading_options(ranks.device) if load_in_4bit else {}
+        vocabulary = getattr(config.get_text_config(), "vocab_size", None)
+        reading: Any = in_pieces(ranks, vocabulary) if split else nullcontext({})
+        # With this from accelerate's config, transformers would leave all ranks but the first with zeros.
+        with reading as fetchers, patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
+            model = kind.from_pretrained(base, dtype=torch.float32, trust_remote_code=False, **options)
+        if adapter is None:
+            return model, fetchers
         from peft import PeftModel
 
-        return PeftModel.from_pretrained(model, name, is_trainable=True)
+        return PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu"), fetchers
+
+
+def _load(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any = AutoModelForCausalLM) -> tuple[Any, Fetchers]:
+    if isinstance(source, str):
+        return _load_weights(source, ranks, load_in_4bit, kind)
+    if getattr(source, "is_quantized", False) and not load_in_4bit:
+        raise UserError(_QUANTIZED)
+    for tensor in (*source.parameters(), *source.buffers()):
+        ranks.adopt_first(tensor)  # each rank may have drawn its own random weights
+    return source, {}
+
+
+def _settle(model: Any, load_in_4bit: bool) -> None:
+    if load_in_4bit:
+        quantized.prepare_4bit(model)
+    else:
+        model.to(torch.float32)  # a step of 1e-6 is smaller than the gap between bf16 numbers
+    if hasattr(model.config, "rescale_every"):
+        model.config.rescale_every = 0  # or RWKV divides its weights in place whenever it runs in eval mode
 
 
 def _add_adapter(model: Any, lora: Lora) -> Any:
@@ -115,17 +155,13 @@ def _continue_adapter(model: Any, lora: Lora | None) -> None:
     log.info("Training continues the model's LoRA adapter.")
 
 
-def load_trainable(source: Any, lora: Lora | None, seed: int) -> tuple[Any, bool]:
+def load_trainable(source: Any, options: Options, ranks: Ranks) -> tuple[Unplaced, bool]:
     """The model to train, and whether it got a new adapter. A model object is used in place."""
-    torch.manual_seed(seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
-    model = _load_weights(source) if isinstance(source, str) else source
-    if getattr(model, "is_quantized", False):
-        raise UserError("The model is quantized, which this release cannot train. Use its unquantized weights.")
-    model.to(torch.float32)  # a step of 1e-6 is smaller than the gap between bf16 numbers
-    if hasattr(model.config, "rescale_every"):
-        model.config.rescale_every = 0  # or RWKV divides its weights in place whenever it runs in eval mode
+    torch.manual_seed(options.seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
+    model, fetchers = _load(source, ranks, options.load_in_4bit)
+    _settle(model, options.load_in_4bit)
 
-    has_adapter = bool(getattr(model, "peft_config", None))
+    lora, has_adapter = options.lora, bool(getattr(model, "peft_config", None))
     if has_adapter:
         _continue_adapter(model, lora)
     elif lora:
@@ -135,4 +171,14 @@ def load_trainable(source: Any, lora: Lora | None, seed: int) -> tuple[Any, bool
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("All of the model's weights are frozen. Call model.requires_grad_(True), or use LoRA.")
     # Eval mode throughout is what switches off every kind of dropout and router noise.
-    return model.eval(), bool(lora) and not has_adapter
+    return Unplaced(model.eval(), fetchers), bool(lora) and not has_adapter
+
+
+def load_frozen(source: Any, options: Options, ranks: Ranks, kind: Any) -> Unplaced:
+    """A model to read from. A model object is copied, and one that is named is quantized if the policy is."""
+    torch.manual_seed(options.seed)
+    load_in_4bit = options.load_in_4bit and isinstance(source, str)
+    model, fetchers = _load(source, ranks, load_in_4bit, kind)
+    unplaced = Unplaced(model, fetchers) if isinstance(source, str) else Unplaced.copy_of(model, model.get_parameter)
+    _settle(unplaced.module, load_in_4bit)
+    return unplaced

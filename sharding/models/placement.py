@@ -1,0 +1,39 @@
+"""The Placement interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+
+class Placement:
+    """Where one model's weights are. This class is for a model that is whole in each rank; others override it."""
+
+    split: ClassVar[bool] = False  # a rank holds a part of the weights, so a forward pass needs the other ranks
+
+    def __init__(self, root: Callable[[Callable[[Any], Any]], Any]) -> None:
+        self.root = root  # `root(work)` calls `work` on the Hugging Face model
+
+    def whole(self, weight: nn.Parameter) -> Tensor:
+        """The weight's values, for reading. Every rank asks at once."""
+        return weight.detach()
+
+    def local(self, weight: nn.Parameter) -> Tensor:
+        """This rank's own part of the weight, for writing."""
+        return weight.detach()
+
+    def release(self) -> None:
+        """Drop whatever has been gathered or is on its way, after a pass with no backward, or one that raised."""
+
+    def sampling(self, gather: bool) -> AbstractContextManager[object]:
+        """A context without gradients in which each rank runs the model on inputs of its own.
+
+        With `gather`, the passes must not involve other ranks. Without, every rank makes the same number of them.
+        """
+        return nullcontext()
+
+    def close(self) -> None:
+        """Let go of the model."""
