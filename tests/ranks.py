@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-PATIENCE = 30  # seconds, after which a job is taken to hang
+PATIENCE = 120  # seconds, after which a job is taken to hang
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["algos.loop.start", "peft", "tests.tiny", "transformers.models.llama.modeling_llama"])

@@ -65,10 +65,14 @@ class Learner:
         router_loss = bool(self.settings.router_aux_loss_coef)
         scores = self.path(self.sharder.policy, part.groups, self.algorithm.temperature, router_loss, part.sequences)
         shares = self._shares(part, scores, totals) if part.groups else {"loss": scores.logps.sum()}
+        if scores.router_loss is not None:  # in an idle round too, so that every rank's backward pass goes one way
+            shares["aux_loss"] = scores.router_loss / (totals["sequences"] or 1)
+            shares["loss"] = shares["loss"] + self.settings.router_aux_loss_coef * shares["aux_loss"]
         metrics = {name: float(share.detach()) for name, share in shares.items()}
+        if not math.isfinite(metrics["loss"]):  # its gradient can be finite, and the Sharder would apply that
+            shares["loss"] = shares["loss"] + scores.logps.sum() * math.nan
         if torch.is_grad_enabled():
-            # A loss that is not finite can have a finite gradient, which the Sharder would apply.
-            self.sharder.backward(shares["loss"] if math.isfinite(metrics["loss"]) else scores.logps.sum() * math.nan)
+            self.sharder.backward(shares["loss"])
         return metrics
 
     def _shares(self, part: Round, scores: TokenScores, totals: dict[str, float]) -> dict[str, Tensor]:
@@ -92,8 +96,5 @@ class Learner:
             totals=totals,
         )
         shares = dict(self.algorithm.loss(batch))
-        if scores.router_loss is not None:
-            shares["aux_loss"] = scores.router_loss / batch.totals["sequences"]
-            shares["loss"] = shares["loss"] + self.settings.router_aux_loss_coef * shares["aux_loss"]
         shares["entropy"] = padded(part.by_completion(scores.entropy))[batch.mask].sum()
         return shares

@@ -28,15 +28,15 @@ class Partitioned(Engine):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._fetcher = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+        # Every rank has to run the same hooks. But an activation runs once for each expert that a token chose, and
+        # the inner modules of a head with LoRA once for each chunk.
+        unhooked = [module for module in engine.module.modules() if not list(module.parameters())]
         if (head := engine.module.lm.get_output_embeddings()) is not None:
-            self._fetch_as_one(head)
-
-    def _fetch_as_one(self, module: nn.Module) -> None:
-        """A head with LoRA calls its inner modules once for each chunk, and the ranks' numbers of chunks differ."""
-        inner = [part for child in module.children() for part in child.modules()]
-        for weight in (weight for part in inner for weight in part.parameters(recurse=False)):
-            deepspeed.zero.register_external_parameter(module, weight)
-        tables = {id(table) for part in inner for table in (part._forward_pre_hooks, part._forward_hooks)}
+            for part in (part for child in head.children() for part in child.modules()):
+                unhooked.append(part)
+                for weight in part.parameters(recurse=False):
+                    deepspeed.zero.register_external_parameter(head, weight)
+        tables = {id(table) for module in unhooked for table in (module._forward_pre_hooks, module._forward_hooks)}
         for handles in (self._fetcher.forward_hooks, self._fetcher.backward_hooks):
             for handle in [handle for handle in handles if id(handle.hooks_dict_ref()) in tables]:
                 handle.remove()
@@ -61,7 +61,9 @@ class Partitioned(Engine):
         in_layers = {weight for layer in layers for weight in layer.parameters()}
         with ExitStack() as stack:
             stack.enter_context(self._unhooked())
-            stack.enter_context(deepspeed.zero.GatheredParameters([weight for weight in root.parameters() if weight not in in_layers]))
+            stack.enter_context(
+                deepspeed.zero.GatheredParameters([weight for weight in root.parameters() if weight not in in_layers])
+            )
             current = stack.enter_context(ExitStack())
 
             def fetch(layer: nn.Module, _: Any) -> None:
