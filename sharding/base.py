@@ -150,7 +150,7 @@ class Sharder(ABC):
     def _prepare(self, model: Unplaced, trainable: bool) -> Model:
         before = outline(model.module)
         self._placements.append(self.place(model, trainable))
-        return Model(
+        prepared = Model(
             module=model.module,
             outline=before,
             weights=dict(model.module.named_parameters()),
@@ -159,6 +159,10 @@ class Sharder(ABC):
             bf16=self._bf16,
             gather=self.options.gather_for_generation,
         )
+        if prepared.placement.split:
+            held, whole = (sum(map(Tensor.numel, x)) for x in (prepared.parts().values(), before.parameters()))
+            log.info("A rank holds %.0f%% of %s.", 100 * held / whole, "the policy" if trainable else "a frozen model")
+        return prepared
 
 
 def _shapes(model: Model) -> dict[str, torch.Size]:

@@ -40,7 +40,7 @@ def _start_deepspeed(ranks: Ranks) -> Any:
     return deepspeed
 
 
-def _engine_config(stage: int, options: Options) -> dict[str, Any]:
+def engine_config(stage: int, options: Options) -> dict[str, Any]:
     config = read_json(options.deepspeed) if options.deepspeed else {}
     zero = deepspeed_offloads() | config.get("zero_optimization", {}) | {"stage": stage}
     for name in ("offload_optimizer", "offload_param") if options.cpu_offload else ():
@@ -65,7 +65,7 @@ class _Zero(Sharder):
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)
-        self.config = _engine_config(self.stage, options)
+        self.config = engine_config(self.stage, options)
         self.deepspeed = _start_deepspeed(ranks)
         try:
             self.deepspeed.DeepSpeedConfig(copy.deepcopy(self.config))

@@ -88,4 +88,4 @@ def _merge(layer: Any) -> dict[str, Tensor]:
         raise UserError("Only plain LoRA can be merged into a 4-bit model. Drop --load_in_4bit.")
     else:  # peft would round the sum to 4 bits again
         base.weight += sum(map(layer.get_delta_weight, layer.active_adapters))
-    return dict(base.named_parameters()) | dict(base.named_buffers())
+    return {name: x.detach() for name, x in (*base.named_parameters(), *base.named_buffers())}

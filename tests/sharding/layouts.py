@@ -15,6 +15,7 @@ from sharding import Sharder
 from tests import plain, tiny
 
 SHARDERS = ["ddp", "fsdp2", "zero2", "zero3"]
+SPLIT = ["fsdp2", "zero3"]  # those that split the weights
 # By default ZeRO-3 would keep a tiny model wholly gathered.
 STRICT_ZERO3 = {
     "stage": 3,
@@ -76,7 +77,7 @@ class Outcome:
     @property
     def metrics(self):
         rows = plain.read_lines(self.folder / "metrics.jsonl")
-        return [{name: x for name, x in row.items() if not name.endswith("time")} for row in rows]
+        return [{name: x for name, x in row.items() if not name.endswith("time") and x is not None} for row in rows]
 
     @property
     def samples(self):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from algos import DPO, GRPO, ReMax
 from tests import tiny
 from tests.ranks import Pool
-from tests.sharding.layouts import SHARDERS
+from tests.sharding.layouts import SHARDERS, SPLIT
 
 ONLINE = GRPO(beta=0.1, num_generations=3)
 ALGORITHMS = {"grpo": ONLINE, "remax": ReMax(beta=0.1, num_generations=2), "dpo": DPO()}
@@ -20,7 +20,6 @@ HELD = {  # policy, reference, optimizer
     "fsdp2": (HALF, HALF, HALF),
     "zero3": (HALF, HALF, HALF),
 }
-SPLIT = ["fsdp2", "zero3"]
 
 
 def assert_sharded(found, sharding):

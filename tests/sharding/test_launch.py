@@ -1,0 +1,173 @@
+"""Real launchers, and the settings that their configs and a DeepSpeed JSON stand for."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from algos import DPO
+from algos.config.launcher import settings_for_launch
+from sharding import UserError
+from sharding.backends.zero import engine_config
+from tests import plain, tiny
+from tests.ranks import LOOPBACK
+from tests.sharding.layouts import Outcome
+
+ROOT = Path(__file__).parents[2]
+TRL_FLAGS = (
+    "--learning_rate 5.0e-7 --num_train_epochs 1 --per_device_train_batch_size 2 --gradient_accumulation_steps 8 "
+    "--gradient_checkpointing --logging_steps 25 --eval_strategy steps --eval_steps 50 --no_remove_unused_columns"
+)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def launch(*commands):
+    """Run the commands side by side, and return their outputs."""
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
+    options = {"env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-m", *command.split()], **options) for command in commands]
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+    assert not any(process.returncode for process in processes), "\n".join(outputs)
+    return outputs
+
+
+@pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
+def test_a_trl_command_under_accelerate_is_sharded(model_dir, tmp_path, jsonl, sharding):
+    (tmp_path / "data").mkdir()
+    jsonl(tiny.PAIRS * 6, "data/train.jsonl")
+    jsonl(tiny.PAIRS[:2], "data/test.jsonl")
+    [output] = launch(
+        f"accelerate.commands.launch --config_file {ROOT}/examples/configs/{sharding}.yaml --num_processes 2 "
+        f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} -m algos.dpo --dataset_name {tmp_path}/data "
+        f"--model_name_or_path {model_dir} --output_dir {tmp_path}/out {TRL_FLAGS}"
+    )
+    assert output.count(f"Sharding: {sharding} on 2 rank(s).") == 1
+    assert "--prompts_per_step 32" in output
+    assert "in bf16, with gradient checkpointing on" in output
+    for model in ("the policy", "a frozen model"):
+        assert f"A rank holds 50% of {model}" in output
+    assert [row["step"] for row in plain.read_lines(tmp_path / "out/metrics.jsonl")] == [0, 1, 2, 2]
+
+
+def test_two_nodes_give_one_processs_result(alone, model_dir, tmp_path, jsonl):
+    expected = alone(DPO(), dataset=jsonl(tiny.PAIRS))
+    agent = f"torch.distributed.run --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {free_port()}"
+    command = f"-m algos.dpo --config {expected.folder}/config.yaml --output_dir {tmp_path}/out"
+    first, second = launch(*(f"{agent} --node-rank {node} {command}" for node in (0, 1)))
+    assert "Sharding: fsdp2 on 2 rank(s), chosen automatically" in first
+    assert "Sharding" not in second
+    Outcome(tmp_path / "out", []).assert_same(expected)
+
+
+@pytest.fixture
+def launched(monkeypatch, tmp_path):
+    """The settings of a run under these variables, and with this DeepSpeed JSON."""
+
+    def launched(variables="", config=None, **flags):
+        for name, value in (pair.split("=") for pair in f"WORLD_SIZE=2 {variables}".split()):
+            monkeypatch.setenv(name, value)
+        if config is not None:
+            (tmp_path / "ds.json").write_text(config if isinstance(config, str) else json.dumps(config))
+            flags["deepspeed"] = tmp_path / "ds.json"
+        return settings_for_launch({"model_name_or_path": "m", "dataset_name": "d", **flags})
+
+    return launched
+
+
+FSDP, DEEPSPEED = "ACCELERATE_USE_FSDP=true FSDP_VERSION=2", "ACCELERATE_USE_DEEPSPEED=true"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", {"sharding": "auto"}),
+        ("ACCELERATE_MIXED_PRECISION=no", {"sharding": "ddp", "bf16": None}),
+        (
+            f"{FSDP} FSDP_OFFLOAD_PARAMS=true FSDP_RESHARD_AFTER_FORWARD=false FSDP_ACTIVATION_CHECKPOINTING=true",
+            {"sharding": "fsdp2", "cpu_offload": True, "reshard_after_forward": False, "gradient_checkpointing": True},
+        ),
+        (f"{FSDP} PARALLELISM_CONFIG_DP_REPLICATE_SIZE=2 PARALLELISM_CONFIG_DP_SHARD_SIZE=4", {"shard_group_size": 4}),
+        (
+            f"{DEEPSPEED} ACCELERATE_DEEPSPEED_ZERO_STAGE=1 ACCELERATE_GRADIENT_ACCUMULATION_STEPS=4 "
+            "ACCELERATE_GRADIENT_CLIPPING=0.5",
+            {"sharding": "zero1", "gradient_accumulation_steps": 4, "max_grad_norm": 0.5},
+        ),
+    ],
+)
+def test_accelerates_config_becomes_flags(launched, variables, expected):
+    assert vars(launched(variables)).items() >= expected.items()
+
+
+def test_a_deepspeed_json_becomes_flags_and_the_engine_gets_the_rest(launched):
+    zero = {"stage": 3, "reduce_bucket_size": 1234, "sub_group_size": "auto", "offload_param": {"device": "cpu"}}
+    config = {
+        "zero_optimization": zero,
+        "bf16": {"enabled": True},
+        "fp16": {"enabled": "auto"},
+        "gradient_clipping": 0.3,
+        "train_batch_size": 24,
+        "train_micro_batch_size_per_gpu": 3,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "betas": [0.8, 0.9], "eps": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 7, "total_num_steps": 70}},
+    }
+    settings = launched(config=config)
+    expected = {"sharding": "zero3", "bf16": True, "max_grad_norm": 0.3, "gradient_accumulation_steps": 4}
+    expected |= {"learning_rate": 1e-4, "adam_beta2": 0.9, "adam_epsilon": 1e-8, "warmup_steps": 7, "max_steps": 70}
+    assert vars(settings).items() >= expected.items()
+    engine = engine_config(3, settings.sharder_options())
+    assert engine["zero_optimization"] == {key: value for key, value in zero.items() if value != "auto"}
+    assert engine["gradient_clipping"] == 0.3
+    assert not engine.keys() & {"optimizer", "scheduler", "bf16", "train_batch_size"}
+
+
+def test_a_flag_overrides_the_launch_config_with_a_warning(launched):
+    with pytest.warns(UserWarning, match="--max_grad_norm 2.0 overrides the launch config's 0.3"):
+        settings = launched(config={"gradient_clipping": 0.3, "zero_optimization": {"stage": 2}}, max_grad_norm="2")
+    assert settings.max_grad_norm == 2
+
+
+def test_the_example_json_trains(same_as_alone):
+    found = same_as_alone(DPO(), deepspeed=ROOT / "examples/configs/zero3.json")
+    assert [rank["optimizer"] for rank in found.held] == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("variables", "config", "message"),
+    [
+        ("ACCELERATE_USE_FSDP=true FSDP_VERSION=1", None, "FSDP1 is not supported"),
+        ("ACCELERATE_USE_FSDP=true", None, "fsdp_version: 2"),
+        ("ACCELERATE_MIXED_PRECISION=fp16", None, "mixed_precision: bf16"),
+        (f"{FSDP} PARALLELISM_CONFIG_TP_SIZE=2", None, "Only data parallelism"),
+        ("ACCELERATE_USE_MEGATRON_LM=true", None, "Megatron-LM is not supported"),
+        ("", "{", "Cannot read the DeepSpeed config"),
+        ("", "[]", "not a JSON object"),
+        ("", {"zero_optimization": {"stage": 4}}, "no ZeRO stage 4"),
+        ("", {"fp16": {"enabled": True}}, "Use bf16"),
+        ("", {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "Offload to cpu"),
+        ("", {"optimizer": {"type": "Lamb"}}, "optimizer Lamb is not supported"),
+        ("", {"train_batch_size": 7}, "train_batch_size 7"),
+    ],
+)
+def test_what_cannot_be_met_is_refused(launched, variables, config, message):
+    with pytest.raises(UserError, match=message):
+        launched(variables, config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero1", "zero2", "zero3"])
+def test_a_sharder_conforms_on_every_gpu_of_the_node(name):
+    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node gpu"
+    done = subprocess.run([sys.executable, *command.split(), "-m", "sharding.conformance", name], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
