@@ -97,7 +97,7 @@ def test_fewer_rows_than_ranks(same_as_alone, sharding):
 
 @pytest.mark.parametrize("guard", [True, False])
 def test_a_param_in_flight(two_ranks, model_dir, tmp_path, guard):
-    """A pass that ends before the head, as a probe may, leaves ZeRO-3 fetching it, and a gather then trips over that."""
+    """A pass that ends before the head, as a probe may, leaves ZeRO-3 fetching it, which trips the next gather."""
     options = Options(deepspeed=deepspeed_json(tmp_path, 3))
 
     def work():
@@ -108,7 +108,7 @@ def test_a_param_in_flight(two_ranks, model_dir, tmp_path, guard):
                 policy.placement.release = lambda: None
             for _ in range(3):  # it learns the order from whole passes
                 policy.run(lambda lm: lm(ids, use_cache=False))
-            with policy.lm.model.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            with policy.lm.model.layers[-1].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
                 policy.run(lambda lm: lm(ids, use_cache=False))
             return policy.run_apart(lambda lm: lm(ids).logits).tolist()
 

@@ -162,5 +162,5 @@ def test_a_4_bit_model_streams_in_float32_with_its_adapter(wide_model, tmp_path)
 
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
 def test_4_bits_are_refused_under_a_sharder_that_splits(run, sharding):
-    with pytest.raises(UserError, match="--load_in_4bit does not work with .* none or ddp"):
+    with pytest.raises(UserError, match=r"--load_in_4bit does not work with .* none or ddp"):
         run(DPO(), load_in_4bit=True, sharding=sharding)
