@@ -13,7 +13,9 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-LAYOUTS = {"none": 1, "ddp": 2, "zero2": 2, "fsdp2": 2, "zero3": 2}  # and their ranks
+LAYOUTS = {"fsdp2": 2, "zero3": 2, "zero2": 2, "none": 1}  # and their ranks
+# By default glibc keeps freed blocks of up to 32 MB, which would count as memory in use.
+ENVIRONMENT = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 def peak() -> float:
@@ -82,7 +84,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
             own = [__file__, *sys.argv[1:], "--layout", layout, "--scratch", scratch]
-            subprocess.run([*torchrun, "--nproc-per-node", str(ranks), *own], check=True)
+            subprocess.run([*torchrun, "--nproc-per-node", str(ranks), *own], check=True, env=ENVIRONMENT)
             by_rank = [json.loads(path.read_text()) for path in Path(scratch).glob("*.json")]
         most = ", ".join(f"{name} {max(figures[name] for figures in by_rank):.4f}" for name in by_rank[0])
         print(f"{layout} on {ranks} rank(s), the most in any rank, in GB: {most}", flush=True)
