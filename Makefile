@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test test-vllm lint
 
 # Train a small model on sums. For example: make demo ARGS="--algorithm remax --seed 1"
 demo: .venv/.runtime
@@ -10,6 +10,9 @@ demo: .venv/.runtime
 
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-vllm: .venv-vllm/.tests
+	. .ci/vllm/env.sh && .venv-vllm/bin/python -m pytest tests/with_vllm $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,3 +30,13 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/.runtime
+
+# This takes minutes, so it is kept until you delete the folder.
+.venv-vllm/.built:
+	$(PYTHON) -m venv .venv-vllm
+	.ci/vllm/install.sh .venv-vllm
+	touch $@
+
+.venv-vllm/.tests: pyproject.toml .ci/vllm/constraints.txt | .venv-vllm/.built
+	.venv-vllm/bin/python -m pip install --constraint .ci/vllm/constraints.txt --editable '.[deepspeed]' hypothesis pytest
+	touch $@

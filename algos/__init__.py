@@ -8,7 +8,7 @@ from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
 from algos.base.online import OnlineAlgorithm
 from algos.config.flags import flag
-from sharding import UserError
+from sharding import RunError, UserError
 
 if TYPE_CHECKING:
     from algos.dpo import DPO
@@ -24,6 +24,7 @@ __all__ = [
     "OnlineAlgorithm",
     "ReMax",
     "Result",
+    "RunError",
     "Step",
     "UserError",
     "flag",

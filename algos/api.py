@@ -24,8 +24,9 @@ def train(algorithm: Algorithm, **settings: Any) -> Result:
 
     The keywords are the command line's flags. `model` may also be a model object, which is trained in place,
     `tokenizer` a tokenizer, `dataset` and `eval_dataset` a `datasets.Dataset` or a list of dicts, and `reward_funcs`
-    functions. Raises `UserError` for a fault in the settings, data or rewards, and `FloatingPointError` if
-    the run diverges. Under a launcher, every rank calls it with the same arguments.
+    functions. Raises `UserError` for a fault in the settings, data or rewards, `FloatingPointError` if the run
+    diverges, and `RunError` if a server or another rank fails.
+    Under a launcher, every rank calls it with the same arguments.
     """
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"train() takes an algorithm such as GRPO(), not {algorithm!r}.")

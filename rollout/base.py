@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rollout.groups import Completion
+from rollout.options import Options
+
+if TYPE_CHECKING:
+    from sharding import Sharder
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Applied in this order: repetition penalty, temperature, top-k, top-p, min-p. The defaults change nothing."""
+    """In vLLM's order: repetition penalty, temperature, min-p, top-k, top-p. The defaults change nothing."""
 
     repetition_penalty: float = 1.0
     temperature: float = 1.0
@@ -29,9 +35,53 @@ class Request:
     seeds: list[int | None]
     max_tokens: int
 
+    @property
+    def cost(self) -> int:
+        return len(self.prompt_ids) + len(self.seeds) * self.max_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a Rollout is made from."""
+
+    sharder: Sharder  # with its `ranks`, and after `check` also its `policy` and the `stream()` of its weights
+    config: Any  # the model's
+    options: Options
+    sampling: Sampling  # the run's usual settings
+    longest: int  # the most tokens in a prompt and a completion
+    output_dir: Path
+    end_tokens: Collection[int] = ()  # known after `check`
+
 
 class Rollout(ABC):
-    """Samples from the policy as it is now. Token ids go in and come out."""
+    """Samples from the policy. Token ids go in and come out. `python -m rollout.conformance` checks one.
+
+    Every rank makes the same calls in order, and `generate` gets that rank's share, which may be empty.
+    """
+
+    foreign: ClassVar[bool] = True  # it has its own copy of the weights, so its log-probs are checked and corrected
+    # Only the first rank calls `generate`, with all requests. It uses neither policy nor ranks, so a thread may too.
+    remote: ClassVar[bool] = False
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @classmethod
+    def check(cls, setup: Setup) -> None:
+        """Raise UserError for what cannot work. This comes before any weights are loaded."""
+        return
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Take the policy's present weights, and forget all that came from earlier ones."""
+
+    def sleep(self) -> bool:
+        """Give memory back until the next `sync`, and say whether that is now needed."""
+        return False
+
+    def close(self) -> None:
+        """Let go of everything. It involves no other rank."""
+        return
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:

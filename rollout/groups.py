@@ -26,6 +26,9 @@ class Completion:
     sampling_logps: list[float] = field(default_factory=list)  # by the Rollout
     old_logps: Tensor | None = None  # by the policy, at the first update on this completion
     ref_logps: Tensor | None = None
+    untempered: bool = False  # the Rollout could give `sampling_logps` only at temperature 1
+    sampled_ahead: bool = False  # by the weights of one batch earlier
+    gap: Tensor | None = None  # the policy's log-probs at the first update, less the Rollout's
 
     def __post_init__(self) -> None:
         self.mask = self.mask or [True] * len(self.ids)

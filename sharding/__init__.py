@@ -6,13 +6,13 @@ Importing this package does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sharding.errors import UserError
+from sharding.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from sharding.base import Sharder
     from sharding.models.placement import Placement
 
-__all__ = ["Placement", "Sharder", "UserError"]
+__all__ = ["Placement", "RunError", "Sharder", "UserError"]
 
 _LAZY = {"Placement": "sharding.models.placement", "Sharder": "sharding.base"}
 

@@ -96,10 +96,10 @@ class Sharder(ABC):
 
     def reference(self, source: Any = None, moving: bool = False) -> Model:
         """The model `source`, or else the policy as it is now. Only `move` changes it, and only if `moving`."""
-        policy, has_adapter = self.policy, bool(getattr(self.policy.module, "peft_config", None))
+        policy = self.policy
         if source is not None:
             reference = self.frozen(source)
-            if moving and (has_adapter or _shapes(reference) != _shapes(policy)):
+            if moving and (policy.has_adapter or _shapes(reference) != _shapes(policy)):
                 raise UserError(
                     "--sync_ref_model mixes the policy into --ref_model weight by weight, so both have to be of one "
                     "architecture and size, without LoRA. Drop one of the two flags."
@@ -107,7 +107,7 @@ class Sharder(ABC):
             return reference
         if self._fresh_adapter and not moving:
             return replace(policy, adapter_off=True)
-        if has_adapter:
+        if policy.has_adapter:
             return replace(policy, adapter={name: x.clone() for name, x in policy.parts(trainable=True).items()})
         copy = Unplaced.copy_of(policy.outline, policy.whole)
         copy.module.set_attn_implementation(policy.lm.config._attn_implementation)

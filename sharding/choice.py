@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import logging
-from importlib.metadata import EntryPoint, entry_points
 
 from sharding.base import Sharder
-from sharding.errors import UserError, first_line
+from sharding.errors import UserError
 from sharding.launch.ranks import Ranks
 from sharding.models.quantized import require_bitsandbytes
 from sharding.options import OPTIONAL, Options
+from sharding.plugins import find_class
 
 log = logging.getLogger("policy_zoo")
 
-ENTRY_POINTS = "policy_zoo.sharders"
 _BUILT_IN = {
     "none": "sharding.backends.replicated:Replicated",
     "ddp": "sharding.backends.replicated:Replicated",
@@ -23,20 +22,7 @@ _BUILT_IN = {
 
 
 def find_sharder(name: str) -> type[Sharder]:
-    known = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)} | _BUILT_IN
-    if name not in known and ":" not in name:
-        raise UserError(f"There is no Sharder {name!r}. --sharding takes auto, {', '.join(known)} or module:Class.")
-    try:
-        kind = EntryPoint(name, known.get(name, name), ENTRY_POINTS).load()
-    except (ImportError, AttributeError) as error:
-        raise UserError(
-            f"Cannot load --sharding {name}: {first_line(error)}. Check the name, and that its module is installed."
-        ) from error
-    if not (isinstance(kind, type) and issubclass(kind, Sharder)):
-        raise UserError(f"--sharding {name} is not a Sharder. Name a subclass of sharding.Sharder.")
-    if missing := sorted(kind.__abstractmethods__):
-        raise UserError(f"--sharding {name} lacks {', '.join(missing)}. Define them.")
-    return kind
+    return find_class("sharding", name, Sharder, _BUILT_IN)
 
 
 def make_sharder(name: str, options: Options, ranks: Ranks) -> Sharder:

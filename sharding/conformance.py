@@ -25,7 +25,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from sharding.base import Sharder
 from sharding.choice import make_sharder
-from sharding.errors import RankError, UserError, report
+from sharding.errors import RunError, UserError, report
 from sharding.launch.ranks import Ranks
 from sharding.models.model import Model
 from sharding.options import Options
@@ -136,7 +136,7 @@ def main() -> None:
     try:
         for line in check(**vars(parser.parse_args())):
             print(line, flush=True)
-    except (UserError, RankError) as error:
+    except (UserError, RunError) as error:
         sys.exit(report(error))
 
 

@@ -11,7 +11,11 @@ class UserError(ValueError):
     """A fault in the settings, data or rewards. Its message names the cause and the remedy."""
 
 
-class RankError(RuntimeError):
+class RunError(RuntimeError):
+    """A run cannot go on, for a cause outside it such as a server that has gone. Its message says what to do."""
+
+
+class RankError(RunError):
     """Another rank has failed. The message holds its traceback."""
 
 

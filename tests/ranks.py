@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -15,6 +16,11 @@ PATIENCE = 120  # seconds, after which a job is taken to hang
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["algos.loop.start", "peft", "tests.tiny", "transformers.models.llama.modeling_llama"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def _serve(rank, size, store, pipe):

@@ -1,12 +1,14 @@
 """Tiny random models, a tokenizer for them, and rows."""
 
 import random
+from types import SimpleNamespace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rollout import Completion, Group
+from rollout import Completion, Group, Sampling, Setup
+from rollout.options import Options as RolloutOptions
 from sharding.backends.replicated import Replicated
 from sharding.launch.ranks import Ranks
 from sharding.options import Options
@@ -107,6 +109,19 @@ def prepared(model, use_cpu=True, **options):
     sharder = Replicated(Options(**options), Ranks(use_cpu))
     sharder.load_policy(model)
     return sharder.policy
+
+
+def setup_of(policy, end_tokens=END_TOKENS, **options):
+    """For a Rollout that needs nothing but the prepared model."""
+    return Setup(
+        sharder=SimpleNamespace(policy=policy),
+        config=policy.lm.config,
+        options=RolloutOptions(**options),
+        sampling=Sampling(),
+        longest=64,
+        output_dir=None,
+        end_tokens=end_tokens,
+    )
 
 
 def random_groups(shapes=((13, (9, 1, 4)), (2, (12, 7)), (1, (3,))), seed=0):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from algos.config.flags import validate
-from rollout import Group
+from rollout import Group, Sampling
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,6 +51,10 @@ class Algorithm(ABC):
     @property
     def needs_reference(self) -> bool:
         return self.beta != 0
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(temperature=self.temperature)
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
         """Tokenize a row. This happens once, before any weights are loaded."""

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from algos.base.algorithm import Algorithm
 from algos.config.flags import flag
-from rollout import Group
-from rollout.base import Sampling
+from rollout import Group, Sampling
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -16,7 +16,7 @@ from algos.base.algorithm import Algorithm
 from algos.config.file import IN_MEMORY, read_config
 from algos.config.flags import canonical, field_type
 from algos.config.settings import TRL_STEP_SIZE, Settings
-from sharding.errors import RankError, UserError, report
+from sharding.errors import RunError, UserError, report
 
 
 class _Parser(argparse.ArgumentParser):
@@ -80,11 +80,11 @@ def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """End without a traceback: with status 2 for the user's fault, or 1 if it diverged or another rank failed."""
+    """End without a traceback: with status 2 for the user's fault, or 1 if the run could not go on."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         yield
-    except (UserError, FloatingPointError, RankError) as error:
+    except (UserError, FloatingPointError, RunError) as error:
         sys.exit(report(error))
 
 

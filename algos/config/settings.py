@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from algos.config.flags import flag, validate
+from rollout.options import Options as RolloutOptions
 from sharding import UserError
 from sharding.options import Lora, Options
 
@@ -73,7 +74,6 @@ class Training:
 
 @dataclass(kw_only=True)
 class Compute:
-    rollout: Literal["auto", "torch"] = flag("auto", "The Rollout; torch is the built-in one")
     use_cpu: bool = flag(False, "Stay on the CPU even if there is a GPU")
     bf16: bool | None = flag(None, "Compute in bf16 over float32 weights; by default on a GPU that has it")
     gradient_checkpointing: bool | None = flag(None, "Recompute activations to save memory; by default on a GPU")
@@ -93,6 +93,35 @@ class Sharding:
         True, "Sample from a whole model in each rank; with false it stays sharded", alias="ds3_gather_for_generation"
     )
     ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others", minimum=1)
+
+
+@dataclass(kw_only=True)
+class Rollouts:
+    rollout: str = flag("auto", "torch (built in), vllm, vllm-server or module:Class; auto: vllm on a GPU if installed")
+    vllm_tensor_parallel_size: int = flag(1, "vllm: the ranks that share an engine", minimum=1)
+    vllm_gpu_memory_utilization: float = flag(0.3, "vllm: the engine's share of a GPU's memory", above=0, below=1)
+    vllm_enable_sleep_mode: bool = flag(False, "vllm: give that memory back while the policy trains")
+    vllm_server_base_url: str | None = flag(None, "vllm-server: its address, such as http://127.0.0.1:8000")
+    vllm_server_timeout: float = flag(240.0, "vllm-server: seconds to wait for it to come up", above=0)
+    vllm_request_timeout: float = flag(1200.0, "vllm-server: seconds to wait for an answer", above=0)
+    vllm_shared_dir: str | None = flag(None, "vllm-server: a folder that it can read; by default output_dir")
+    vllm_group_port: int = flag(51216, "vllm-server: the trainer's port for NCCL", minimum=1, maximum=65535)
+    max_staleness: int = flag(
+        0, "vllm-server: with 1, sample the next batch while this one trains", minimum=0, maximum=1
+    )
+    vllm_importance_sampling_correction: bool = flag(
+        True, "Weight samples by the trainer's probability / the sampler's"
+    )
+    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = flag(
+        "sequence_mask", "What a weight is for, and whether one out of bounds is clipped or set to 0"
+    )
+    vllm_importance_sampling_clip_min: float | None = flag(None, "The weights' lower bound", minimum=0, maximum=1)
+    vllm_importance_sampling_clip_max: float | None = flag(
+        3.0, "Their upper bound; `none` is off", minimum=1, alias="vllm_importance_sampling_cap"
+    )
+    max_sampling_logp_difference: float = flag(
+        0.2, "Stop if the sampler's log-probs are further than this from the trainer's on average; 0 is off", minimum=0
+    )
 
 
 @dataclass(kw_only=True)
@@ -119,7 +148,7 @@ class Output:
 
 
 @dataclass(kw_only=True)
-class Settings(Output, Evaluation, Sharding, Compute, Training, Data, Reference, Model):
+class Settings(Output, Evaluation, Rollouts, Sharding, Compute, Training, Data, Reference, Model):
     def __post_init__(self) -> None:
         validate(self)
         for name in ("model_name_or_path", "dataset_name"):
@@ -140,6 +169,8 @@ class Settings(Output, Evaluation, Sharding, Compute, Training, Data, Reference,
             raise UserError("--eval_fraction holds out rows that --eval_strategy no would never use. Drop one.")
         if self.load_in_4bit and self.use_peft is False:
             raise UserError("4-bit weights cannot be trained, so --load_in_4bit needs LoRA. Drop --use_peft false.")
+        if self.max_staleness and not self.vllm_importance_sampling_correction:
+            raise UserError("--max_staleness needs --vllm_importance_sampling_correction. Switch that on.")
         if self.eval_steps and self.eval_strategy == "epoch":
             warnings.warn("--eval_steps has no effect with --eval_strategy epoch.", stacklevel=4)
         if self.use_peft is False and self._lora != Lora():
@@ -148,6 +179,9 @@ class Settings(Output, Evaluation, Sharding, Compute, Training, Data, Reference,
     @property
     def _lora(self) -> Lora:
         return Lora(self.lora_r, self.lora_alpha, self.lora_target_modules)
+
+    def rollout_options(self) -> RolloutOptions:
+        return RolloutOptions(**{item.name: getattr(self, item.name) for item in fields(RolloutOptions)})
 
     def sharder_options(self) -> Options:
         use_peft = (self._lora != Lora() or self.load_in_4bit) if self.use_peft is None else self.use_peft

@@ -129,6 +129,12 @@ class RowStream:
     def take(self, count: int) -> list[Group]:
         return [self._next() for _ in range(count)]
 
+    def peek(self, count: int) -> list[Group]:
+        """What `take` will give next."""
+        rows = self.take(count)
+        self.position -= count
+        return rows
+
     def _next(self) -> Group:
         epoch, index = divmod(self.position, len(self.rows))
         if self.shuffle and epoch != self._epoch:

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
 from algos.config.settings import Settings
+from algos.loop.gap import Gap, note_gaps
 from algos.loop.reference import Reference
 from algos.loop.rounds import Round, completions_of, deal
 from rollout import Completion, Group
@@ -28,6 +29,7 @@ class Learner:
     sharder: Sharder
     path: LogProbPath
     reference: Reference | None
+    gap: Gap
 
     def rounds(self, groups: Sequence[Group]) -> list[Round]:
         return deal(
@@ -40,6 +42,8 @@ class Learner:
         live = groups
         if not self.algorithm.whole_groups:
             live = [replace(g, completions=kept) for g in groups if (kept := list(filter(self._counts, g.completions)))]
+        if self.gap.foreign and not live:  # one sample shows the gap, and adds nothing to the loss
+            live = [replace(g, completions=[c]) for g in groups for c in g.completions if any(c.mask)][:1]
 
         rounds = self.rounds(live)
         if self.reference and self.reference.is_needed(rounds):
@@ -52,7 +56,16 @@ class Learner:
                     metrics[name] += share
         if tokens := sum(sum(completion.mask) for completion in completions_of(live)):
             metrics["entropy"] /= tokens
-        return dict(metrics)
+        return dict(metrics) | self.gap.metrics([c for part in rounds for c in part.completions])
+
+    @torch.no_grad()
+    def measure_gap(self, groups: Sequence[Group]) -> dict[str, float]:
+        """The gap's metrics alone."""
+        rounds, temperature = self.rounds(groups), self.algorithm.temperature
+        for part in rounds:
+            scores = self.path(self.sharder.policy, part.groups, temperature, sequences=part.sequences)
+            note_gaps(part.completions, scores)
+        return self.gap.metrics([c for part in rounds for c in part.completions])
 
     def _counts(self, completion: Completion) -> bool:
         """Whether the completion can add to the loss. If not, it is skipped, but it is still in the totals."""
@@ -87,8 +100,14 @@ class Learner:
         def padded(rows: Iterable[Tensor]) -> Tensor:  # [completions, tokens]
             return pad_sequence(list(rows), batch_first=True).to(device)
 
+        note_gaps(completions, scores)
+        logps = padded(part.by_completion(scores.logps))
+        if self.gap.corrects and logps.requires_grad:  # on the gradient, so that it holds for any algorithm's loss
+            weights = padded(map(self.gap.weights, completions))
+            logps.register_hook(lambda gradient: gradient * weights)
+
         batch = Batch(
-            logps=padded(part.by_completion(scores.logps)),
+            logps=logps,
             old_logps=padded(olds),
             ref_logps=padded(refs),
             mask=padded(torch.tensor(completion.mask, dtype=torch.bool) for completion in completions),

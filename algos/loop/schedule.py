@@ -35,6 +35,10 @@ class Schedule:
         left = self.rows - batch % self.batches_per_epoch * self.prompts_per_step
         return 0 if iteration else min(self.prompts_per_step, left)
 
+    def next_batch(self, step: int) -> int | None:
+        """The step that takes new rows after this one did."""
+        return step + self.iterations if step + self.iterations <= self.steps else None
+
     def evaluates(self, step: int) -> bool:
         settings = self.settings
         if settings.eval_strategy == "no":

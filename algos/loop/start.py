@@ -7,7 +7,6 @@ import math
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from tqdm import tqdm
 from algos.base.algorithm import Algorithm
 from algos.config.settings import Settings
 from algos.loop.data import Data, load_data
+from algos.loop.gap import Gap
 from algos.loop.learner import Learner
 from algos.loop.outputs import Outputs, default_folder
 from algos.loop.reference import Reference
@@ -24,11 +24,13 @@ from algos.loop.step import Stack
 from algos.loop.terminal import terminal
 from algos.loop.training import Training
 from rewards import Scorer
-from rollout import Rollout
+from rollout import Setup
 from rollout.builtin.engine import TorchRollout
+from rollout.choice import find_rollout
 from rollout.data.encoder import Encoder, end_tokens
 from rollout.logprobs.choice import choose_path
 from rollout.logprobs.path import LogProbPath
+from rollout.sampler import Sampler
 from sharding import Sharder, UserError
 from sharding.choice import make_sharder
 from sharding.launch.ranks import Ranks
@@ -57,17 +59,25 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         prompts = _prompts_per_step(algorithm, settings, ranks.size)
         schedule = Schedule(settings, len(data.train), prompts, algorithm.num_iterations)
         ranks.require_same((schedule.steps, prompts, settings.seed), "settings", "Give every node the same flags.")
+        options, samples = settings.rollout_options(), algorithm.max_completion_length > 0
+        rollout = find_rollout(settings.rollout, options, ranks.device) if samples else TorchRollout
+        setup = Setup(
+            sharder=sharder,
+            config=config,
+            options=options,
+            sampling=algorithm.sampling,
+            longest=data.longest,
+            output_dir=outputs.folder,
+        )
+        rollout.check(setup)
 
         sharder.load_policy(source)
         policy = sharder.policy
         router_loss = bool(settings.router_aux_loss_coef)
         path = cleanup.enter_context(choose_path(policy, data.longest, settings.logprob_path, router_loss))
-        learner = _make_learner(algorithm, settings, sharder, path, data)
-
-        @cache
-        def rollout() -> Rollout:
-            ends = end_tokens(tokenizer, policy.lm)
-            return TorchRollout(policy, ends, settings.max_sequences_in_flight, settings.max_tokens_per_microbatch)
+        learner = _make_learner(algorithm, settings, sharder, path, data, Gap(settings, policy, rollout.foreign))
+        setup = replace(setup, end_tokens=end_tokens(tokenizer, policy.lm))
+        sampler = cleanup.enter_context(closing(Sampler(rollout, setup)))
 
         stored = replace(
             settings,
@@ -78,7 +88,7 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
             gradient_accumulation_steps=None,
         )
         outputs.begin(algorithm, stored)
-        Training(Stack(data, learner, rollout, scorer, settings.seed), settings, schedule, outputs).run()
+        Training(Stack(data, learner, sampler, scorer, settings.seed), settings, schedule, outputs).run()
         return outputs.metrics, outputs.folder
 
 
@@ -116,11 +126,13 @@ def _check_reference(algorithm: Algorithm, settings: Settings, data: Data, polic
         )
 
 
-def _make_learner(algorithm: Algorithm, settings: Settings, sharder: Sharder, path: LogProbPath, data: Data) -> Learner:
+def _make_learner(
+    algorithm: Algorithm, settings: Settings, sharder: Sharder, path: LogProbPath, data: Data, gap: Gap
+) -> Learner:
     reference = None
     if algorithm.needs_reference:
         reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)
-    learner = Learner(algorithm, settings, sharder, path, reference)
+    learner = Learner(algorithm, settings, sharder, path, reference, gap)
     if reference and algorithm.precompute_ref_log_probs:
         rows, quiet = data.train + data.held_out, settings.disable_tqdm or sharder.ranks.rank > 0
         reference.precompute(rows, tqdm(learner.rounds(rows), "Reference log-probs", disable=quiet))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -12,8 +12,9 @@ from algos.loop.learner import Learner
 from algos.loop.metrics import describe_samples
 from rewards import Scorer
 from rewards.scorer import Attempts
-from rollout import Completion, Group, Rollout
+from rollout import Completion, Group
 from rollout.base import Request, Sampling, sample_seed
+from rollout.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,21 @@ class Stack:
 
     data: Data
     learner: Learner
-    rollout: Callable[[], Rollout]  # made on first use, so that an algorithm that never samples starts none
+    sampler: Sampler
     scorer: Scorer
     seed: int
+
+    def requests(self, number: int, rows: Sequence[Group], count: int, greedy: bool) -> list[Request]:
+        """For step `number`."""
+        limit = self.learner.algorithm.max_completion_length
+        return [
+            Request(
+                row.prompt_ids,
+                [*(sample_seed(self.seed, number, row.position, i) for i in range(count)), *[None] * greedy],
+                min(limit, self.data.context - len(row.prompt_ids)),
+            )
+            for row in rows
+        ]
 
 
 class Step:
@@ -35,6 +48,7 @@ class Step:
         self.rows = stream.take(rows)
         self.metrics: dict[str, float] = {}  # for the algorithm to add to
         self.sampled_finite = True
+        self.asked: list[tuple[Sampling, int, bool]] = []  # how the algorithm has sampled
         self._stack = stack
         self._stream = stream
 
@@ -45,10 +59,11 @@ class Step:
     def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
         """Each row with `count` scored samples, and with a scored greedy completion if asked."""
         ranks = self._stack.learner.sharder.ranks
-        room = self._stack.learner.algorithm.max_completion_length * (count + greedy)
-        share = ranks.share(rows, [len(row.prompt_ids) + room for row in rows])
-        results = self._stack.rollout().generate([self._request(row, count, greedy) for row in share], sampling)
-        scored = chain.from_iterable(ranks.together(lambda: self._scored(share, results)))
+        self.asked.append((sampling, count, greedy))
+        requests = self._stack.requests(self.number, rows, count, greedy)
+        results = self._stack.sampler.generate(requests, sampling)
+        share = ranks.share(list(zip(rows, results, strict=True)), [request.cost for request in requests])
+        scored = chain.from_iterable(ranks.together(lambda: self._scored(share)))
         groups = [replace(row, completions=completions) for row, completions in zip(rows, scored, strict=True)]
         for group in groups:
             self.sampled_finite &= all(math.isfinite(sum(c.sampling_logps)) for c in group.completions)
@@ -63,15 +78,9 @@ class Step:
         """The rewards and lengths of sampled groups, as metrics."""
         return describe_samples(groups)
 
-    def _request(self, row: Group, count: int, greedy: bool) -> Request:
-        stack = self._stack
-        seeds: list[int | None] = [sample_seed(stack.seed, self.number, row.position, i) for i in range(count)]
-        room = min(stack.learner.algorithm.max_completion_length, stack.data.context - len(row.prompt_ids))
-        return Request(row.prompt_ids, [*seeds, None] if greedy else seeds, room)
-
-    def _scored(self, rows: Sequence[Group], results: list[list[Completion]]) -> list[list[Completion]]:
-        batch = []
-        for row, completions in zip(rows, results, strict=True):
+    def _scored(self, share: list[tuple[Group, list[Completion]]]) -> list[list[Completion]]:
+        batch, results = [], [completions for _, completions in share]
+        for row, completions in share:
             for completion in completions:
                 completion.text = self._stack.data.encoder.decode(completion.ids[: -1 if completion.finished else None])
             batch.append(Attempts(row.prompt, row.columns, [c.text for c in completions], [c.ids for c in completions]))

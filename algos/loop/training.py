@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from algos.loop.outputs import Outputs
 from algos.loop.schedule import Schedule
 from algos.loop.step import Stack, Step
 from algos.loop.terminal import summary
-from rollout import Group
+from rollout import Group, Sampling
 from rollout.probe import probe_groups
 
 log = logging.getLogger("policy_zoo")
@@ -70,15 +71,21 @@ class Training:
             self.collected = describe_samples(self.groups) | step.metrics
             self.sampled_finite = step.sampled_finite
             self.tokens += sum(len(g.prompt_ids) + len(c.ids) for g in self.groups for c in g.completions)
+            if self.settings.max_staleness and step.asked:
+                self._sample_ahead(number, *step.asked[0])
+        self.stack.sampler.rest()
 
         learning_rate = self.schedule.learning_rate(number)
         metrics = {"loss": math.nan, "grad_norm": math.nan}
         if self.sampled_finite:
             with torch.enable_grad():
                 metrics = self.stack.learner.run(self.groups)
+            if not any(completion.sampled_ahead for group in self.groups for completion in group.completions):
+                self.stack.learner.gap.require_small(metrics)
             metrics["grad_norm"] = self.sharder.step(learning_rate)
         if math.isfinite(metrics["grad_norm"]):
             self.last_update = number
+            self.stack.sampler.behind = True
         else:
             place = "logits" if not self.sampled_finite else "gradient" if math.isfinite(metrics["loss"]) else "loss"
             log.warning("Step %d: NaN or inf in the %s. The update was not applied.", number, place)
@@ -94,6 +101,17 @@ class Training:
             "num_tokens": self.tokens,
             "step_time": time.perf_counter() - started,
         }
+
+    def _sample_ahead(self, number: int, sampling: Sampling, count: int, greedy: bool) -> None:
+        """Start on the next batch, taking it that the algorithm will ask for it as it did for this one."""
+        if (following := self.schedule.next_batch(number)) is None:
+            return
+        rows, stack = self.stream.peek(self.schedule.new_rows(following)), self.stack
+        # Such a batch differs from the policy by design, so a short sample has to show that the sync worked.
+        [probe] = stack.requests(0, self.groups[:1] or rows[:1], 4, greedy=False)
+        [samples] = stack.sampler.generate([replace(probe, max_tokens=min(16, probe.max_tokens))], sampling)
+        stack.learner.gap.require_small(stack.learner.measure_gap([Group(probe.prompt_ids, samples)]))
+        stack.sampler.start(stack.requests(following, rows, count, greedy), sampling)
 
     def _after(self, number: int, metrics: dict[str, Any]) -> None:
         self.outputs.log_metrics(metrics)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rollout import attention
-from rollout.base import Request, Rollout, Sampling
+from rollout.base import Request, Rollout, Sampling, Setup
 from rollout.batching import fill
 from rollout.builtin.decoders import Decoder, ModelCache, Uncached
 from rollout.builtin.shared import SharedPrompt
@@ -38,13 +38,18 @@ class _Row:
 class TorchRollout(Rollout):
     """Decodes at most `max_sequences` completions at a time, and prefills at most `token_budget` tokens at a time."""
 
-    def __init__(self, model: Model, end_tokens: Collection[int], max_sequences: int, token_budget: int) -> None:
-        self.model = model
-        self.end_tokens = end_tokens
-        self.max_sequences = max_sequences
-        self.token_budget = token_budget
-        self.decoder = _choose_decoder(model.in_float32())
+    foreign = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.model = setup.sharder.policy
+        self.max_sequences = setup.options.max_sequences_in_flight
+        self.token_budget = setup.options.max_tokens_per_microbatch
+        self.decoder = _choose_decoder(self.model.in_float32())
         log.info("Rollout: torch, with %s.", self.decoder.description)
+
+    def sync(self) -> None:
+        """There is no copy to bring up to date."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         limit = self.max_sequences if self.decoder.many_prompts else 0
@@ -92,7 +97,7 @@ class TorchRollout(Rollout):
         completion.ids.append(token)
         completion.mask.append(True)
         completion.sampling_logps.append(logp)
-        completion.finished = token in self.end_tokens
+        completion.finished = token in self.setup.end_tokens
         return not completion.finished and len(completion.ids) < row.request.max_tokens and math.isfinite(logp)
 
 

@@ -32,6 +32,8 @@ def next_tokens(
 
 def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:
     """`probs` with zeros for the tokens that are cut. Tokens that tie with the last one kept are kept."""
+    if sampling.min_p > 0:
+        probs = probs * (probs >= sampling.min_p * probs.amax(-1, keepdim=True))
     if 0 < sampling.top_k < probs.shape[-1]:
         probs = probs * (probs >= probs.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:
@@ -39,6 +41,4 @@ def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:
         cumulative = ranked.cumsum(-1)
         last = (cumulative < sampling.top_p * cumulative[:, -1:]).sum(-1, keepdim=True)
         probs = probs * (probs >= ranked.gather(-1, last))
-    if sampling.min_p > 0:
-        probs = probs * (probs >= sampling.min_p * probs.amax(-1, keepdim=True))
     return probs

@@ -17,13 +17,14 @@ CHUNK_LOGITS = 1 << 25  # 128 MiB in float32
 
 
 def score_tokens(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """From logits [tokens, vocabulary] to [tokens, 2]: the target's log-prob, and the entropy, with no gradient."""
+    """From logits [tokens, vocabulary] to [tokens, 3]: the fields of `TokenScores`. Only the first has a gradient."""
     logits = logits.float()
     logps = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = logps.gather(-1, targets[:, None])[:, 0]
     with torch.no_grad():
         entropy = -logps.exp().mul_(logps).nansum(-1)  # a token ruled out with -inf adds nothing
-    return torch.stack([chosen, entropy], dim=-1)
+        untempered = chosen if temperature == 1 else logits.gather(-1, targets[:, None])[:, 0] - logits.logsumexp(-1)
+    return torch.stack([chosen, entropy, untempered.detach()], dim=-1)
 
 
 @contextmanager

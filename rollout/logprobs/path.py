@@ -23,6 +23,7 @@ from sharding.models.model import Model
 class TokenScores(NamedTuple):
     logps: Tensor  # [completion tokens], group by group and completion by completion
     entropy: Tensor  # the same, with no gradient
+    untempered: Tensor  # the log-probs at temperature 1, with no gradient
     router_loss: Tensor | None  # if asked for: the sum of each sequence's mixture-of-experts auxiliary loss
 
 
@@ -53,7 +54,7 @@ class LogProbPath:
         tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
         scores = torch.cat([scores for scores, _ in results])[:tokens]
         total = torch.stack([aux_loss for _, aux_loss in results])[:real].sum() if router_loss else None
-        return TokenScores(scores[:, 0], scores[:, 1].detach(), total)
+        return TokenScores(scores[:, 0], scores[:, 1].detach(), scores[:, 2].detach(), total)
 
     def _pass(
         self, lm: Any, groups: Sequence[Group], device: torch.device, temperature: float, options: dict[str, bool]

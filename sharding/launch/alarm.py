@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sharding.errors import RankError, UserError, report
+from sharding.errors import RankError, RunError, UserError, report
 
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 3  # for a rank to come to the error by itself
@@ -29,7 +29,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> Failure:
-        short = isinstance(error, UserError | FloatingPointError)
+        short = isinstance(error, UserError | RunError | FloatingPointError)
         text = str(error) if short else "".join(traceback.format_exception(error)).strip()
         return cls(rank, text, isinstance(error, UserError))
 

@@ -6,7 +6,7 @@ import atexit
 import hashlib
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
 from itertools import accumulate
@@ -132,6 +132,28 @@ class Ranks:
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` in the first rank alone. Its result or its error reaches all."""
         return cast("T", self.together(lambda: None if self.rank else work())[0])
+
+    def read_on_first(self, stream: Iterator[T], reader: Callable[[Iterator[T]], object]) -> None:
+        """Give the first rank's `reader` a stream that all ranks have to read to its end. Its error reaches all."""
+        failure = None
+        try:
+            if self.rank == 0:
+                reader(stream)
+        except Exception as error:
+            failure = error
+        for _ in stream:
+            pass
+
+        def outcome() -> None:
+            if failure:
+                raise failure
+
+        self.together(outcome)
+
+    def shared(self, error: Exception) -> Exception:
+        """`error`, which every rank is about to raise at this point."""
+        self._shared_error = error
+        return error
 
     def all_raised(self, error: BaseException) -> bool:
         """Whether every rank is known to have stopped at the same point, so that they can still work together."""

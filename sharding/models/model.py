@@ -36,6 +36,10 @@ class Model:
         return bare(self.module)
 
     @property
+    def has_adapter(self) -> bool:
+        return bool(getattr(self.module, "peft_config", None))
+
+    @property
     def device(self) -> torch.device:
         return self.ranks.device
 

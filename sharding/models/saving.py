@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -21,44 +21,45 @@ FILE_BYTES = 1 << 30  # a file's weights are in memory at once
 
 def save_model(model: Model, folder: Path, dtype: str) -> None:
     """Write the model, or its adapter, with its trained weights in `dtype`. The model itself stays in float32."""
-    (_save_adapter if getattr(model.module, "peft_config", None) else _save_whole)(model, folder, dtype)
-    if model.ranks.rank == 0:
-        # Not save_pretrained, which refuses settings that from_pretrained accepts, such as top_k without do_sample.
-        model.lm.generation_config.to_json_file(folder / "generation_config.json")
+    (_save_adapter if model.has_adapter else _save_whole)(model, folder, dtype)
+    # Not save_pretrained, which refuses settings that from_pretrained accepts, such as top_k without do_sample.
+    model.ranks.on_first(lambda: model.lm.generation_config.to_json_file(folder / "generation_config.json"))
 
 
 def _save_whole(model: Model, folder: Path, dtype: str) -> None:
-    weights = stream_weights(model)
-    if model.ranks.rank:
-        for _ in weights:
-            pass
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    buffers = {id(buffer) for buffer in model.outline.buffers()}
-    kind = getattr(torch, dtype)
-    _write(((name, x if id(x) in buffers else x.to(kind)) for name, x in weights), folder)
-    config = copy.deepcopy(model.outline.config)
-    config.dtype, config.architectures = dtype, [type(model.outline).__name__]
-    config.save_pretrained(folder)
+    buffers, kind = {id(buffer) for buffer in model.outline.buffers()}, getattr(torch, dtype)
+
+    def write(weights: Iterable[tuple[str, Tensor]]) -> None:
+        write_weights(((name, x if id(x) in buffers else x.to(kind)) for name, x in weights), folder)
+        config = copy.deepcopy(model.outline.config)
+        config.dtype, config.architectures = dtype, [type(model.outline).__name__]
+        config.save_pretrained(folder)
+
+    model.ranks.read_on_first(stream_weights(model), write)
 
 
-def _write(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    files: list[list[str]] = []
+def buckets(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Runs of at most `limit` bytes, or of one tensor. Each is emptied when the next is asked for."""
     held: dict[str, Tensor] = {}
-    total = size = 0
+    size = 0
+    for name, value in weights:
+        if held and size + value.nbytes > limit:
+            yield held
+            held.clear()
+            size = 0
+        held[name], size = value, size + value.nbytes
+    yield held
 
-    def flush() -> None:
+
+def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """As model.safetensors, or as several files with an index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files: list[list[str]] = []
+    total = 0
+    for held in buckets(((name, value.detach().cpu().contiguous()) for name, value in weights), FILE_BYTES):
         save_file(held, folder / f"{len(files)}.part", metadata={"format": "pt"})
         files.append(list(held))
-        held.clear()
-
-    for name, value in weights:
-        if held and size + value.nbytes > FILE_BYTES:
-            flush()
-            size = 0
-        held[name] = value.detach().cpu().contiguous()
-        size, total = size + value.nbytes, total + value.nbytes
-    flush()
+        total += sum(value.nbytes for value in held.values())
 
     places: dict[str, str] = {}
     for index, names in enumerate(files):
@@ -81,8 +82,11 @@ def _save_adapter(model: Model, folder: Path, dtype: str) -> None:
             whole = model.whole(name)
             if model.ranks.rank == 0:
                 values[weight] = whole.to("cpu", getattr(torch, dtype) if weight.requires_grad else None)
-    if model.ranks.rank == 0:
+
+    def write() -> None:
         state = {name: values.get(x, x).detach() for name, x in model.outline.state_dict(keep_vars=True).items()}
         writer = outline(model.outline)
         bare(writer).generation_config = GenerationConfig()
         writer.save_pretrained(folder, state_dict=state)
+
+    model.ranks.on_first(write)

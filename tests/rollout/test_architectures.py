@@ -34,7 +34,7 @@ def assert_sampling(model, truth, prompts):
     """Greedy tokens against `generate`, and sampled log-probs against a plain pass. Returns the decoder taken."""
     policy = tiny.prepared(model)
     with choose_path(policy, 40) as _:
-        rollout = TorchRollout(policy, tiny.END_TOKENS, max_sequences=16, token_budget=14)
+        rollout = TorchRollout(tiny.setup_of(policy, max_sequences_in_flight=16, max_tokens_per_microbatch=14))
         results = rollout.generate([Request(p, [1, None, 2, 3], 12) for p in prompts], Sampling(temperature=0.7))
     for prompt, completions in zip(prompts, results, strict=True):
         ids = torch.tensor([prompt])
@@ -162,7 +162,7 @@ def test_long_rope_is_exact_on_both_sides_of_its_switch(switch, layout):
 
     prompt, policy = tiny.random_groups()[0].prompt_ids, tiny.prepared(make())
     with choose_path(policy, 25):
-        [[sample]] = TorchRollout(policy, (), 4, 99).generate([Request(prompt, [0], 12)], Sampling())
+        [[sample]] = TorchRollout(tiny.setup_of(policy, ())).generate([Request(prompt, [0], 12)], Sampling())
     truth = make()
     for index, token in enumerate(sample.ids):
         expected = truth(torch.tensor([prompt + sample.ids[:index]])).logits[0, -1].log_softmax(-1)[token]

@@ -24,7 +24,11 @@ from tests import plain, tiny
 def rollout_of(model, end_tokens=tiny.END_TOKENS, max_sequences=64, token_budget=100):
     policy = tiny.prepared(model)
     with choose_path(policy, 64):
-        yield TorchRollout(policy, end_tokens, max_sequences, token_budget)
+        yield TorchRollout(
+            tiny.setup_of(
+                policy, end_tokens, max_sequences_in_flight=max_sequences, max_tokens_per_microbatch=token_budget
+            )
+        )
 
 
 def requests(count=5):
@@ -54,9 +58,9 @@ def test_pairs_of_tokens_fit_the_models_distribution(kind, sampling):
         [
             RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)),
             TemperatureLogitsWarper(float(sampling.temperature)),
+            MinPLogitsWarper(sampling.min_p),
             TopKLogitsWarper(sampling.top_k or size),
             TopPLogitsWarper(sampling.top_p),
-            MinPLogitsWarper(sampling.min_p),
         ]
     )
 

@@ -5,7 +5,7 @@ import pytest
 from algos import DPO
 from examples.sharder import SplitOptimizer
 from sharding import UserError
-from sharding.choice import ENTRY_POINTS, find_sharder
+from sharding.choice import find_sharder
 from sharding.conformance import check
 from tests.sharding.layouts import SHARDERS
 
@@ -38,7 +38,7 @@ def test_an_outside_sharder_trains(same_as_alone):
 def test_an_entry_point_names_a_sharder(tmp_path, monkeypatch):
     (tmp_path / "plugin-1.dist-info").mkdir()
     (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
-    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text(f"[{ENTRY_POINTS}]\nsplit = {OUTSIDE}\n")
+    (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text(f"[policy_zoo.sharding]\nsplit = {OUTSIDE}\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert find_sharder("split") is SplitOptimizer
     with pytest.raises(UserError, match="takes auto, split, none"):

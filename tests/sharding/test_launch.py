@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ from algos.config.launcher import settings_for_launch
 from sharding import UserError
 from sharding.backends.zero import engine_config
 from tests import plain, tiny
-from tests.ranks import LOOPBACK
+from tests.ranks import LOOPBACK, free_port
 from tests.sharding.layouts import Outcome
 
 ROOT = Path(__file__).parents[2]
@@ -22,11 +21,6 @@ TRL_FLAGS = (
     "--learning_rate 5.0e-7 --num_train_epochs 1 --per_device_train_batch_size 2 --gradient_accumulation_steps 8 "
     "--gradient_checkpointing --logging_steps 25 --eval_strategy steps --eval_steps 50 --no_remove_unused_columns"
 )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def launch(*commands):

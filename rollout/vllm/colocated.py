@@ -1,0 +1,174 @@
+"""A vLLM engine in each training process."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import logging
+import os
+import random
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import patch_environment
+
+from rollout.base import Request, Rollout, Sampling, Setup
+from rollout.groups import Completion
+from rollout.vllm.requests import Batch, best_mode, check_sampling
+from sharding import RunError, UserError
+from sharding.errors import first_line
+
+log = logging.getLogger("policy_zoo")
+
+CHECKED_VERSIONS = ("0.32.0", "0.35.0")
+CPU_CACHE_BYTES = 512 << 20
+
+
+@contextmanager
+def _process_kept() -> Iterator[None]:
+    """On its way up, vLLM reseeds every generator. On a CPU it also changes a variable and a function of torch's."""
+    python, numpy, set_num_threads = random.getstate(), np.random.get_state(), torch.set_num_threads
+    devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    try:
+        with torch.random.fork_rng(devices), patch_environment(LOCAL_WORLD_SIZE=os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_num_threads = set_num_threads
+
+
+def _config_of(lm: Any) -> Any:
+    """Of the model that the Sharder streams: never quantized, and untied if an adapter sets the two ends apart."""
+    config = copy.deepcopy(lm.config)
+    config.architectures = [type(lm).__name__]
+    vars(config).pop("quantization_config", None)
+    ends = (lm.get_input_embeddings(), lm.get_output_embeddings())
+    if any(list(end.children()) for end in ends) or ends[0].weight is not ends[1].weight:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config
+
+
+class Colocated(Rollout):
+    """The engine reads no checkpoint: it starts empty, and all of its weights come from the Sharder's stream."""
+
+    @classmethod
+    def check(cls, setup: Setup) -> None:
+        if find_spec("vllm") is None:
+            raise UserError(
+                "--rollout vllm needs vLLM. Install the extra, pip install '.[vllm]', or use --rollout torch."
+            )
+        if version("vllm").partition("+")[0] not in CHECKED_VERSIONS:
+            log.warning("vLLM %s is untested here. %s were checked.", version("vllm"), " and ".join(CHECKED_VERSIONS))
+        size, ranks = setup.options.vllm_tensor_parallel_size, setup.sharder.ranks.size
+        if ranks % size:
+            raise UserError(
+                f"--vllm_tensor_parallel_size {size} does not divide the {ranks} rank(s). Give one that does."
+            )
+        check_sampling(setup.sampling, best_mode(setup.sampling))
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.ranks, self.mode, self.asleep = setup.sharder.ranks, best_mode(setup.sampling), False
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that tensors reach the engine as they are
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.reduce_op`", FutureWarning)  # vLLM's own use
+        from vllm import LLM
+        from vllm.platforms import current_platform
+
+        if current_platform.device_type != self.ranks.device.type:
+            raise UserError(
+                f"This vLLM is built for {current_platform.device_type or 'another device'}, and the run is on "
+                f"{self.ranks.device.type}. Use --rollout torch, or vllm-server."
+            )
+        self.sleeps = setup.options.vllm_enable_sleep_mode and current_platform.is_sleep_mode_available()
+        if setup.options.vllm_enable_sleep_mode and not self.sleeps:
+            log.warning("--vllm_enable_sleep_mode has no effect, as vLLM cannot sleep on a %s.", self.ranks.device.type)
+        self.ranks.join()  # or vLLM would make the default process group, and take it away when it ends
+        torch.cuda.empty_cache()
+        self._folder = tempfile.TemporaryDirectory()
+        _config_of(setup.sharder.policy.lm).save_pretrained(self._folder.name)
+        try:
+            with _process_kept():
+                self.llm = LLM(self._folder.name, **self._engine_options())
+        except ValueError as error:
+            cause = "; ".join(item["msg"] for item in error.errors()) if hasattr(error, "errors") else first_line(error)
+            raise UserError(
+                f"vLLM cannot start: {cause[:500]}\nCheck --vllm_gpu_memory_utilization, or use --rollout torch."
+            ) from error
+        log.info("Rollout: vLLM %s in each rank, in %s.", version("vllm"), self.llm.model_config.dtype)
+
+    def _engine_options(self) -> dict[str, Any]:
+        options, policy = self.setup.options, self.setup.sharder.policy
+        on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
+        return {
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "language_model_only": True,
+            "generation_config": "vllm",
+            "logprobs_mode": self.mode,
+            "dtype": "bfloat16" if policy.bf16 else "float32",
+            "max_model_len": self.setup.longest,
+            "max_num_seqs": options.max_sequences_in_flight * options.vllm_tensor_parallel_size,
+            "distributed_executor_backend": "external_launcher" if self.ranks.size > 1 else "uni",
+            "tensor_parallel_size": options.vllm_tensor_parallel_size,
+            "gpu_memory_utilization": options.vllm_gpu_memory_utilization,
+            "enable_sleep_mode": self.sleeps,
+        } | (on_cpu if self.ranks.device.type == "cpu" else {})
+
+    def sync(self) -> None:
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["weights"])
+        weights = self.setup.sharder.stream()
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        for _ in weights:  # the other ranks need this one to the end, even if vLLM has no use for the rest
+            pass
+        if self.asleep:  # only now, as the gathered weights needed the room
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["kv_cache"])
+            self.asleep = False
+        if not self.llm.reset_prefix_cache():
+            raise RunError("vLLM could not clear its prefix cache, which holds the old weights' keys. See its log.")
+
+    def sleep(self) -> bool:
+        if self.sleeps and not self.asleep:
+            self.llm.sleep(level=2)  # which drops the weights too: the next ones will be others
+            self.asleep = True
+        return self.asleep
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        from vllm import SamplingParams
+
+        # The ranks that share an engine all have to give it the same requests.
+        size = self.setup.options.vllm_tensor_parallel_size
+        engine, place = divmod(self.ranks.rank, size)
+        shares = self.ranks.gather(requests)[engine * size :][:size] if size > 1 else [requests]
+        batch = Batch(list(chain.from_iterable(shares)), sampling, self.setup.end_tokens, self.mode)
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch.jobs]
+        parameters = [SamplingParams(**values, detokenize=False) for _, values in batch.jobs]
+        outputs = [job.outputs[0] for job in self.llm.generate(prompts, parameters, use_tqdm=False)] if prompts else []
+        results = batch.results(
+            (list(x.token_ids), [step[token].logprob for token, step in zip(x.token_ids, x.logprobs, strict=True)])
+            for x in outputs
+        )
+        return results[sum(map(len, shares[:place])) :][: len(requests)]
+
+    def close(self) -> None:
+        """The engine's own shutdown would also destroy the default process group."""
+        from vllm.distributed import destroy_model_parallel
+
+        self.llm.llm_engine.model_executor.shutdown()
+        del self.llm
+        destroy_model_parallel()
+        self._folder.cleanup()
+        gc.collect()

@@ -1,0 +1,51 @@
+"""The conformance check on the Rollouts that need no vLLM, and the choice of a Rollout."""
+
+import pytest
+import torch
+
+from examples.engine import SecondCopy
+from rollout.choice import find_rollout
+from rollout.conformance import check
+from rollout.options import Options
+from sharding import UserError
+from sharding.options import Options as SharderOptions
+
+OUTSIDE = "examples.engine:SecondCopy"
+ON_CPU = SharderOptions(use_cpu=True)
+
+
+@pytest.mark.parametrize("name", ["torch", OUTSIDE])
+def test_a_rollout_conforms(model_dir, name):
+    assert len(list(check(name, str(model_dir), sharder_options=ON_CPU))) == 3
+
+
+def test_an_outside_rollout_conforms_on_sharded_ranks(two_ranks, model_dir):
+    assert [len(x) for x in two_ranks(lambda: list(check(OUTSIDE, str(model_dir), filters=False)))] == [2, 2]
+
+
+def test_a_rollout_that_ignores_top_p_fails(model_dir, monkeypatch):
+    monkeypatch.setattr("transformers.TopPLogitsWarper", lambda _: lambda ids, scores: scores)
+    with pytest.raises(AssertionError, match=r"top_p=0\.3"):
+        list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU))
+
+
+@pytest.mark.parametrize(
+    ("device", "installed", "url", "expected"),
+    [
+        ("cpu", True, None, "TorchRollout"),
+        ("cuda", False, None, "TorchRollout"),
+        ("cuda", True, None, "Colocated"),
+        ("cpu", False, "http://127.0.0.1:1", "Server"),
+    ],
+)
+def test_auto_says_what_it_takes(monkeypatch, caplog, device, installed, url, expected):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("rollout.choice.find_spec", lambda _: installed or None)
+    assert find_rollout("auto", Options(vllm_server_base_url=url), torch.device(device)).__name__ == expected
+    assert "--rollout auto takes" in caplog.text
+
+
+def test_an_outside_class_is_found():
+    assert find_rollout(OUTSIDE, Options(), torch.device("cpu")) is SecondCopy
+    with pytest.raises(UserError, match="takes auto, torch, vllm, vllm-server or module:Class"):
+        find_rollout("sglang", Options(), torch.device("cpu"))

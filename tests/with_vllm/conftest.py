@@ -1,0 +1,57 @@
+"""These tests run real vLLM: make test-vllm"""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from rollout.vllm.client import Client
+from tests.ranks import free_port
+
+ON_CPU = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 64M"
+
+
+@pytest.fixture(scope="session")
+def make_model_dir(saved_model):
+    """The test build has no head size below 32."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 32}
+    return lambda kind="llama", **overrides: saved_model(kind, **sizes | {"initializer_range": 0.15} | overrides)
+
+
+@pytest.fixture(scope="session")
+def model_dir(make_model_dir):
+    return make_model_dir()
+
+
+@pytest.fixture(scope="session")
+def serving(tmp_path_factory):
+    """A context that gives a stock server's URL, and a function that kills it."""
+
+    @contextmanager
+    def serving(model, flags=ON_CPU, **variables):
+        port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
+        variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} | variables
+        variables.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)  # which an engine in this process has set
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [*command, *flags.split()], env=variables, stdout=file, stderr=file, start_new_session=True
+            )
+
+        def kill():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+        try:
+            Client(f"http://127.0.0.1:{port}", 60).wait(400)
+            yield f"http://127.0.0.1:{port}", kill
+        finally:
+            kill()
+            print(log.read_text()[-3000:])
+
+    return serving

@@ -1,0 +1,160 @@
+"""An engine in each training process."""
+
+import os
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from algos import GRPO, ReMax, RunError
+from rollout.conformance import check
+from rollout.options import Options
+from rollout.vllm.colocated import Colocated
+from sharding import Sharder, UserError
+from sharding.options import Lora
+from sharding.options import Options as SharderOptions
+from tests import tiny
+from tests.sharding.layouts import deepspeed_json
+
+MAX = "sampling/sampling_logp_difference/max"
+
+
+def passed(model, options=None, sharding="auto", filters=False, **sharder_options):
+    return lambda: len(list(check("vllm", str(model), options, sharding, SharderOptions(**sharder_options), filters)))
+
+
+@pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
+def test_one_process(model_dir, lora):
+    assert passed(model_dir, lora=lora, filters=not lora)() == (2 if lora else 3)
+
+
+@pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
+@pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
+def test_sharded_ranks(two_ranks, model_dir, tmp_path, sharding, lora):
+    json = deepspeed_json(tmp_path, 3) if sharding == "zero3" else None
+    assert two_ranks(passed(model_dir, sharding=sharding, lora=lora, deepspeed=json)) == [2, 2]
+
+
+def test_tensor_parallelism(two_ranks, model_dir):
+    assert two_ranks(passed(model_dir, Options(vllm_tensor_parallel_size=2))) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "lora"),
+    [
+        ("qwen2", {"tie_word_embeddings": True, "use_sliding_window": False, "layer_types": None}, None),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": False}, None),
+        ("llama", {"tie_word_embeddings": True}, Lora(target_modules=["lm_head", "q_proj"])),
+    ],
+)
+def test_other_models(make_model_dir, kind, overrides, lora):
+    assert passed(make_model_dir(kind, **overrides), lora=lora)() == 2
+
+
+@pytest.mark.parametrize("removed", ["sync", "reset_prefix_cache"])
+def test_the_check_fails_without(model_dir, monkeypatch, removed):
+    sync, calls = Colocated.sync, []
+    if removed == "sync":
+        monkeypatch.setattr(Colocated, "sync", lambda self: calls or calls.append(sync(self)))
+    else:
+        monkeypatch.setattr("vllm.LLM.reset_prefix_cache", lambda _: True)
+    with pytest.raises(AssertionError, match="are the weights stale"):
+        passed(model_dir)()
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [GRPO(beta=0.1, temperature=0.6), GRPO(temperature=0.6, top_k=5, top_p=0.8), ReMax(repetition_penalty=1.5)],
+    ids=["temperature", "top-k and top-p", "remax"],
+)
+def test_training_keeps_the_ratio_at_one(run, model_dir, algorithm):
+    found = run(algorithm, model=model_dir, rollout="vllm", max_steps=3, learning_rate=0.05)
+    for row in found.metrics:
+        assert row[MAX] < 1e-3
+        assert row["sampling/importance_sampling_ratio/min"] == pytest.approx(1, abs=1e-3)
+    assert len({tuple(sample["completion_ids"]) for sample in found.samples}) > 50
+
+
+def test_a_model_changed_in_memory_is_what_samples_and_the_process_is_left_as_it_was(run, model_dir, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(model_dir)
+    model.lm_head.weight.data *= 2
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "7")
+    before = random.getstate(), torch.set_num_threads, "7"
+    assert run(GRPO(), model=model, rollout="vllm").metrics[0][MAX] < 1e-3
+    assert (random.getstate(), torch.set_num_threads, os.environ["LOCAL_WORLD_SIZE"]) == before
+
+
+def test_d4_an_engine_that_slept_gets_its_weights_again(run, model_dir, monkeypatch):
+    """A CPU's engine goes through the states of sleep but keeps its weights, so they are wiped here."""
+    start, naps = Colocated.__init__, []
+
+    def sleepy(self, setup):
+        start(self, setup)
+        sleep, self.sleeps = self.llm.sleep, True
+        self.llm.sleep = lambda level: (naps.append(self.llm.collective_rpc("reset_weights")), sleep(level))
+
+    class NanOnce(GRPO):  # so that it also wakes after a step that changed nothing
+        def loss(self, batch):
+            return {"loss": super().loss(batch)["loss"] * (torch.nan if len(naps) == 2 else 1)}
+
+    monkeypatch.setattr(Colocated, "__init__", sleepy)
+    found = run(NanOnce(), model=model_dir, rollout="vllm", max_steps=3, learning_rate=0.05)
+    assert [row["grad_norm"] is None for row in found.metrics] == [False, True, False]
+    assert len(naps) == 3
+    assert max(row[MAX] for row in found.metrics) < 1e-3
+
+
+def test_d4_a_sync_that_loses_weights_stops_the_run(run, model_dir, monkeypatch, tmp_path):
+    stream, calls = Sharder.stream, []
+
+    def lossy(self):
+        calls.append(1)
+        return (pair for pair in stream(self) if len(calls) == 1 or "layers" not in pair[0])
+
+    monkeypatch.setattr(Sharder, "stream", lossy)
+    with pytest.raises(RunError, match="stale weights"):
+        run(GRPO(), model=model_dir, rollout="vllm", max_steps=2, output_dir=tmp_path)
+    assert (tmp_path / "checkpoint-1").exists()
+
+
+def test_d5_a_hundred_lora_syncs_in_bf16_leave_the_base_bit_identical(run, model_dir, monkeypatch):
+    sync = Colocated.sync
+
+    def engine_weights(rollout):
+        return rollout.llm.apply_model(lambda model: {k: x.clone() for k, x in model.named_parameters()})[0]
+
+    def a_hundred_times(self):
+        sync(self)
+        parts, engine = self.setup.sharder.policy.parts(), engine_weights(self)
+        before = {name: part.clone() for name, part in parts.items()}
+        for index in range(101):
+            for name in (name for name in parts if "lora_B" in name):
+                parts[name].normal_(std=0.1 * (index < 100))
+            sync(self)
+            changed = [name for name, x in engine_weights(self).items() if not torch.equal(x, engine[name])]
+            assert bool(changed) == (index < 100)
+        torch.testing.assert_close(parts, before, rtol=0, atol=0)
+        assert {x.dtype for x in engine.values()} == {torch.bfloat16}
+
+    monkeypatch.setattr(Colocated, "sync", a_hundred_times)
+    found = run(GRPO(), model=model_dir, rollout="vllm", use_peft=True, bf16=True)
+    assert 1e-4 < found.metrics[0]["sampling/sampling_logp_difference/mean"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"vllm_tensor_parallel_size": 2}, "does not divide the 1 rank"),
+        ({"temperature": 0.001}, "below 0.01"),
+        ({"model": tiny.make_model("codegen", rotary_dim=4)}, "vLLM cannot start.*\n.*--rollout torch"),
+    ],
+)
+def test_what_vllm_cannot_do_is_refused(run, model_dir, settings, message):
+    with pytest.raises(UserError, match=message):
+        run(GRPO(), rollout="vllm", **{"model": model_dir} | settings)
+
+
+@pytest.mark.gpu
+def test_sleep_on_a_gpu(model_dir):
+    assert passed(model_dir, Options(vllm_enable_sleep_mode=True))() == 2

@@ -1,0 +1,145 @@
+"""A stock `vllm serve`. The tests share one, and the last kills it."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from algos import GRPO, ReMax, RunError
+from rollout.conformance import check
+from rollout.options import Options
+from rollout.vllm import transfer
+from rollout.vllm.client import Client
+from sharding import UserError
+from sharding.options import Lora
+from sharding.options import Options as SharderOptions
+from tests import tiny
+from tests.sharding.layouts import deepspeed_json, job
+from tests.with_vllm.conftest import ON_CPU
+
+MAX = "sampling/sampling_logp_difference/max"
+
+
+@pytest.fixture(scope="module")
+def server(serving, model_dir):
+    """With sampling defaults of its own, which must have no effect."""
+    defaults = '--override-generation-config {"top_k":1,"min_p":0.9,"repetition_penalty":3.0}'
+    with serving(model_dir, f"{ON_CPU} --enable-lora {defaults}") as server:
+        yield server
+
+
+@pytest.fixture
+def remote(server, model_dir):
+    return {"model": model_dir, "vllm_server_base_url": server[0], "learning_rate": 0.05, "max_steps": 3}
+
+
+def passed(url, model, sharding="auto", filters=False, **sharder_options):
+    options = Options(vllm_server_base_url=url), sharding, SharderOptions(**sharder_options), filters
+    return lambda: len(list(check("vllm-server", str(model), *options)))
+
+
+def test_one_process(server, model_dir):
+    assert passed(server[0], model_dir, filters=True)() == 3
+
+
+@pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
+@pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
+def test_sharded_ranks(two_ranks, server, model_dir, tmp_path, sharding, lora):
+    json = deepspeed_json(tmp_path, 3) if sharding == "zero3" else None
+    assert two_ranks(passed(server[0], model_dir, sharding, lora=lora, deepspeed=json)) == [2, 2]
+
+
+@pytest.mark.parametrize("removed", ["/collective_rpc", "/reset_prefix_cache"])
+def test_the_check_fails_without(server, model_dir, monkeypatch, removed):
+    post, calls = Client.post, []
+
+    def only_the_first(self, route, *args):
+        calls.append(route)
+        return {"success": True} if route == removed and calls.count(route) > 1 else post(self, route, *args)
+
+    monkeypatch.setattr(Client, "post", only_the_first)
+    with pytest.raises(AssertionError, match="are the weights stale"):
+        passed(server[0], model_dir)()
+
+
+def test_lora_sends_only_the_adapter_and_leaves_nothing_behind(run, remote, tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer, "write_weights", None)
+    shared = tmp_path / "shared"
+    found = run(ReMax(temperature=0.7, top_p=0.9), use_peft=True, vllm_shared_dir=shared, **remote)
+    assert max(row[MAX] for row in found.metrics) < 1e-3
+    assert list(shared.iterdir()) == []
+    assert len(Client(remote["vllm_server_base_url"], 60).get("/v1/models")["data"]) == 1
+
+
+def test_sampling_ahead(run, remote, caplog):
+    found = run(GRPO(), max_staleness=1, eval_dataset=tiny.QUESTIONS[:2], eval_steps=2, **remote)
+    assert [row[MAX] > 0.01 for row in found.metrics if MAX in row] == [False, True, True]
+    assert "did not ask" not in caplog.text
+    assert not list(found.output_dir.glob(".vllm*"))
+
+
+def test_another_architecture_or_a_short_context_is_refused_at_the_start(run, remote, make_model_dir):
+    with pytest.raises(UserError, match=r"serves another model.*num_hidden_layers is 2"):
+        run(GRPO(), **remote | {"model": make_model_dir(num_hidden_layers=3)})
+    with pytest.raises(UserError, match="takes 256 tokens"):
+        run(GRPO(), **remote | {"model": make_model_dir(max_position_embeddings=512), "max_completion_length": 400})
+
+
+def test_an_adapter_on_another_base_stops_the_run(run, remote, make_model_dir):
+    with pytest.raises(RunError, match="another model"):
+        run(GRPO(), use_peft=True, **remote | {"model": make_model_dir(seed=1)})
+
+
+def reward_that(action):
+    """It acts in the second step, after that has sampled."""
+    calls = []
+
+    def reward(completion_ids):
+        calls.append(1)
+        if len(calls) == 2 and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
+            action()
+        return tiny.spread_reward(completion_ids)
+
+    return [reward]
+
+
+def test_d4_a_server_that_another_run_has_taken_stops_this_one(run, remote, tmp_path):
+    def take():
+        Client(remote["vllm_server_base_url"], 60).post("/update_weight_version", {"new_version": "theirs"})
+
+    with pytest.raises(RunError, match="no longer holds this run's weights"):
+        run(GRPO(), reward_funcs=reward_that(take), output_dir=tmp_path, **remote)
+    assert (tmp_path / "checkpoint-2").exists()
+
+
+def test_a_server_killed_mid_run_stops_all_ranks_with_a_checkpoint(two_ranks, server, model_dir, tmp_path):
+    url, kill = server
+
+    def ask_for_the_kill():
+        (tmp_path / "kill").touch()
+        while (tmp_path / "kill").exists():
+            time.sleep(0.05)
+
+    def killer():
+        while not (tmp_path / "kill").exists():
+            time.sleep(0.05)
+        kill()
+        (tmp_path / "kill").unlink()
+
+    threading.Thread(target=killer, daemon=True).start()
+    settings = {"vllm_server_base_url": url, "reward_funcs": reward_that(ask_for_the_kill), "prompts_per_step": 3}
+    for error in two_ranks.outcomes(job(GRPO(num_generations=2), model_dir, tmp_path / "out", **settings)):
+        assert isinstance(error, RunError)
+        assert f"The vLLM server at {url} has gone" in str(error)
+    assert (tmp_path / "out/checkpoint-2/model.safetensors").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs one GPU for the server and one for the trainer")
+def test_weights_by_nccl(serving, model_dir, caplog):
+    caplog.set_level("INFO")
+    flags = '--dtype float32 --gpu-memory-utilization 0.3 --weight-transfer-config {"backend":"nccl"}'
+    with serving(model_dir, flags, CUDA_VISIBLE_DEVICES="1") as (url, _):
+        assert passed(url, model_dir)() == 2
+    assert "Weights go by NCCL" in caplog.text
