@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=42, help="fixes the data order and the samples")
     parser.add_argument("--max_steps", type=int, default=30, help="optimizer steps")
     parser.add_argument("--output_dir", help="by default a new folder in runs/")
+    parser.add_argument("--rollout", default="auto", help="what to sample with")
     settings = vars(parser.parse_args())
     algorithm = algorithms[settings.pop("algorithm")]
 
