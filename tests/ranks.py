@@ -11,7 +11,7 @@ import dill
 import torch
 import torch.distributed as dist
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1"}
 PATIENCE = 120  # seconds, after which a job is taken to hang
 
 _context = multiprocessing.get_context("forkserver")

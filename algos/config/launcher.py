@@ -23,6 +23,8 @@ def settings_for_launch(given: dict[str, Any]) -> Settings:
     for name in sorted(chosen & implied.keys()):
         if not _same(getattr(own, name), implied[name]) and os.environ.get("RANK", "0") == "0":
             warnings.warn(f"--{name} {getattr(own, name)} overrides the launch config's {implied[name]}.", stacklevel=3)
+    if not merged.sharding.startswith("zero") and ("deepspeed" not in chosen or implied["sharding"] == "ddp"):
+        merged.deepspeed = None  # its flags stay, and there is no engine for the rest
     return merged
 
 

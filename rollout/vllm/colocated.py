@@ -25,6 +25,7 @@ from rollout.groups import Completion
 from rollout.vllm.requests import Batch, best_mode, check_sampling
 from sharding import RunError, UserError
 from sharding.errors import first_line
+from sharding.models.stream import streams_tied
 
 log = logging.getLogger("policy_zoo")
 
@@ -51,8 +52,7 @@ def _config_of(lm: Any) -> Any:
     config = copy.deepcopy(lm.config)
     config.architectures = [type(lm).__name__]
     vars(config).pop("quantization_config", None)
-    ends = (lm.get_input_embeddings(), lm.get_output_embeddings())
-    if any(list(end.children()) for end in ends) or ends[0].weight is not ends[1].weight:
+    if not streams_tied(lm):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return config
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import resource
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from rollout.vllm.client import Client, Refused
 from rollout.vllm.requests import Batch, best_mode, check_sampling
 from rollout.vllm.transfer import Adapter, Folder, Nccl, Transfer
 from sharding import RunError, UserError
+from sharding.models.stream import streams_tied
 
 log = logging.getLogger("policy_zoo")
 
@@ -30,6 +32,15 @@ def _connect(setup: Setup, connections: int = 1) -> Client:
     if not setup.options.vllm_server_base_url:
         raise UserError("--rollout vllm-server needs --vllm_server_base_url, such as http://127.0.0.1:8000.")
     return Client(setup.options.vllm_server_base_url, setup.options.vllm_request_timeout, connections)
+
+
+def _sockets(wanted: int) -> int:
+    """As many as the limit on open files leaves room for, once it is raised as far as needed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 2 * wanted:
+        soft = 2 * wanted if hard < 0 else min(2 * wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return wanted if soft < 0 else min(wanted, soft // 2)
 
 
 def _describe(client: Client) -> dict[str, Any]:
@@ -71,13 +82,15 @@ class Server(Rollout):
             with closing(_connect(setup)) as client:
                 client.wait(setup.options.vllm_server_timeout)
                 _check_model(_describe(client)["model_config"], setup)
+                if client.get("/is_paused")["is_paused"]:
+                    raise UserError(f"The vLLM server at {client.url} was left paused, in an update. Restart it.")
 
         setup.sharder.ranks.on_first(ask)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.ranks, self.label = setup.sharder.ranks, ""
-        in_flight = setup.options.max_sequences_in_flight * self.ranks.size
+        in_flight = _sockets(setup.options.max_sequences_in_flight * self.ranks.size)
         self.client, self.threads = _connect(setup, in_flight), ThreadPoolExecutor(in_flight)
         server = self.ranks.on_first(lambda: _describe(self.client))
         self.served = server["model_config"]
@@ -92,6 +105,11 @@ class Server(Rollout):
             if server["lora_config"]:
                 return Adapter
             log.warning("The server runs without --enable-lora, so it gets the whole model with the adapter merged.")
+        if getattr(self.setup.config, "tie_word_embeddings", False) and not streams_tied(sharder.policy.lm):
+            raise UserError(
+                "The server's head is tied to its embeddings, so it cannot take an adapter that is merged into one of "
+                "them. Drop them from --lora_target_modules, or use --rollout vllm."
+            )
         if (server["weight_transfer_config"] or {}).get("backend") == "nccl":
             if self.ranks.device.type == "cuda" and find_spec("vllm"):
                 return Nccl

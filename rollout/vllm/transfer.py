@@ -8,7 +8,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from rollout.base import Setup
 from rollout.vllm.client import Client, Refused
 from sharding import RunError
+from sharding.errors import first_line
 from sharding.models.saving import buckets, write_weights
 
 BUCKET_BYTES = 256 << 20
@@ -39,6 +40,11 @@ class Transfer(ABC):
     def close(self) -> None:
         """In the first rank."""
         return
+
+    def _tidy(self, route: str, body: dict[str, Any] | None = None) -> None:
+        """A request that may fail: there was nothing to undo, or the server has gone, which others will show."""
+        with suppress(RunError), closing(Client(self.client.url, timeout=30)) as client:
+            client.post(route, body, repeatable=False)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         """Matrices in the server's type. It keeps some of the small weights in float32."""
@@ -87,8 +93,7 @@ class Adapter(Transfer):
 
     def close(self) -> None:
         if self._loaded:
-            with suppress(RunError):  # it never got the adapter, or has gone, which the next request will show
-                self.client.post("/v1/unload_lora_adapter", {"lora_name": self.model}, repeatable=False)
+            self._tidy("/v1/unload_lora_adapter", {"lora_name": self.model})
             shutil.rmtree(self._loaded, ignore_errors=True)
             self._loaded = None
 
@@ -105,7 +110,20 @@ class Nccl(Transfer):
     def _send(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         self._group = self._group or self._connect()
         self.client.post("/pause")
-        self.client.post("/start_weight_update", repeatable=False)
+        try:
+            self.client.post("/start_weight_update", repeatable=False)
+            self._broadcast(weights)
+            self.client.post("/finish_weight_update", repeatable=False)
+        except BaseException:
+            # Broadcasts that nobody receives would block the GPU, and with it the checkpoint. This aborts them.
+            self._group.destroy()
+            self._group = None
+            for route in ("/finish_weight_update", "/shutdown_weight_transfer_engine", "/resume"):
+                self._tidy(route)
+            raise
+        self.client.post("/resume")
+
+    def _broadcast(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         for bucket in buckets(weights, BUCKET_BYTES):
             values = [value.to(self.ranks.device).contiguous() for value in bucket.values()]
             kinds = [str(value.dtype).removeprefix("torch.") for value in values]
@@ -115,8 +133,6 @@ class Nccl(Transfer):
                 self._group.broadcast(value, src=0, stream=torch.cuda.current_stream())
             receiving.result()
             torch.cuda.current_stream().synchronize()
-        self.client.post("/finish_weight_update", repeatable=False)
-        self.client.post("/resume")
 
     def _connect(self) -> Any:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
@@ -124,12 +140,22 @@ class Nccl(Transfer):
         address = self.client.address
         port = address.port or {"http": 80, "https": 443}[str(address.scheme)]
         with socket.create_connection((str(address.host).strip("[]"), port), timeout=10) as connection:
-            own_host = connection.getsockname()[0]  # by which the server reaches us
+            own_host, family = connection.getsockname()[0], connection.family  # by which the server reaches us
+        group_port = self.setup.options.vllm_group_port
         size = self.client.get("/get_world_size")["world_size"] + 1
-        meeting = {"master_address": own_host, "master_port": self.setup.options.vllm_group_port, "world_size": size}
+        meeting = {"master_address": own_host, "master_port": group_port, "world_size": size}
         info = meeting | {"rank_offset": 1, "packed": False}
-        joining = self._post_aside("/init_weight_transfer_engine", {"init_info": info})
-        group = trainer_init(meeting)
+        joining = None
+        try:
+            socket.create_server((own_host, group_port), family=family).close()  # before the server is told to come
+            joining = self._post_aside("/init_weight_transfer_engine", {"init_info": info})
+            group = trainer_init(meeting)
+        except (OSError, RuntimeError) as error:
+            cause = joining.exception() if joining and joining.done() else None
+            raise RunError(
+                f"Cannot meet the vLLM server at {own_host}, port {group_port}: {first_line(cause or error)}\n"
+                "Give a free --vllm_group_port that the server can reach, and keep the two on different GPUs."
+            ) from error
         joining.result()
         return group
 

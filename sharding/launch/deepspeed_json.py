@@ -40,6 +40,8 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "optimizer.params.adam_w_mode": ((True,), "Weight decay is AdamW's."),
     "optimizer.params.momentum": ((0,), "SGD has none here; use AdamW."),
     "scheduler.params.warmup_min_lr": ((0,), "The warm-up starts at 0."),
+    "scheduler.params.warmup_min_ratio": ((0,), "The warm-up starts at 0."),
+    "scheduler.params.cos_min_ratio": ((0,), "The cosine ends at 0."),
     "scheduler.params.warmup_type": (("linear",), "The warm-up is linear."),
     "sequence_parallel_size": ((1,), _DATA_PARALLEL),
     "tensor_parallel.autotp_size": ((0, 1), _DATA_PARALLEL),

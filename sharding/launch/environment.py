@@ -34,6 +34,9 @@ def implied_settings(deepspeed: str | None) -> dict[str, Any]:
         settings |= {"sharding": "ddp"} if launched_ranks() > 1 and not deepspeed else {}
     if _on("ACCELERATE_USE_MEGATRON_LM"):
         raise UserError(f"Megatron-LM is not supported. Set distributed_type: FSDP or DEEPSPEED {_IN_CONFIG}.")
+    for kind in ("tp", "cp", "sp"):
+        if int(_value(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE") or 1) > 1:
+            raise UserError(f"Only data parallelism is supported. Set parallelism_config_{kind}_size: 1 {_IN_CONFIG}.")
     if _on("ACCELERATE_USE_CPU"):
         settings["use_cpu"] = True
     if _on("ACCELERATE_USE_FSDP"):
@@ -54,9 +57,6 @@ def _fsdp() -> dict[str, Any]:
         raise UserError(
             f"fsdp_ignored_modules and fsdp_activation_checkpointing_offload are not supported. Drop them {_IN_CONFIG}."
         )
-    for kind in ("tp", "cp", "sp"):
-        if int(_value(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE") or 1) > 1:
-            raise UserError(f"Only data parallelism is supported. Set parallelism_config_{kind}_size: 1 {_IN_CONFIG}.")
     settings: dict[str, Any] = {"sharding": "fsdp2"}
     if int(_value("PARALLELISM_CONFIG_DP_REPLICATE_SIZE") or 1) > 1:
         settings["shard_group_size"] = int(_value("PARALLELISM_CONFIG_DP_SHARD_SIZE") or 1)

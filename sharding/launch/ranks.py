@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, TypeVar, cast
 
 import torch
@@ -135,12 +135,22 @@ class Ranks:
 
     def read_on_first(self, stream: Iterator[T], reader: Callable[[Iterator[T]], object]) -> None:
         """Give the first rank's `reader` a stream that all ranks have to read to its end. Its error reaches all."""
-        failure = None
+        failure, broken = None, []
+
+        def watched() -> Iterator[T]:
+            try:
+                yield from chain(stream)  # which the reader then cannot close
+            except Exception as error:
+                broken.append(error)
+                raise
+
         try:
             if self.rank == 0:
-                reader(stream)
+                reader(watched())
         except Exception as error:
             failure = error
+        if broken:  # the other ranks are waiting inside the stream, where only the alarm reaches them
+            raise broken[0]
         for _ in stream:
             pass
 

@@ -26,6 +26,12 @@ def is_adapters(name: str, module: Any) -> bool:
     return not set(name.split(".")).isdisjoint(getattr(module, "peft_config", ()))
 
 
+def streams_tied(lm: Any) -> bool:
+    """Whether the head and the embeddings are one weight in the stream. An adapter on either sets them apart."""
+    ends = (lm.get_input_embeddings(), lm.get_output_embeddings())
+    return not any(list(end.children()) for end in ends) and ends[0].weight is ends[1].weight
+
+
 @torch.no_grad()
 def stream_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
     """Each weight once, whole, in float32 and with LoRA merged into a copy. Every rank has to read it to its end.

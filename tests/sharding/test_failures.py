@@ -61,6 +61,21 @@ def test_a_rank_that_waits_in_a_collective_is_ended(two_ranks, model_dir, tmp_pa
     assert "ZeroDivisionError" in log
 
 
+@pytest.mark.parametrize("broken", ["sharding.models.saving.save_file", "sharding.backends.fsdp2._Units.whole"])
+def test_a_save_that_fails_in_the_first_rank_leaves_no_rank_waiting(two_ranks, model_dir, tmp_path, broken):
+    work = job(GRPO(num_generations=2), model_dir, tmp_path / "out", sharding="fsdp2", max_steps=1)
+
+    def failing():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("sharding.models.saving.FILE_BYTES", 50_000)
+            if os.environ["RANK"] == "0":
+                patch.setattr(broken, lambda *_, **__: 1 / 0)
+            work()
+
+    first, second = two_ranks.outcomes(failing)
+    assert (type(first), type(second)) == (ZeroDivisionError, RankError if "save_file" in broken else ChildProcessError)
+
+
 def test_ranks_with_different_rows_are_refused(two_ranks, model_dir, tmp_path):
     def work():
         job(DPO(), model_dir, tmp_path / "out", dataset=tiny.PAIRS[int(os.environ["RANK"]) :: 2])()

@@ -132,6 +132,11 @@ def test_a_flag_overrides_the_launch_config_with_a_warning(launched):
     assert settings.max_grad_norm == 2
 
 
+def test_stage_0_is_ddp(launched):
+    settings = launched(config={"gradient_clipping": 0.3, "zero_optimization": {"stage": 0}})
+    assert (settings.sharding, settings.deepspeed, settings.max_grad_norm) == ("ddp", None, 0.3)
+
+
 def test_the_example_json_trains(same_as_alone):
     found = same_as_alone(DPO(), deepspeed=ROOT / "examples/configs/zero3.json")
     assert [rank["optimizer"] for rank in found.held] == pytest.approx([0.5, 0.5], abs=0.01)
@@ -143,6 +148,8 @@ def test_the_example_json_trains(same_as_alone):
         ("ACCELERATE_USE_FSDP=true FSDP_VERSION=1", None, "FSDP1 is not supported"),
         ("ACCELERATE_USE_FSDP=true", None, "fsdp_version: 2"),
         ("ACCELERATE_MIXED_PRECISION=fp16", None, "mixed_precision: bf16"),
+        (f"{DEEPSPEED} PARALLELISM_CONFIG_SP_SIZE=2", None, "Only data parallelism"),
+        ("", {"scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0.1}}}, "ends at 0"),
         (f"{FSDP} PARALLELISM_CONFIG_TP_SIZE=2", None, "Only data parallelism"),
         ("ACCELERATE_USE_MEGATRON_LM=true", None, "Megatron-LM is not supported"),
         ("", "{", "Cannot read the DeepSpeed config"),
@@ -161,7 +168,18 @@ def test_what_cannot_be_met_is_refused(launched, variables, config, message):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero1", "zero2", "zero3"])
-def test_a_sharder_conforms_on_every_gpu_of_the_node(name):
-    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node gpu"
-    done = subprocess.run([sys.executable, *command.split(), "-m", "sharding.conformance", name], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
+def test_a_sharder_on_every_gpu_of_the_node(name, model_dir, tmp_path, jsonl):
+    """The conformance check in float32, and then a GPU's defaults, with and without offload."""
+
+    def on_gpus(command):
+        torchrun = f"torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node gpu"
+        subprocess.run([sys.executable, "-m", *f"{torchrun} -m {command}".split()], check=True)
+
+    on_gpus(f"sharding.conformance {name}")
+    for offload in {False, name != "ddp"}:
+        on_gpus(
+            f"algos.dpo --model {model_dir} --dataset {jsonl(tiny.PAIRS)} --output_dir {tmp_path}/{offload} "
+            f"--sharding {name} --cpu_offload {offload} --learning_rate 1e-3"
+        )
+        losses = [row["loss"] for row in plain.read_lines(tmp_path / f"{offload}/metrics.jsonl")]
+        assert losses[-1] < losses[0] == pytest.approx(0.6931, abs=1e-3)
