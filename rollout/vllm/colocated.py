@@ -105,6 +105,7 @@ class Colocated(Rollout):
             raise UserError(
                 f"vLLM cannot start: {cause[:500]}\nCheck --vllm_gpu_memory_utilization, or use --rollout torch."
             ) from error
+        self.llm.llm_engine.engine_core._finalizer.detach()  # it would also destroy the default process group
         log.info("Rollout: vLLM %s in each rank, in %s.", version("vllm"), self.llm.model_config.dtype)
 
     def _engine_options(self) -> dict[str, Any]:
@@ -164,7 +165,6 @@ class Colocated(Rollout):
         return results[sum(map(len, shares[:place])) :][: len(requests)]
 
     def close(self) -> None:
-        """The engine's own shutdown would also destroy the default process group."""
         from vllm.distributed import destroy_model_parallel
 
         self.llm.llm_engine.model_executor.shutdown()
