@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import algos.siblings  # noqa: F401 (before anything imports one of them)
 from algos.api import Result, train
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch

@@ -26,7 +26,7 @@ def sums() -> list[dict[str, Any]]:
 def right_and_stopped(completions: list[str], completion_ids: list[list[int]], answer: list[int]) -> list[float]:
     """1 for ending on the right number and stopping short of the token limit."""
     return [
-        right * (len(ids) < MAX_TOKENS)
+        float(right == 1 and len(ids) < MAX_TOKENS)
         for right, ids in zip(accuracy(completions, answer), completion_ids, strict=True)
     ]
 

@@ -28,6 +28,8 @@ class DPO(Algorithm):
     loss_weights: list[float] | None = flag(None, "A weight for each loss; by default 1")
     label_smoothing: float = flag(0.0, "For `robust`: the share of pairs that are mislabelled", minimum=0, below=0.5)
     max_length: int | None = flag(1024, "Answers are cut so that prompt and answer fit; `none` is off", minimum=2)
+    chosen_column: str = flag("chosen", "The better answer's column")
+    rejected_column: str = flag("rejected", "The worse answer's column")
     precompute_ref_log_probs: bool = flag(False, "Run the reference over all rows first, then free it")
 
     def __post_init__(self) -> None:
@@ -38,7 +40,8 @@ class DPO(Algorithm):
             warnings.warn("--label_smoothing has no effect without --loss_type robust.", stacklevel=3)
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
-        prompt_ids, answers = encoder.answers(row.prompt, [row.text("chosen"), row.text("rejected")])
+        prompt, texts = row.prompt_and_answers(self.chosen_column, self.rejected_column)
+        prompt_ids, answers = encoder.answers(prompt, texts)
         if answers[0] == answers[1]:
             raise DropRow("chosen and rejected are identical")
         room = None if self.max_length is None else self.max_length - len(prompt_ids)
@@ -47,7 +50,7 @@ class DPO(Algorithm):
         if answers[0][:room] == answers[1][:room]:
             raise DropRow(f"chosen and rejected are identical within --max_length {self.max_length}")
         pair = [Completion(ids[:room], finished=ids[:room] == ids) for ids in answers]
-        return Group(prompt_ids, pair, prompt=row.prompt)
+        return Group(prompt_ids, pair, prompt=prompt)
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
         return super().normalizers(groups) | {"chosen_tokens": sum(sum(g.completions[0].mask) for g in groups)}

@@ -1,78 +1,125 @@
-"""The `accuracy` reward: is the final number the right one?"""
+"""Rewards that compare a completion with the row's gold answer."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from fractions import Fraction
+import threading
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
+from rewards import numbers
+from rewards.shape import text_of
 from sharding import UserError
 
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-# A number with whatever is glued to it, so that `2^{9}`, `\sqrt{2}` and `12:00` are not read as 9, 2 and 0.
-# The hyphen in `9-5` is no sign.
-_TERM = re.compile(rf"(?:(?<![\w)])-)?(?:(?:sqrt|√) ?[{{(]?)?{_DECIMAL}(?:(?:[/:]|\^[{{(]?-?|[eE][-+]?){_DECIMAL})*")
-_NUMBER = re.compile(rf"(-?{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?:/({_DECIMAL}))?")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_BEFORE_FRACTION = re.compile(r"(?<=\d)(?=\\[dt]?frac)")
-_MIXED_FRACTION = re.compile(r"(?<![\d.,/^])(\d{1,9}) (\d{1,3})/(\d{1,3})(?!\d)")
-_STYLED_NUMBER = re.compile(r"\\(?:text|textbf|mathbf|mathrm)\{([^{}\d]*\d[^{}]*)\}")
-_UNITS = re.compile(r"\\text\{[^{}\d]*\}|\\?%|\^\{?\\circ\}?| [a-z]{2,}|\.$")  # one letter could be a variable
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
-_MARKED = re.compile(r"(?<!#)####(?!#)\s*(?!\d+\. +\S)(-?\.?\d.*)")  # but not a heading such as `#### 1. Add`
+_BRACES = re.compile(r"\\boxed\s*\{|\\.|[{}]")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S.*)")
+_DATE_OR_TIME = r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d)?"  # which would pass for a difference or a ratio
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 
 
-def _improper(match: re.Match[str]) -> str:
-    whole, numerator, denominator = map(int, match.groups())
-    return f"{whole * denominator + numerator}/{denominator}" if numerator < denominator else match[0]
+def gold_of(columns: Mapping[str, Any]) -> Any:
+    """A row's `answer`, or else its `solution`, in any case. None if both are missing or blank."""
+    folded = {name.strip().lower(): value for name, value in columns.items()} | dict(columns)
+    values = (folded.get(name) for name in ("answer", "solution"))
+    return next((x for x in values if x is not None and str(x).strip() and not (isinstance(x, float) and x != x)), None)
 
 
-def _clean(text: str) -> str:
-    """Without decoration, and with each fraction written as a/b."""
-    text = re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text).replace("{,}", ",")
-    text = _STYLED_NUMBER.sub(r"\1", re.sub(r"\\?\$|\\[!,]|\*\*", "", text))
-    return _MIXED_FRACTION.sub(_improper, _LATEX_FRACTION.sub(r"\1/\2", _BEFORE_FRACTION.sub(" ", text)))
+def _golds(answer: Sequence[Any] | None, columns: dict[str, Any]) -> list[Any]:
+    given = columns | ({} if answer is None else {"answer": answer})
+    if not (found := {name: x for name, x in given.items() if name.strip().lower() in ("answer", "solution")}):
+        raise UserError("The reward needs a column `answer` or `solution`. Name yours with --answer_column.")
+    return [gold_of(dict(zip(found, values, strict=True))) for values in zip(*found.values(), strict=True)]
 
 
-def _value(text: str) -> Fraction | None:
-    """The value of a text that is one number and nothing else."""
-    if not (match := _NUMBER.fullmatch(_UNITS.sub("", text).strip())):
-        return None
-    try:
-        return Fraction(match[1].replace(",", "")) / Fraction((match[2] or "1").replace(",", ""))
-    except (ZeroDivisionError, ValueError):  # ValueError: thousands of digits
-        return None
+def _marked(text: str) -> str | None:
+    r"""What the last whole \boxed{} holds, or else the last <answer> tag."""
+    opened: list[int | None] = []
+    last = None
+    for match in _BRACES.finditer(text):
+        if match[0].endswith("{") and match[0] != r"\{":
+            opened.append(match.end() if len(match[0]) > 1 else None)
+        elif match[0] == "}" and opened and (start := opened.pop()) is not None:
+            last = slice(start, match.start())
+    return text[last] if last else next(reversed(_TAGGED.findall(text)), None)
 
 
-def _marked_answer(text: str) -> str | None:
-    if boxes := _BOXED.findall(text):
-        return boxes[-1].rpartition("=")[2]
-    if marks := _MARKED.findall(text):
-        return _TERM.findall(marks[-1])[0]
-    return None
+def _final(text: str) -> str:
+    marked = _marked(text)
+    return next(reversed(_HASHES.findall(text)), text) if marked is None else marked
 
 
-def _given(completion: Any) -> Fraction | None:
-    text = _clean(completion if isinstance(completion, str) else completion[-1]["content"])
-    answer = _marked_answer(text)
-    return _value(["", *_TERM.findall(text)][-1] if answer is None else answer)
+def _plain(text: str) -> str:
+    return " ".join(re.sub(r"\\(?:text\w*|math\w+)\{([^{}]*)\}", r"\1", text).split()).strip("*$. ").casefold()
 
 
-def _gold(answer: Any) -> Fraction:
-    text = _clean(str(answer))
-    if (value := _value(_marked_answer(text) or text)) is None:
-        raise UserError(
-            f"accuracy compares numbers, but the answer {str(answer)[-80:]!r} is not one. "
-            "For other answers, give your own function: --reward_funcs file.py:function."
-        )
-    return value
+def _seconds() -> int | None:
+    """math-verify's time limit is a signal, which only the main thread gets."""
+    return 5 if threading.current_thread() is threading.main_thread() else None
 
 
-def accuracy(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
-    r"""1 where a completion's final number equals the row's `answer`, else 0.
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> list[Any]:
+    from math_verify import parse
 
-    The final number is the one in the last `\boxed{}`, or else the one after the last `####`, or else the last one.
-    An `answer` is a number, or a solution that marks its number in one of those two ways.
+    return parse(text, parsing_timeout=_seconds())
+
+
+def _same_maths(gold: str, given: str, is_final: bool) -> bool:
+    from math_verify import verify
+
+    golds, answers = _parsed(rf"\boxed{{{gold.strip('$ ')}}}"), _parsed(rf"\boxed{{{given}}}" if is_final else given)
+    if not verify(golds, answers, timeout_seconds=_seconds()):
+        return False
+    if not all(getattr(found[0], "is_number", False) and found[0].is_finite for found in (golds, answers)):
+        return True
+    try:  # it takes any two numbers near 0 for equal
+        a, b = (found[0].evalf(30) for found in (golds, answers))
+        return "%" in gold + given or bool(abs(a - b) <= 1e-5 * abs(a))
+    except (TypeError, ArithmeticError):
+        return True
+
+
+def _is_right(text: str, answer: str) -> bool:
+    gold, marked = _final(answer).strip(), _marked(text)
+    if (number := numbers.value(gold)) is not None:
+        given = numbers.final_term(text) if marked is None else marked.rpartition("=")[2]
+        if (value := numbers.value(given)) is not None:
+            return value == number
+        if ":" in given or not given.strip():
+            return False
+        if re.fullmatch(r"[^\\]*[a-z]{2,} [^\\]*", given):  # a sentence in tags, which math-verify reads as a product
+            return marked is not None and "\\boxed" not in text and _is_right(given, gold)
+        return ("\\" in given or "^" in given) and _same_maths(gold, given, is_final=True)
+    final = _final(text)
+    if _plain(final) == _plain(gold):
+        return True
+    if re.fullmatch(_DATE_OR_TIME, gold):
+        return [x.lstrip("0") for x in re.findall(rf"(?<!\d)(?:{_DATE_OR_TIME})", final)[-1:]] == [gold.lstrip("0")]
+    if _WORDS.fullmatch(_plain(gold)):
+        return bool(re.search(rf"(?:\bis|:) [*\"']*{re.escape(_plain(gold))}[*\"']*$", _plain(final)))
+    if marked is None and not re.search(r"[$\\]", final) and (term := numbers.final_term(text)) and "^" in term:
+        return _same_maths(gold, re.sub(r"\^(\d+)", r"^{\1}", term), is_final=True)
+    is_bare = len(final) < 200 and not re.search(r"\$|(?<![\\a-z])[a-z]{2,} ", final, re.IGNORECASE)
+    return bool(final.strip()) and _same_maths(gold, final, is_final=marked is not None or is_bare)
+
+
+def accuracy(completions: Sequence[Any], answer: Sequence[Any] | None = None, **columns: Any) -> list[float | None]:
+    r"""1 where a completion's final answer equals the row's `answer` or `solution`, else 0. None without a gold.
+
+    The final answer is in the last `\boxed{}` or `<answer>` tag, or else after the last `####`, or else the last one
+    in the text. A gold is an answer, or a solution that marks its answer in one of those ways. Plain numbers are
+    compared exactly, dates, times and words as text, and all else by math-verify.
     """
-    return [float(_given(completion) == _gold(gold)) for completion, gold in zip(completions, answer, strict=True)]
+    pairs = zip(completions, _golds(answer, columns), strict=True)
+    return [None if gold is None else float(_is_right(text_of(text), str(gold))) for text, gold in pairs]
+
+
+def exact_match(completions: Sequence[Any], answer: Sequence[Any] | None = None, **columns: Any) -> list[float | None]:
+    """1 where a completion, after any `</think>`, is the gold's very text but for the space around it."""
+    pairs = zip(completions, _golds(answer, columns), strict=True)
+    return [
+        None if gold is None else float(text_of(text).rpartition("</think>")[2].strip() == str(gold).strip())
+        for text, gold in pairs
+    ]

@@ -1,120 +1,131 @@
-"""Finding a reward function by name, calling it, and checking what it returns."""
+"""Calling reward functions in this process, and checking what they return."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import importlib
-import importlib.util
 import inspect
 import math
 import reprlib
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rewards.answers import accuracy
+from rewards.answers import accuracy, exact_match
+from rewards.names import find_function, users_traceback
 from sharding import UserError
 
-BUILT_IN: dict[str, Callable[..., Any]] = {"accuracy": accuracy}
+Source = str | Callable[..., Any]
 
 
-def _import_file(path: Path) -> Any:
-    # Under a name of its own, since the file may well be called rewards.py.
-    name = "_reward_file_" + hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"There is no Python file {str(path)!r}. Check --reward_funcs.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    named: frozenset[str]
+    required: frozenset[str]
+    takes_all: bool
+    needs_gold: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Signature:
+        inner = getattr(function, "func", function)  # functools.partial
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        return cls(
+            name=getattr(inner, "__name__", type(inner).__name__),
+            named=frozenset(p.name for p in named),
+            required=frozenset(p.name for p in named if p.default is p.empty),
+            takes_all=any(p.kind is p.VAR_KEYWORD for p in parameters),
+            needs_gold=inner in (accuracy, exact_match),
+        )
+
+    def column_for(self, parameter: str, columns: Collection[str]) -> str | None:
+        """The column of this name, or else the one that differs only in case or by spaces for underscores."""
+        alike = [name for name in columns if "_".join(name.lower().split()) == parameter.lower()]
+        return parameter if parameter in columns else alike[0] if len(alike) == 1 else None
 
 
-def _find(name: str) -> Callable[..., Any]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    forms = f"A reward is a built-in name ({', '.join(BUILT_IN)}), file.py:function or module.function."
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if source.endswith(".py"):
-        module = _import_file(Path(source))
-    elif all(part.isidentifier() for part in source.split(".")) and attribute != "py":
-        try:
-            module = importlib.import_module(source)
-        except ModuleNotFoundError as error:
-            raise UserError(f"Cannot import the reward {name!r}: {error}. {forms}") from error
-    else:
-        raise UserError(f"Unknown reward {name!r}. {forms}")
-    if not callable(function := getattr(module, attribute, None)):
-        raise UserError(f"{source} has no function {attribute!r}. Check --reward_funcs.")
-    return function
+@dataclass
+class Outcome:
+    """What one call gave. With a `failure`, its scores are all None."""
+
+    scores: list[float | None]
+    failure: str | None = None
+    timed_out: bool = False
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
 
 
-def name_for_config(function: Callable[..., Any]) -> str | None:
-    """The `--reward_funcs` value that finds `function` again, if there is one."""
-    name, module = getattr(function, "__name__", ""), sys.modules.get(getattr(function, "__module__", ""))
-    if BUILT_IN.get(name) is function:
-        return name
-    if module is None or getattr(module, name, None) is not function:
-        return None
-    if module.__name__ == "__main__":  # importing the training script could run it again
-        return None
-    if module.__package__:
-        return f"{module.__name__}.{name}"
-    file = getattr(module, "__file__", None) or ""
-    return f"{Path(file).resolve()}:{name}" if file.endswith(".py") else None
+class Functions:
+    """Each gets the keywords that it names, and all but `settings` if it takes `**kwargs`."""
 
-
-class RewardFunction:
-    """One function. It gets the keywords that it names, or all of them if it takes `**kwargs`."""
-
-    def __init__(self, source: str | Callable[..., Any]) -> None:
-        self.function = _find(source) if isinstance(source, str) else source
-        if not callable(self.function) or hasattr(self.function, "state_dict"):
-            raise UserError(f"A reward must be a function or the name of one, not a {type(source).__name__}.")
-        named = getattr(self.function, "func", self.function)  # functools.partial
-        self.name: str = getattr(named, "__name__", type(named).__name__)
-        parameters = inspect.signature(self.function).parameters.values()
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    def __init__(self, sources: Sequence[Source]) -> None:
+        files: dict[Path, Any] = {}
+        self._functions = [find_function(source, files) if isinstance(source, str) else source for source in sources]
+        self.signatures = [Signature.of(function) for function in self._functions]
         self._event_loop: asyncio.AbstractEventLoop | None = None
 
-    def check(self, keywords: Collection[str]) -> None:
-        for name, parameter in self._named.items():
-            if parameter.default is parameter.empty and name not in keywords:
-                raise UserError(
-                    f"The reward {self.name} needs {name!r}, which is not among the keywords that this data gives: "
-                    f"{', '.join(sorted(keywords))}. Rename the parameter or the column."
-                )
-
-    def __call__(self, keywords: dict[str, list[Any]]) -> list[float | None]:
-        count = len(keywords["completions"])
-        result = self.function(**{k: list(v) for k, v in keywords.items() if self._takes_all or k in self._named})
-        if inspect.isawaitable(result):
-            # One loop for the whole run, as clients bind to it. In a thread, as a notebook already runs one.
-            self._event_loop = self._event_loop or asyncio.new_event_loop()
-            with ThreadPoolExecutor(1) as thread:
-                result = thread.submit(self._event_loop.run_until_complete, result).result()
-        return self._checked(result, count)
+    def call(self, index: int, keywords: dict[str, Any], settings: dict[str, Any]) -> Outcome:
+        signature, count = self.signatures[index], len(keywords["completions"])
+        outcome = Outcome([])
+        offered = keywords | {
+            "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
+            "log_extra": lambda column, values: outcome.extras.setdefault(str(column), []).extend(map(_plain, values)),
+        }
+        arguments = dict(offered) if signature.takes_all else {}
+        for name in signature.named:
+            if (column := signature.column_for(name, offered)) is not None:
+                arguments[name] = offered[column]
+            elif name in settings:
+                arguments[name] = settings[name]
+        try:
+            result = self._functions[index](**arguments)
+            if inspect.isawaitable(result):
+                result = self._await(result)
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            return Outcome([None] * count, users_traceback(error))
+        outcome.scores = _checked(signature.name, result, count)
+        if wrong := [column for column, values in outcome.extras.items() if len(values) != count]:
+            raise UserError(
+                f"The reward {signature.name} must give log_extra({wrong[0]!r}) a value for each completion."
+            )
+        return outcome
 
     def close(self) -> None:
-        if self._event_loop:
+        if self._event_loop and not self._event_loop.is_running():
             self._event_loop.close()
 
-    def _checked(self, result: Any, count: int) -> list[float | None]:
-        def fault(problem: str) -> UserError:
-            return UserError(
-                f"The reward {self.name} returned {reprlib.repr(result)}: {problem}. "
-                f"It must return a list with a finite number or None for each of the {count} completions."
-            )
+    def _await(self, result: Any) -> Any:
+        """On one loop for the whole run, as clients bind to it. In a thread, as a notebook already runs one."""
+        self._event_loop = self._event_loop or asyncio.new_event_loop()
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._event_loop.run_until_complete, result).result()
 
-        values = result.tolist() if hasattr(result, "tolist") else result
-        if not isinstance(values, list | tuple):
-            raise fault("that is not a list")
-        if len(values) != count:
-            raise fault(f"that is {len(values)} values")
-        for value in values:
-            if value is not None and (not hasattr(value, "__float__") or math.isinf(value)):
-                raise fault(f"{reprlib.repr(value)} is not a finite number")
-        return [None if value is None or math.isnan(value) else float(value) for value in values]
+
+def _plain(value: Any) -> Any:
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _checked(name: str, result: Any, count: int) -> list[float | None]:
+    def fault(problem: str) -> UserError:
+        return UserError(
+            f"The reward {name} returned {reprlib.repr(result)}: {problem}. "
+            f"It must return a list with a finite number or None for each of the {count} completions."
+        )
+
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise fault("that is not a list")
+    if len(values) != count:
+        raise fault(f"that is {len(values)} values")
+    for value in values:
+        try:
+            is_number = value is None or not math.isinf(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            is_number = False
+        if not is_number:
+            raise fault(f"{reprlib.repr(value)} is not a finite number")
+    return [None if value is None or math.isnan(value) else float(value) for value in values]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ class Completion:
     text: str = ""
     reward: float | None = None
     scores: dict[str, float | None] = field(default_factory=dict)  # by reward function, before weighting
+    extras: dict[str, Any] = field(default_factory=dict)  # what they logged about it
     advantage: float | None = None
     # All three are of the whole distribution at the sampling temperature, before top-k and its like.
     sampling_logps: list[float] = field(default_factory=list)  # by the Rollout
@@ -43,6 +44,7 @@ class Group:
     prompt: Text = ""  # as the row gave it
     columns: dict[str, Any] = field(default_factory=dict)
     greedy: Completion | None = None  # scored like the others, and never trained on
+    where: str = "a row"  # its file and line, for messages
     position: int = 0  # how many rows the run had drawn before this one
 
     @property
@@ -54,7 +56,3 @@ class Group:
     def length(self) -> int:
         """The length of its longest sequence."""
         return len(self.prompt_ids) + max((len(completion.ids) for completion in self.completions), default=0)
-
-    def drawn(self, position: int) -> Group:
-        """A copy for one step, so that what the step stores on it does not outlive the step."""
-        return replace(self, position=position, completions=[replace(completion) for completion in self.completions])

@@ -35,6 +35,7 @@ class Sharder(ABC):
     """
 
     supports: ClassVar[frozenset[str]] = frozenset()  # of the flags in `sharding.options.OPTIONAL`
+    splits: ClassVar[tuple[str, ...]] = ()  # of "weights", "gradients" and "optimizer", for estimates of memory
     lockstep: ClassVar[bool] = True  # passes involve other ranks, so each rank has to make the same number
     in_place: ClassVar[bool] = False  # `place` leaves a model usable, so a caller's object need not be copied
     policy: Model
@@ -46,8 +47,8 @@ class Sharder(ABC):
         has_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         if options.bf16 and cuda and not has_bf16:
             raise UserError("This GPU has no bf16. Drop --bf16.")
-        self._bf16 = has_bf16 if options.bf16 is None else options.bf16
-        self._recompute = cuda if options.gradient_checkpointing is None else options.gradient_checkpointing
+        self.bf16 = has_bf16 if options.bf16 is None else options.bf16
+        self.recompute = cuda if options.gradient_checkpointing is None else options.gradient_checkpointing
         self._checkpointed: list[Any] = []
         self._placements: list[Placement] = []
         self._callers_model: Any = None
@@ -75,14 +76,14 @@ class Sharder(ABC):
             self._callers_model = model.module
             model = Unplaced.copy_of(model.module, model.module.get_parameter)
         self.policy = self._prepare(model, trainable=True)
-        if self._recompute:
+        if self.recompute:
             self._checkpointed = checkpoint_layers(self.policy.lm)
         log.info(
             "Training %s weights on %s in %s, with gradient checkpointing %s.",
             f"{sum(weight.numel() for weight in self.policy.outline.parameters() if weight.requires_grad):,}",
             self.ranks.device.type,
-            "bf16" if self._bf16 else "float32",
-            "on" if self._recompute else "off",
+            "bf16" if self.bf16 else "float32",
+            "on" if self.recompute else "off",
         )
 
     def frozen(self, source: Any, kind: Any = AutoModelForCausalLM) -> Model:
@@ -156,7 +157,7 @@ class Sharder(ABC):
             weights=dict(model.module.named_parameters()),
             placement=self._placements[-1],
             ranks=self.ranks,
-            bf16=self._bf16,
+            bf16=self.bf16,
             gather=self.options.gather_for_generation,
         )
         if prepared.placement.split:

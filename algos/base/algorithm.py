@@ -57,8 +57,9 @@ class Algorithm(ABC):
         return Sampling(temperature=self.temperature)
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
-        """Tokenize a row. This happens once, before any weights are loaded."""
-        return Group(encoder.prompt(row.prompt), prompt=row.prompt, columns=row.columns)
+        """Tokenize a row. This happens once, before any weights are loaded, and in several threads."""
+        prompt = row.prompt
+        return Group(encoder.prompt(prompt), prompt=prompt, columns=row.columns)
 
     def collect(self, step: Step) -> list[Group]:
         """The groups to train on in this step."""

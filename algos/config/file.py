@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import yaml
 
 from algos.config.flags import canonical
 from algos.config.settings import Settings
-from rewards.functions import name_for_config
+from rewards.names import name_for_config
 from sharding import UserError
 
 IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
@@ -25,8 +26,21 @@ def _plain(value: Any) -> Any:
     return (callable(value) and name_for_config(value)) or IN_MEMORY
 
 
+def _stored(name: str, value: Any) -> Any:
+    if not (isinstance(value, dict) and name.endswith("kwargs")):
+        return _plain(value)
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError):
+        return IN_MEMORY
+
+
 def write_config(path: Path, algorithm: Any, settings: Settings) -> None:
-    values = {item.name: _plain(getattr(part, item.name)) for part in (algorithm, settings) for item in fields(part)}
+    values = {
+        item.name: _stored(item.name, getattr(part, item.name))
+        for part in (algorithm, settings)
+        for item in fields(part)
+    }
     text = yaml.safe_dump({"algorithm": type(algorithm).__name__, **values}, sort_keys=False, allow_unicode=True)
     path.write_text(_HEADER + text, encoding="utf-8")
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import json
 import math
 import operator
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import field, fields
 from numbers import Real
 from types import NoneType, UnionType
@@ -69,6 +71,8 @@ def _convert(value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
             raise ValueError(f"one of {', '.join(map(str, get_args(kind)))}")
+    elif get_origin(kind) is dict:
+        return _mapping(value)
     elif kind is bool:
         if str(value).lower() not in _BOOLEANS:
             raise ValueError("true or false")
@@ -80,6 +84,14 @@ def _convert(value: Any, kind: Any) -> Any:
     elif kind is str and not isinstance(value, str):
         raise ValueError("text")
     return value
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    with suppress(json.JSONDecodeError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise ValueError("a JSON object, such as '{\"name\": true}'")
+    return dict(value)
 
 
 def _number(value: Any, kind: type) -> Any:

@@ -40,14 +40,31 @@ class Data:
     dataset_config: str | None = flag(None, "The configuration of a Hub data set, or a sub-folder of a local one")
     dataset_train_split: str = flag("train", "The split to train on")
     dataset_test_split: str = flag("test", "The split to evaluate on")
-    prompt_column: str | None = flag(None, "By default prompt, question, problem or instruction")
+    dataset_encoding: str | None = flag(None, "Of text files; by default UTF-8, UTF-16 or cp1252, as found")
+    prompt_column: str | None = flag(None, "By default prompt, question, problem instruction or messages")
+    answer_column: str | None = flag(None, "The column that rewards get as `answer`")
+    skip_bad_rows: bool = flag(False, "Drop and count malformed or empty rows, which otherwise stop the run")
+    max_prompt_length: int | None = flag(None, "Drop and count rows whose prompt has more tokens", minimum=1)
+    system_prompt: str | None = flag(None, "For rows that have none of their own")
+    chat_template: str | None = flag(
+        None, "A Jinja template, or its file, in place of the tokenizer's", alias="chat_template_path"
+    )
+    chat_template_kwargs: dict[str, Any] | None = flag(None, 'For the template, such as {"enable_thinking": false}')
     prompt_format: Literal["auto", "chat", "plain"] = flag(
         "auto", "Whether a plain-text prompt becomes a user turn; auto: if the tokenizer has a chat template"
     )
     shuffle_dataset: bool = flag(True, "Take the rows in a new random order in each epoch")
     remove_unused_columns: bool = flag(False, "Has no effect, as every column is kept; for scripts written for TRL")
-    reward_funcs: list[Any] = flag([], "Each is `accuracy`, file.py:function or module.function")
+
+
+@dataclass(kw_only=True)
+class Rewards:
+    reward_funcs: list[Any] = flag([], "Each is a built-in name, file.py:function, module.function or a reward model")
     reward_weights: list[float] | None = flag(None, "A weight for each reward; by default 1")
+    reward_kwargs: dict[str, Any] | None = flag(None, 'For the functions that name them, such as {"pattern": "A.*"}')
+    reward_timeout: float | None = flag(None, "Seconds for a call in a worker process, by default 300", above=0)
+    reward_workers: int | None = flag(None, "Processes that score, in each rank; 0 is the trainer's own", minimum=0)
+    reward_model_label: str | None = flag(None, "A classifier's good label; by default the one called positive")
 
 
 @dataclass(kw_only=True)
@@ -137,6 +154,7 @@ class Evaluation:
 
 @dataclass(kw_only=True)
 class Output:
+    check: bool = flag(False, "Check settings, data and rewards without loading weights, and exit")
     output_dir: str | None = flag(None, "By default a new folder in runs/")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir")
     save_steps: int | None = flag(None, "Save the model to checkpoint-N at this interval", minimum=1)
@@ -148,7 +166,7 @@ class Output:
 
 
 @dataclass(kw_only=True)
-class Settings(Output, Evaluation, Rollouts, Sharding, Compute, Training, Data, Reference, Model):
+class Settings(Output, Evaluation, Rollouts, Sharding, Compute, Training, Rewards, Data, Reference, Model):
     def __post_init__(self) -> None:
         validate(self)
         for name in ("model_name_or_path", "dataset_name"):

@@ -99,6 +99,7 @@ class Outputs:
                 "advantage": sample.advantage,
                 "rewards": sample.scores,
             }
+            | ({"extras": _finite(sample.extras)} if sample.extras else {})
             for group in groups
             for sample in group.completions
             if sample.sampling_logps

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import islice
 
 import torch
 
@@ -48,15 +49,20 @@ class Reference:
         for completion, values in zip(part.completions, part.by_completion(logps), strict=True):
             completion.ref_logps = values
 
-    def precompute(self, rows: Sequence[Group], rounds: Iterable[Round]) -> None:
-        """Give every rank the log-probs of all `rows`, which `rounds` deal out, and free the model."""
-        for part in rounds:
-            self.score(part)
-        completions = completions_of(rows)
-        own = {index: c.ref_logps.tolist() for index, c in enumerate(completions) if c.ref_logps is not None}
-        for share in self.sharder.ranks.gather(own):
-            for index, logps in share.items():
-                completions[index].ref_logps = torch.tensor(logps)
+    def with_logps(self, rows: Iterable[Group], rounds_of: Callable[[list[Group]], list[Round]]) -> Iterator[Group]:
+        """The rows, with its log-probs on them in every rank."""
+        rows = iter(rows)
+        while part := list(islice(rows, 64 * self.sharder.ranks.size)):
+            for own_round in rounds_of(part):
+                self.score(own_round)
+            completions = completions_of(part)
+            own = {index: c.ref_logps.tolist() for index, c in enumerate(completions) if c.ref_logps is not None}
+            for share in self.sharder.ranks.gather(own):
+                for index, logps in share.items():
+                    completions[index].ref_logps = torch.tensor(logps)
+            yield from part
+
+    def free(self) -> None:
         self._own_path.close()
         if self.model is not None:
             self.sharder.discard(self.model)

@@ -7,6 +7,7 @@ import math
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from algos.base.algorithm import Algorithm
 from algos.config.settings import Settings
+from algos.loop.check import describe, try_rewards
 from algos.loop.data import Data, load_data
 from algos.loop.gap import Gap
 from algos.loop.learner import Learner
@@ -27,7 +29,8 @@ from rewards import Scorer
 from rollout import Setup
 from rollout.builtin.engine import TorchRollout
 from rollout.choice import find_rollout
-from rollout.data.encoder import Encoder, end_tokens
+from rollout.data.encoder import Encoder, end_tokens, with_template
+from rollout.data.store import Store
 from rollout.logprobs.choice import choose_path
 from rollout.logprobs.path import LogProbPath
 from rollout.sampler import Sampler
@@ -49,12 +52,14 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         sources = [model if isinstance(model, str) else getattr(model, "name_or_path", "") for model in models]
         outputs = Outputs(Path(folder).expanduser(), settings.overwrite_output_dir, sources, ranks)
         sharder = cleanup.enter_context(closing(make_sharder(settings.sharding, settings.sharder_options(), ranks)))
-        scorer = cleanup.enter_context(closing(Scorer(settings.reward_funcs, settings.reward_weights)))
+        scorer = cleanup.enter_context(closing(_make_scorer(algorithm, settings)))
         if settings.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
             raise UserError(f"A {config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
-        tokenizer = load_tokenizer(settings.tokenizer_name_or_path, source)
-        data = load_data(algorithm, settings, Encoder(tokenizer, settings.prompt_format), scorer, config)
-        _check_tokens(data, config, ranks)
+        tokenizer = with_template(load_tokenizer(settings.tokenizer_name_or_path, source), settings.chat_template)
+        encoder = Encoder(tokenizer, settings.prompt_format, settings.system_prompt, settings.chat_template_kwargs)
+        data = load_data(algorithm, settings, encoder, scorer, config)
+        digests = [intake.digest.digest() for intake in data.intakes]
+        ranks.require_same(digests, "data", "Give every rank all of the rows, in one order: the run deals them out.")
         _check_reference(algorithm, settings, data, config)
         prompts = _prompts_per_step(algorithm, settings, ranks.size)
         schedule = Schedule(settings, len(data.train), prompts, algorithm.num_iterations)
@@ -69,9 +74,14 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
             longest=data.longest,
             output_dir=outputs.folder,
         )
+        if settings.check:
+            lines = chain(describe(algorithm, settings, data, schedule, sharder, config), try_rewards(data, scorer))
+            ranks.on_first(lambda: print(*lines, sep="\n"))
+            return [], outputs.folder
         rollout.check(setup)
 
         sharder.load_policy(source)
+        scorer.attach(sharder)
         policy = sharder.policy
         router_loss = bool(settings.router_aux_loss_coef)
         path = cleanup.enter_context(choose_path(policy, data.longest, settings.logprob_path, router_loss))
@@ -92,12 +102,17 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         return outputs.metrics, outputs.folder
 
 
-def _check_tokens(data: Data, config: Any, ranks: Ranks) -> None:
-    texts = [ids for row in data.train + data.held_out for ids in (row.prompt_ids, *(c.ids for c in row.completions))]
-    if (highest := max(map(max, texts))) >= config.get_text_config().vocab_size:
-        raise UserError(f"The model has no token {highest}, which the tokenizer gave. Use the model's tokenizer.")
-    digests = [hash(tuple(ids)) for ids in texts]  # that of whole numbers is the same in every process
-    ranks.require_same(digests, "data", "Give every rank all of the rows, in one order: the run deals them out.")
+def _make_scorer(algorithm: Algorithm, settings: Settings) -> Scorer:
+    return Scorer(
+        settings.reward_funcs,
+        settings.reward_weights,
+        timeout=settings.reward_timeout,
+        workers=settings.reward_workers,
+        kwargs=settings.reward_kwargs,
+        model_label=settings.reward_model_label,
+        max_completion_length=algorithm.max_completion_length,
+        token_budget=settings.max_tokens_per_microbatch,
+    )
 
 
 def _check_reference(algorithm: Algorithm, settings: Settings, data: Data, policy_config: Any) -> None:
@@ -134,8 +149,10 @@ def _make_learner(
         reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)
     learner = Learner(algorithm, settings, sharder, path, reference, gap)
     if reference and algorithm.precompute_ref_log_probs:
-        rows, quiet = data.train + data.held_out, settings.disable_tqdm or sharder.ranks.rank > 0
-        reference.precompute(rows, tqdm(learner.rounds(rows), "Reference log-probs", disable=quiet))
+        quiet = settings.disable_tqdm or sharder.ranks.rank > 0
+        data.train = Store(reference.with_logps(tqdm(data.train, "Reference log-probs", disable=quiet), learner.rounds))
+        data.held_out = Store(reference.with_logps(data.held_out, learner.rounds))
+        reference.free()
     return learner
 
 

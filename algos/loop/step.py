@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from algos.loop.data import Data, RowStream
 from algos.loop.learner import Learner
 from algos.loop.metrics import describe_samples
 from rewards import Scorer
-from rewards.scorer import Attempts
-from rollout import Completion, Group
+from rewards.attempts import Attempts, Progress
+from rollout import Group
 from rollout.base import Request, Sampling, sample_seed
 from rollout.sampler import Sampler
 
@@ -43,14 +42,16 @@ class Stack:
 class Step:
     """The whole step, whatever the number of ranks: an algorithm never sees only a share of it."""
 
-    def __init__(self, stack: Stack, number: int, stream: RowStream, rows: int) -> None:
+    def __init__(self, stack: Stack, number: int, stream: RowStream, rows: int, progress: Progress) -> None:
         self.number = number  # 0 in every evaluation, so that each draws the same random numbers
         self.rows = stream.take(rows)
         self.metrics: dict[str, float] = {}  # for the algorithm to add to
+        self.reward_metrics: dict[str, float] = {}
         self.sampled_finite = True
         self.asked: list[tuple[Sampling, int, bool]] = []  # how the algorithm has sampled
         self._stack = stack
         self._stream = stream
+        self._progress = progress
 
     def more_rows(self, count: int) -> list[Group]:
         """The data's next rows, which later steps then pass over."""
@@ -58,13 +59,10 @@ class Step:
 
     def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
         """Each row with `count` scored samples, and with a scored greedy completion if asked."""
-        ranks = self._stack.learner.sharder.ranks
         self.asked.append((sampling, count, greedy))
-        requests = self._stack.requests(self.number, rows, count, greedy)
-        results = self._stack.sampler.generate(requests, sampling)
-        share = ranks.share(list(zip(rows, results, strict=True)), [request.cost for request in requests])
-        scored = chain.from_iterable(ranks.together(lambda: self._scored(share)))
-        groups = [replace(row, completions=completions) for row, completions in zip(rows, scored, strict=True)]
+        results = self._stack.sampler.generate(self._stack.requests(self.number, rows, count, greedy), sampling)
+        groups = [replace(row, completions=completions) for row, completions in zip(rows, results, strict=True)]
+        self._score(groups)
         for group in groups:
             self.sampled_finite &= all(math.isfinite(sum(c.sampling_logps)) for c in group.completions)
             group.greedy = group.completions.pop() if greedy else None
@@ -78,13 +76,16 @@ class Step:
         """The rewards and lengths of sampled groups, as metrics."""
         return describe_samples(groups)
 
-    def _scored(self, share: list[tuple[Group, list[Completion]]]) -> list[list[Completion]]:
-        batch, results = [], [completions for _, completions in share]
-        for row, completions in share:
-            for completion in completions:
-                completion.text = self._stack.data.encoder.decode(completion.ids[: -1 if completion.finished else None])
-            batch.append(Attempts(row.prompt, row.columns, [c.text for c in completions], [c.ids for c in completions]))
-        for completions, scores in zip(results, self._stack.scorer.score(batch), strict=True):
-            for completion, score in zip(completions, scores, strict=True):
-                completion.reward, completion.scores = score.reward, score.by_function
-        return results
+    def _score(self, groups: list[Group]) -> None:
+        batch = []
+        for group in groups:
+            for c in group.completions:
+                c.text = self._stack.data.encoder.decode(c.ids[: -1 if c.finished else None], group.prompt_ids)
+            texts, ids = [c.text for c in group.completions], [c.ids for c in group.completions]
+            batch.append(Attempts(group.prompt, group.columns, texts, ids, group.where))
+        scores = self._stack.scorer.score(batch, self._progress)
+        for group, own in zip(groups, scores.by_row, strict=True):
+            for c, score in zip(group.completions, own, strict=True):
+                c.reward, c.scores, c.extras = score.reward, score.by_function, score.extras
+        for name, value in scores.metrics.items():  # a step may sample more than once
+            self.reward_metrics[name] = value + self.reward_metrics.get(name, 0) * name.endswith("/failures")

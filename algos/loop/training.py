@@ -13,11 +13,13 @@ from tqdm import tqdm
 
 from algos.config.settings import Settings
 from algos.loop.data import RowStream
+from algos.loop.findings import NoSignal
 from algos.loop.metrics import describe_samples
 from algos.loop.outputs import Outputs
 from algos.loop.schedule import Schedule
 from algos.loop.step import Stack, Step
 from algos.loop.terminal import summary
+from rewards.attempts import Progress
 from rollout import Group, Sampling
 from rollout.probe import probe_groups
 
@@ -40,6 +42,7 @@ class Training:
         self.groups: list[Group] = []  # being trained on, for num_iterations steps
         self.collected: dict[str, float] = {}  # their metrics
         self.sampled_finite = True
+        self.no_signal = NoSignal(schedule.steps // schedule.iterations)
         self.tokens = 0
         self.last_update = 0
 
@@ -66,9 +69,10 @@ class Training:
     def _step(self, number: int) -> dict[str, Any]:
         started = time.perf_counter()
         if rows := self.schedule.new_rows(number):
-            step = Step(self.stack, number, self.stream, rows)
+            step = Step(self.stack, number, self.stream, rows, self._progress(number - 1))
             self.groups = self.algorithm.collect(step)
-            self.collected = describe_samples(self.groups) | step.metrics
+            self.collected = step.reward_metrics | describe_samples(self.groups) | step.metrics
+            self.no_signal.note(self.groups, self.collected)
             self.sampled_finite = step.sampled_finite
             self.tokens += sum(len(g.prompt_ids) + len(c.ids) for g in self.groups for c in g.completions)
             if self.settings.max_staleness and step.asked:
@@ -94,13 +98,16 @@ class Training:
 
         return {
             "step": number,
+            **{name: x for name, x in self.collected.items() if name != "step" and name not in metrics},
             **metrics,
-            **self.collected,
             "learning_rate": learning_rate,
             "epoch": self.stream.position / len(self.stream.rows),
             "num_tokens": self.tokens,
             "step_time": time.perf_counter() - started,
         }
+
+    def _progress(self, done: int) -> Progress:
+        return Progress(done, self.schedule.steps, self.stream.position / len(self.stream.rows))
 
     def _sample_ahead(self, number: int, sampling: Sampling, count: int, greedy: bool) -> None:
         """Start on the next batch, taking it that the algorithm will ask for it as it did for this one."""
@@ -151,8 +158,11 @@ class Training:
         if not (rows := self.stack.data.held_out) or not self.schedule.evaluates(number):
             return
         started = time.perf_counter()
-        step = Step(self.stack, 0, RowStream(rows, self.settings.seed, shuffle=False), len(rows))
-        metrics = self.algorithm.evaluate(step) | step.metrics | {"runtime": time.perf_counter() - started}
+        step = Step(
+            self.stack, 0, RowStream(rows, self.settings.seed, shuffle=False), len(rows), self._progress(number)
+        )
+        own = self.algorithm.evaluate(step)
+        metrics = step.reward_metrics | own | step.metrics | {"runtime": time.perf_counter() - started}
         if not step.sampled_finite:
             log.warning("Step %d: NaN or inf in the logits ended some of the evaluation's samples.", number)
         self.outputs.log_metrics({"step": number, **{f"eval_{name}": value for name, value in metrics.items()}})

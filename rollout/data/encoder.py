@@ -2,28 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import takewhile
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from os.path import isfile
+from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
+from rollout.data.rows import Verbatim, common_length
 from rollout.groups import Text
 from sharding import UserError
 
+log = logging.getLogger("policy_zoo")
 
-def _common_length(*sequences: Sequence[Any]) -> int:
-    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))))
+_THINK = ("<think>", "</think>")
 
 
 def _messages(text: Text, role: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": text}] if isinstance(text, str) else text
 
 
+def with_template(tokenizer: Any, template: str | None) -> Any:
+    """A copy of the tokenizer with this template, or the one in this file."""
+    if template is None:
+        return tokenizer
+    if isfile(template):
+        template = Path(template).read_text("utf-8-sig", errors="replace")
+    if "{{" not in template or "messages" not in template:
+        raise UserError(f"--chat_template {template[:60]!r} is no file, and no template of `messages`. Give either.")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
 class Encoder:
     """`prompt_format` says whether plain text becomes a user turn: `chat`, `plain`, or `auto` if there's a template."""
 
-    def __init__(self, tokenizer: Any, prompt_format: str = "auto") -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt_format: str = "auto",
+        system_prompt: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
         self.prompt_format = prompt_format
+        self._system = system_prompt
+        self._template_kwargs = dict(template_kwargs or {})
+        tokenizer.encode("a")  # which switches off any truncation and padding in the back end
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._unseen = {index for index in {*special, *tokenizer.all_special_ids} if special.get(index) not in _THINK}
+        self._check_template()
         bare, full = self._ids("a"), tokenizer.encode("a")
         # What the tokenizer puts before plain text, such as BOS. What it puts after has no place in a prompt.
         self._opening = full[: full.index(bare[0])] if bare and bare[0] in full else []
@@ -31,16 +63,24 @@ class Encoder:
         if tokenizer.chat_template and prompt_format == "auto":
             turn = _messages("a", "user")
             closed, opened = self._render(turn), self._render(turn, add_generation_prompt=True)
-            header = opened[_common_length(closed, opened) :].strip()
+            header = opened[common_length(closed, opened) :].strip()
             # A header of plain words needs the template's separator before it, or `Shop Assistant:` would be one.
             before = opened[: opened.rindex(header)][-2:].rpartition("a")[2] if header[:1].isalpha() else ""
             self._reply_header = before + header
 
+    def with_system(self, text: str | None) -> Encoder:
+        """For a row that has a system prompt of its own."""
+        if text is None:
+            return self
+        encoder = copy.copy(self)
+        encoder._system = text
+        return encoder
+
     def prompt(self, prompt: Text) -> list[int]:
         """The ids from which the model is to continue."""
         if isinstance(prompt, str) and not self._becomes_turn(prompt):
-            return self._plain_ids(prompt)
-        messages = _messages(prompt, "user")
+            return self._plain_ids(self._plain_text(prompt))
+        messages = self._turns(prompt)
         begun = messages[-1]["role"] == "assistant"
         return self._ids(self._render(messages, add_generation_prompt=not begun, continue_final_message=begun))
 
@@ -52,25 +92,54 @@ class Encoder:
         """
         texts = [answer for answer in answers if isinstance(answer, str)]
         if isinstance(prompt, str) and not self._becomes_turn(prompt) and len(texts) == len(answers):
+            prompt = self._plain_text(prompt)
             start = self._plain_ids(prompt)
             wholes = [self._ended(self._plain_ids(prompt + text)) for text in texts]
-            if _common_length(start, *wholes) == 0:  # nothing would be left to predict the first token from
+            if common_length(start, *wholes) == 0:  # nothing would be left to predict the first token from
                 return start, [self._ended(self._ids(text)) for text in texts]
         else:
-            messages = _messages(prompt, "user")
+            messages = self._turns(prompt)
             start = self.prompt(messages)
             wholes = [self._ids(self._render(self._dialogue(messages, answer))) for answer in answers]
-        shared = _common_length(start, *wholes)
+        shared = common_length(start, *wholes)
         return start[:shared], [whole[shared:] for whole in wholes]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int], prompt_ids: Sequence[int] = ()) -> str:
+        """Without special tokens but for think tags. A `<think>` that ends `prompt_ids` is put before it."""
+        text, before = (
+            self.tokenizer.decode([i for i in part if i not in self._unseen], clean_up_tokenization_spaces=False)
+            for part in (ids, prompt_ids[-16:])
+        )
+        return before[before.rindex(_THINK[0]) :] + text if before.rstrip().endswith(_THINK[0]) else text
 
     def is_rendered(self, prompt: Text) -> bool:
         """Whether a plain-text prompt has already been through the chat template."""
         return isinstance(prompt, str) and bool(self._reply_header) and self._reply_header in prompt
 
+    def _check_template(self) -> None:
+        template = str(self.tokenizer.chat_template or "")
+        if unused := [name for name in self._template_kwargs if name not in template]:
+            log.warning("--chat_template_kwargs has %r, which the chat template does not use.", unused[0])
+        try:
+            text = self._render(self._turns("a"), add_generation_prompt=True) if template else None
+        except (TemplateError, TypeError) as error:
+            raise UserError(
+                f"The chat template fails: {error}. Check --chat_template, its kwargs and --system_prompt."
+            ) from error
+        if text and self._system and self._system.strip() not in text:
+            raise UserError("The chat template leaves the system prompt out. Drop --system_prompt, or give another.")
+
+    def _turns(self, prompt: Text) -> list[dict[str, Any]]:
+        messages = _messages(prompt, "user")
+        has_own = messages[0]["role"] in ("system", "developer")
+        return _messages(self._system, "system") + messages if self._system and not has_own else messages
+
+    def _plain_text(self, prompt: str) -> str:
+        return f"{self._system}\n\n{prompt}" if self._system and not self.is_rendered(prompt) else prompt
+
     def _becomes_turn(self, text: str) -> bool:
+        if isinstance(text, Verbatim):
+            return False
         if self.prompt_format != "auto":
             return self.prompt_format == "chat"
         return bool(self.tokenizer.chat_template) and not self.is_rendered(text)
@@ -85,11 +154,13 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise UserError(
                 "The prompts are chat turns, but the tokenizer has no chat template. "
-                "Use plain-text rows without --prompt_format chat, or a tokenizer that has a template."
+                "Use plain-text rows without --prompt_format chat, or give --chat_template."
             )
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **self._template_kwargs, **options)
 
     def _ids(self, text: str) -> list[int]:
+        if self._backend:  # this call makes no offsets, and lets other threads run
+            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _plain_ids(self, text: str) -> list[int]:

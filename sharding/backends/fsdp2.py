@@ -61,6 +61,7 @@ class FSDP2(Sharder):
     """Weights travel in float32 and autocast makes them bf16, so the arithmetic is that of one process."""
 
     supports = frozenset({"cpu_offload", "shard_group_size", "reshard_after_forward"})
+    splits = ("optimizer", "gradients", "weights")
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)

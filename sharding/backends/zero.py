@@ -97,14 +97,17 @@ class _Zero(Sharder):
 
 class Zero1(_Zero):
     stage = 1
+    splits = ("optimizer",)
 
 
 class Zero2(_Zero):
     stage = 2
+    splits = ("optimizer", "gradients")
 
 
 class Zero3(_Zero):
     stage = 3
+    splits = ("optimizer", "gradients", "weights")
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)

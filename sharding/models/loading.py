@@ -118,7 +118,7 @@ def _settle(model: Any, load_in_4bit: bool) -> None:
         model.config.rescale_every = 0  # or RWKV divides its weights in place whenever it runs in eval mode
 
 
-def _add_adapter(model: Any, lora: Lora) -> Any:
+def add_adapter(model: Any, lora: Lora) -> Any:
     from peft import LoraConfig, get_peft_model
 
     named = [] if lora.target_modules == ["all-linear"] else lora.target_modules or []
@@ -165,7 +165,7 @@ def load_trainable(source: Any, options: Options, ranks: Ranks) -> tuple[Unplace
     if has_adapter:
         _continue_adapter(model, lora)
     elif lora:
-        model = _add_adapter(model, lora)
+        model = add_adapter(model, lora)
         if not isinstance(source, str):
             log.warning("Only the adapter is saved. If the model was changed in memory, save it as the base first.")
     if not any(weight.requires_grad for weight in model.parameters()):

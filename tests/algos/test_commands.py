@@ -20,7 +20,7 @@ from sharding import UserError
 from tests import plain, tiny
 
 ROOT = Path(__file__).parents[2]
-ONLINE = "--reward_funcs mine.py:length accuracy --num-generations 2 --max_completion_length=6"
+ONLINE = "--reward_funcs rewards.py:length accuracy --num-generations 2 --max_completion_length=6"
 
 
 def python(arguments, cwd):
@@ -37,7 +37,8 @@ def python(arguments, cwd):
 )
 def test_a_command_trains_and_shows_its_progress(command, model_dir, tmp_path, jsonl):
     jsonl([pair | question for pair, question in zip(tiny.PAIRS, tiny.QUESTIONS, strict=True)])
-    (tmp_path / "mine.py").write_text("def length(completions):\n    return [len(text) for text in completions]\n")
+    # C10: this file comes before our package on the path.
+    (tmp_path / "rewards.py").write_text("def length(completions):\n    return [len(text) for text in completions]\n")
     done = python(f"{command} --model {model_dir} --dataset rows.jsonl --max_steps 2 --learning_rate 1e-3", tmp_path)
     assert done.returncode == 0, done.stderr
     assert re.search(r"2/2 \[\d\d:\d\d<\d\d:\d\d.*(reward|loss) \d", done.stderr)

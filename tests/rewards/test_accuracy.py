@@ -1,5 +1,6 @@
 import pytest
 
+import rewards
 from rewards import accuracy
 from sharding import UserError
 
@@ -30,6 +31,18 @@ from sharding import UserError
         ("about .5", "1/2"),
         ("0.00001", 1e-05),
         ([{"role": "assistant", "content": "It is 3."}], 3),
+        ("<answer>It is 7 apples</answer> of 9", 7),
+        ("It is 2^{10}", 1024),
+        (r"\boxed{\sqrt{16}}", 4),
+        (r"So \boxed{\sqrt{12}}.", r"2\sqrt{3}"),
+        (r"It is $2 \sqrt 3$", r"Thus $\boxed{\sqrt{12}}$."),
+        (r"\boxed{(x+1)^2}", "x^2 + 2x + 1"),
+        (r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)"),
+        ("1/2^98", "1/2^98"),
+        ("We meet at 01:00.", "1:00"),
+        ("That is 2024-01-05.", "2024-01-05"),
+        ("The capital is **Paris**.", "Paris"),
+        (r"\boxed{\text{paris}}", "Paris"),
     ],
 )
 def test_right(completion, gold):
@@ -55,6 +68,16 @@ def test_right(completion, gold):
         (r"\boxed{4} but 5", 5),
         ("9" * 9000, 9),
         ("1e999999999", 1),
+        ("1/2^99", "1/2^98"),
+        (r"\boxed{\frac{1}{2^{99}}}", r"\frac{1}{2^{98}}"),
+        (r"\boxed{\frac{1}{2^{99}}}", 0),
+        ("12:00", "1:00"),
+        ("2024-05-01", "2024-01-05"),
+        ("It is not Paris", "Paris"),
+        (r"\boxed{sirap}", "Paris"),
+        ("", r"2\sqrt{3}"),
+        (r"\boxed{}", "x + 1"),
+        (r"\boxed{" * 5000, 1),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -62,7 +85,32 @@ def test_wrong(completion, gold):
     assert accuracy([completion], [gold]) == [0.0]
 
 
-@pytest.mark.parametrize("gold", [r"2\sqrt{3}", "Paris", None, "3 or 4"])
-def test_a_gold_that_is_no_number_is_refused(gold):
-    with pytest.raises(UserError, match="compares numbers"):
-        accuracy(["3"], [gold])
+def test_the_gold_is_the_answer_or_else_the_solution():
+    assert accuracy(["3"] * 3, Answer=[3, "", None], solution=["4", r"So $\boxed{3}$", None]) == [1, 1, None]
+    with pytest.raises(UserError, match="--answer_column"):
+        accuracy(["3"], label=[3])
+
+
+def test_exact_match():
+    assert rewards.exact_match([" 007\n", "7", "<think>7</think> 007"], ["007"] * 3) == [1, 0, 1]
+
+
+def test_formats():
+    texts = [
+        "<think>a\nb</think> c",
+        "a</think> c",
+        "<think>a</think>",
+        "<think><think>a</think> c",
+        "c <think></think>c",
+    ]
+    assert rewards.think_format(texts) == [1, 0, 0, 0, 0]
+    assert rewards.regex_format(["A: 1\n", "A: 1 or 2"], r"A: \d") == [1, 0]
+    with pytest.raises(UserError, match="no regular expression"):
+        rewards.regex_format(["a"], "(")
+
+
+def test_length_penalties():
+    ids = [[0] * length for length in (0, 80, 90, 100)]
+    assert rewards.length_penalty(ids, 100) == [0, -0.8, -0.9, -1]
+    assert rewards.overlong_penalty(ids, 100) == [0, 0, -0.5, -1]
+    assert rewards.overlong_penalty(ids, 100, buffer=40) == [0, -0.5, -0.75, -1]

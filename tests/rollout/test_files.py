@@ -1,11 +1,18 @@
+"""Every source gives its values as they were written, or names what is wrong with it."""
+
+import csv
 import gzip
+import io
 import json
 
 import pytest
 from datasets import Dataset, DatasetDict
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from rollout.data.files import NoSuchSplit, Record, read_records
-from rollout.data.rows import find_prompts
+from rollout.data.files import NoSuchSplit, Reader
+from rollout.data.records import BadRow
+from rollout.data.rows import KNOWN_COLUMNS
 from sharding import UserError
 
 ROWS = [{"prompt": "café, \u2028two\nlines", "answer": "007"}, {"prompt": "b", "answer": "NA"}]
@@ -13,8 +20,18 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'prompt,answer\n"café, \u2028two\nlines",007\nb,NA\n'
 
 
+def columns_of(records):
+    rows = []
+    for record in records:
+        if isinstance(record, BadRow):
+            raise record
+        rows.append(record.columns)
+    return rows
+
+
 def read(source, split="train", **options):
-    return [record.columns for record in read_records(source, split, **options)]
+    source = str(source) if hasattr(source, "suffix") else source
+    return columns_of(Reader(split, known_columns=KNOWN_COLUMNS, **options).read(source))
 
 
 @pytest.mark.parametrize(
@@ -25,50 +42,114 @@ def read(source, split="train", **options):
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
         ("a.json", JSONL.encode("utf-16")),
         ("a.json", json.dumps(ROWS, indent=2).encode()),
+        ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS).encode()),
         ("a.csv", CSV.encode()),
+        ("a.csv", CSV.replace("\n", "\r\n").encode("utf-16")),
+        ("a.csv", CSV.replace("b,", "\ufeffprompt,answer\nb,").encode()),
         ("a.csv", ' prompt ;answer;\n;;\n"café, \u2028two\nlines";007;\nb;NA;\n'.encode("utf-8-sig")),
+        ("a.csv", ("sep=,\nQuestion\nMy rows; all of them,\n\n" + CSV).encode()),
         ("a.tsv", 'prompt\tanswer\n"café, \u2028two\nlines"\t007\nb\tNA\n'.encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_text_files_give_their_values_as_written(tmp_path, name, content):
+def test_b1_b3_text_files_give_their_values_as_written(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read(str(tmp_path / name)) == ROWS
+    assert read(tmp_path / name) == ROWS
 
 
-def test_objects_parquet_and_saved_data_sets(tmp_path):
-    dataset = Dataset.from_list(ROWS)
-    splits = DatasetDict(train=dataset, test=dataset.select([1]))
-    dataset.to_parquet(tmp_path / "a.parquet")
-    dataset.save_to_disk(tmp_path / "one")
-    splits.save_to_disk(tmp_path / "two")
-    for source in (ROWS, dataset, splits, *(str(tmp_path / name) for name in ("a.parquet", "one", "two"))):
-        assert read(source) == ROWS
-    assert read(splits, "test") == read(str(tmp_path / "two"), "test") == ROWS[1:]
+def test_b3_cp1252_is_said_and_another_encoding_can_be_named(tmp_path, caplog):
+    (tmp_path / "a.csv").write_bytes("prompt\ncafé, 5 €\n".encode("cp1252"))
+    assert read(tmp_path / "a.csv") == [{"prompt": "café, 5 €"}]
+    assert "read as cp1252" in caplog.text
+    (tmp_path / "a.csv").write_bytes("prompt\nдва\n".encode("cp1251"))
+    assert read(tmp_path / "a.csv", encoding="cp1251") == [{"prompt": "два"}]
+    with pytest.raises(UserError, match="no text encoding 'nonsense'"):
+        read(tmp_path / "a.csv", encoding="nonsense")
+
+
+TRAPS = ["007", "NA", "1.50", "2024-01-05", "18", "", "null", "True", "1e5", " padded ", "=1+1", '"', "prompt"]
+CELLS = st.sampled_from(TRAPS) | st.text("aé€ 0,;\t|\"'\n\\{[", max_size=8)
+TABLES = st.lists(st.fixed_dictionaries({"prompt": CELLS.map("q{}".format), "answer": CELLS, "x y": CELLS}), min_size=1)
+
+
+@pytest.mark.parametrize("form", [",", ";", "\t", "jsonl", "json"])
+@given(
+    rows=TABLES,
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    zipped=st.booleans(),
+    chunk=st.integers(2, 50),
+)
+def test_b4_random_tables_survive_every_form(tmp_path_factory, form, rows, encoding, ending, zipped, chunk):
+    text = io.StringIO()
+    if form == "json":
+        json.dump(rows, text, ensure_ascii=False, indent=1)
+    elif form == "jsonl":
+        text.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    else:
+        csv.writer(text, delimiter=form, lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
+    data = text.getvalue().replace("\n", ending).encode(encoding)
+    path = tmp_path_factory.getbasetemp() / f"table.{form if len(form) > 1 else 'csv'}{'.gz' * zipped}"
+    path.write_bytes(gzip.compress(data) if zipped else data)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rollout.data.json_rows._CHUNK", chunk)
+        assert read(path) == rows
+
+
+@settings(max_examples=10)
+@given(rows=TABLES)
+def test_b1_objects_parquet_and_saved_data_sets(tmp_path_factory, rows):
+    folder, dataset = tmp_path_factory.mktemp("saved"), Dataset.from_list(rows)
+    splits = DatasetDict(train=dataset, test=dataset.select([0]))
+    dataset.to_parquet(folder / "a.parquet")
+    dataset.save_to_disk(folder / "one")
+    splits.save_to_disk(folder / "two")
+    for source in (rows, dataset, splits, *(folder / name for name in ("a.parquet", "one", "two"))):
+        assert read(source) == rows
+    assert read(splits, "test") == read(folder / "two", "test") == rows[:1]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_repository_has_configs_and_splits_and_its_tables_are_not_retyped(tmp_path, monkeypatch, suffix):
+    """datasets reads a folder with a card as it does a repository on the Hub."""
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / ".cache")
+    files = f"[{{split: test, path: b.{suffix}}}]"
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- config_name: main\n  data_files: {files}\n---\n")
+    (tmp_path / "b.csv").write_text(CSV)
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "b.parquet")
+    assert columns_of(Reader("test", "main").hub(str(tmp_path))) == ROWS
+    with pytest.raises(NoSuchSplit):
+        Reader("train", "main").hub(str(tmp_path))
+    with pytest.raises(UserError, match="--dataset_config"):
+        Reader("test", "absent").hub(str(tmp_path))
 
 
 def test_a_folder_is_split_by_its_file_names(tmp_path, jsonl):
     jsonl(ROWS, "part.jsonl")
-    assert read(str(tmp_path)) == ROWS
+    assert read(tmp_path) == ROWS
     with pytest.raises(NoSuchSplit):
-        read(str(tmp_path), "test", unsplit_ok=False)
+        read(tmp_path, "test", unsplit_ok=False)
     (tmp_path / "part.jsonl").rename(tmp_path / "sums_test.jsonl")
     with pytest.raises(NoSuchSplit):  # never train on the test rows
-        read(str(tmp_path))
+        read(tmp_path)
     jsonl(ROWS[:1], "train-0.jsonl")
-    assert (read(str(tmp_path)), read(str(tmp_path), "test")) == (ROWS[:1], ROWS)
+    assert (read(tmp_path), read(tmp_path, "test")) == (ROWS[:1], ROWS)
 
 
 def test_a_folders_config_is_a_sub_folder_and_its_dev_rows_are_not_for_training(tmp_path, jsonl, caplog):
     for name, rows in (("main", ROWS), ("other", ROWS[:1])):
         (tmp_path / name).mkdir()
         jsonl(rows, f"{name}/train.jsonl")
-    assert read(str(tmp_path), config="main") == ROWS
-    assert read(str(tmp_path / "other"), config="main") == ROWS[:1]
+    assert read(tmp_path, config="main") == ROWS
+    assert read(tmp_path / "other", config="main") == ROWS[:1]
     assert "--dataset_config has no effect" in caplog.text
     (tmp_path / "main/train.jsonl").rename(tmp_path / "main/dev.jsonl")
     with pytest.raises(NoSuchSplit):
-        read(str(tmp_path), config="main")
+        read(tmp_path, config="main")
+
+
+def nested(depth):
+    return b'{"prompt": ' + b"[" * depth + b"]" * depth + b"}"
 
 
 @pytest.mark.parametrize(
@@ -76,52 +157,28 @@ def test_a_folders_config_is_a_sub_folder_and_its_dev_rows_are_not_for_training(
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": \n', "line 3 is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}\n"b"\n', "line 2 is a str"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2 is not UTF-8"),
-        ("a.csv", b"prompt,answer\na,1,000\n", "line 2 has 3 cells"),
+        ("a.jsonl", b'{"prompt": "caf\xc3\xa9"}\n{"prompt": "caf\xe9"}', "line 2 has bytes that are not text"),
+        ("a.json", b'[\n{"prompt": "a"},\n{"prompt": b}]', "line 3 is not valid JSON"),
+        ("a.json", b'[{"prompt": "a"}', "Expecting ',' or ']'"),
+        ("a.jsonl", b'["a"]\n["b"]\n', "is a str"),
+        ("a.csv", b'prompt,answer\n"a\nb",1\na,1,000\n', "line 4 has 3 cells"),
         ("a.csv", b"prompt,prompt\na,b\n", "two columns"),
-        ("a.csv", b'prompt\n"a\nb\n', "Cannot read"),
+        ("a.csv", b'prompt\n"a\nb\n', "from line 2 on"),
+        ("a.csv.gz", gzip.compress(b"prompt\na\n")[:-6], "Cannot read"),
         ("a.parquet", b"no", "Cannot read"),
         ("a.xlsx", b"no", "Cannot tell the format"),
+        ("a.jsonl", nested(101), "limit of 100 levels"),
+        ("a.jsonl", nested(20_000), "limit of 100 levels"),
+        ("a.json", b"[" + nested(20_000) + b"]", "limit of 100 levels"),
+        ("a.jsonl", b"x" * 300_000, "line 1 is longer than the limit"),
+        ("a.json", b'[{"prompt": "' + b"x" * 300_000, "longer than the limit"),
+        ("a.csv", b"prompt\n" + b"x" * 300_000, "line 2 is longer than the limit"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
+def test_a_bad_file_is_named_with_its_line(tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr("rollout.data.records.MAX_CHARACTERS", 200_000)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message) as error:
-        read(str(tmp_path / name))
+        read(tmp_path / name)
     assert name in str(error.value)
-
-
-def prompt_of(columns, column=None):
-    return find_prompts([Record("row 1", columns)], column)[0].prompt
-
-
-@pytest.mark.parametrize(
-    ("columns", "expected"),
-    [
-        ({"prompt": "a", "question": "b"}, "a"),
-        ({"Prompt": "a"}, "a"),
-        ({"question": "a", "input": "b"}, "a"),
-        ({"instruction": "a", "input": "b"}, "a\n\nb"),
-        ({"instruction": "a", "input": ""}, "a"),
-    ],
-)
-def test_the_prompt_column_is_found(columns, expected):
-    assert prompt_of(columns) == expected
-
-
-@pytest.mark.parametrize(
-    ("columns", "message"),
-    [
-        ({"question": "a", "problem": "b"}, "--prompt_column"),
-        ({"chosen": "a", "rejected": "b"}, "--prompt_column"),
-        ({"prompt": " "}, "row 1 has no 'prompt'"),
-        ({"prompt": [{"from": "human", "value": "a"}]}, '"role" and "content"'),
-    ],
-)
-def test_an_unclear_prompt_is_refused(columns, message):
-    with pytest.raises(UserError, match=message):
-        prompt_of(columns)
-
-
-def test_the_prompt_column_can_be_named():
-    assert prompt_of({"question": "a", "problem": "b"}, "problem") == "b"

@@ -24,20 +24,16 @@ def errors(two_ranks, model_dir, tmp_path):
 
 
 @pytest.mark.parametrize("sharding", SPLIT)
-def test_a_reward_that_raises_in_one_rank_stops_both_with_a_checkpoint(errors, tmp_path, sharding):
-    calls = []
-
+def test_c4_a_reward_that_keeps_failing_in_one_rank_stops_both_with_a_checkpoint(errors, tmp_path, sharding):
     def reward(completion_ids):
-        calls.append(1)
-        if len(calls) > 1 and os.environ["RANK"] == "1":
+        if os.environ["RANK"] == "1":  # which has two of the three rows
             raise KeyError("my own bug")
         return tiny.spread_reward(completion_ids)
 
-    first, second = errors(GRPO(num_generations=2), reward_funcs=[reward], sharding=sharding, prompts_per_step=3)
-    assert (type(first), type(second)) == (RankError, KeyError)
-    assert "Rank 1 failed first" in str(first)
-    assert "my own bug" in str(first)
-    assert (tmp_path / "out/checkpoint-1/model.safetensors").exists()
+    for error in errors(GRPO(num_generations=2), reward_funcs=[reward], sharding=sharding, prompts_per_step=3):
+        assert isinstance(error, UserError)
+        assert "my own bug" in str(error)
+    assert (tmp_path / "out/checkpoint-2/model.safetensors").exists()
 
 
 def test_a_rank_that_waits_in_a_collective_is_ended(two_ranks, model_dir, tmp_path):

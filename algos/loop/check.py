@@ -1,0 +1,85 @@
+"""What `--check` prints. It loads no weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from algos.base.algorithm import Algorithm
+from algos.config.settings import Settings
+from algos.loop.data import Data
+from algos.loop.schedule import Schedule
+from rewards import Scorer
+from rewards.answers import gold_of
+from rewards.attempts import Attempts, Progress
+from sharding import Sharder
+from sharding.models.estimate import estimate_memory
+
+_TRIED_ROWS = 8
+_WRONG = "The answer is 918273645."
+
+
+def _percentiles(lengths: Sequence[int]) -> str:
+    values = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest")
+    return ", ".join(f"{name} {x}" for name, x in zip(("min", "p50", "p90", "p99", "max"), values, strict=True))
+
+
+def describe(
+    algorithm: Algorithm, settings: Settings, data: Data, schedule: Schedule, sharder: Sharder, config: Any
+) -> Iterator[str]:
+    for intake in data.intakes:
+        yield f"The {intake.what} data: {intake.read} rows read, {len(intake.lengths)} kept."
+        yield from (f"  Dropped {report}." for report in intake.drops)
+        yield f"  {intake.layout}"
+        yield f"  Prompt tokens: {_percentiles(intake.prompt_lengths)}"
+        if intake.lengths != intake.prompt_lengths:
+            yield f"  With the longer answer: {_percentiles(intake.lengths)}"
+    first, decode = data.train[0], data.encoder.tokenizer.decode
+    yield f"The first prompt, as the model sees it: {decode(first.prompt_ids)!r}"
+    yield from (f"  Answer {n}: {decode(completion.ids)!r}" for n, completion in enumerate(first.completions, 1))
+    yield (
+        f"Steps: {schedule.steps}, of {schedule.prompts_per_step} rows each. "
+        f"{len(data.train)} rows to train on, {len(data.held_out)} to evaluate on."
+    )
+    step = schedule.prompts_per_step * max(algorithm.num_generations, len(first.completions))
+    parts = estimate_memory(
+        config,
+        sharder,
+        reference=algorithm.needs_reference and (settings.ref_model is not None or not sharder.options.lora),
+        tokens=max(data.longest, min(settings.max_tokens_per_microbatch, step * data.longest)),
+        cached_tokens=min(step, settings.max_sequences_in_flight)
+        * data.longest
+        * bool(algorithm.max_completion_length),
+    )
+    listed = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items() if size)
+    total = sum(parts.values()) / 1e9
+    yield f"Memory, a rough estimate for each of {sharder.ranks.size} rank(s): {total:.1f} GB ({listed})."
+
+
+def try_rewards(data: Data, scorer: Scorer) -> Iterator[str]:
+    """Each function on the first rows' gold answers, and on a wrong one."""
+    rows = data.train[:_TRIED_ROWS]
+    golds = [gold_of(row.columns) for row in rows]
+    kind = "gold answers" if any(gold is not None for gold in golds) else "a stand-in answer (no column has a gold)"
+    batch = []
+    for row, gold in zip(rows, golds, strict=True):
+        texts = ["Here is a short reply, which tries to be of help." if gold is None else str(gold), _WRONG]
+        ids = [data.encoder.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        batch.append(Attempts(row.prompt, row.columns, texts, ids, row.where))
+    groups = scorer.score(batch, Progress()).by_row
+    for name in scorer.names:
+        if name not in groups[0][0].by_function:
+            yield f"The reward {name} is a model, whose weights are not loaded here, so it was not tried."
+            continue
+        right, wrong = ([group[side].by_function[name] for group in groups] for side in (0, 1))
+        yield f"The reward {name}, on {len(rows)} rows: {_mean(right)} for {kind}, {_mean(wrong)} for a wrong one."
+        if right == wrong:
+            yield f"Warning: {name} gives both the same score. Unless it judges only form, check what it reads."
+
+
+def _mean(scores: list[float | None]) -> str:
+    given = [score for score in scores if score is not None]
+    return f"{fmean(given):.3g}" if given else "no score"
