@@ -100,7 +100,7 @@ def _is_right(text: str, answer: str) -> bool:
     if _WORDS.fullmatch(_plain(gold)):
         return bool(re.search(rf"(?:\bis|:) [*\"']*{re.escape(_plain(gold))}[*\"']*$", _plain(final)))
     if marked is None and not re.search(r"[$\\]", final) and (term := numbers.final_term(text)) and "^" in term:
-        return _same_maths(gold, re.sub(r"\^(\d+)", r"^{\1}", term), is_final=True)
+        return _same_maths(gold, term, is_final=True)
     is_bare = len(final) < 200 and not re.search(r"\$|(?<![\\a-z])[a-z]{2,} ", final, re.IGNORECASE)
     return bool(final.strip()) and _same_maths(gold, final, is_final=marked is not None or is_bare)
 

@@ -43,6 +43,6 @@ def value(text: str) -> Fraction | None:
 def final_term(text: str) -> str:
     """The first number after the last `####`, or else the last in the text, with whatever is glued to it."""
     text = _clean(text)
-    if marks := _MARKED.findall(text):
-        return _TERM.findall(marks[-1])[0]
-    return ["", *_TERM.findall(text)][-1]
+    marks = _MARKED.findall(text)
+    term = _TERM.findall(marks[-1])[0] if marks else ["", *_TERM.findall(text)][-1]
+    return re.sub(r"\^[{(]?(-?\d+)", r"^{\1}", term)

@@ -110,7 +110,7 @@ def test_a_config_of_python_objects_or_another_algorithm_is_refused(run):
     ("algorithm", "flags", "message"),
     [
         (GRPO, "", "needs --reward_funcs"),
-        (GRPO, "--reward_funcs accuracy", "needs 'answer'"),
+        (GRPO, "--reward_funcs accuracy", "has no `answer` or `solution`"),
         (GRPO, "--num_generations 1", "at least 2"),
         (GRPO, "--temperature 0", "above 0"),
         (GRPO, "--top_k 1.5", "a whole number"),
@@ -127,7 +127,7 @@ def test_a_config_of_python_objects_or_another_algorithm_is_refused(run):
         (DPO, "--config absent.yaml", "Cannot read --config"),
         (DPO, "--model .", "Cannot load a model"),
         (DPO, "--tokenizer .", "Cannot load a tokenizer"),
-        (DPO, "--prompt_column absent", "line 1 has no 'absent'"),
+        (DPO, "--prompt_column absent", "no column 'absent'"),
         (DPO, "--lora_target_modules q_proj absent", "no module 'absent'"),
         (DPO, "--lora_target_modules norm", "Cannot add LoRA"),
         (DPO, "--eval_fraction 0.2 --eval_strategy no", "never use"),

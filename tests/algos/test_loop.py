@@ -176,15 +176,15 @@ def test_an_earlier_run_is_replaced_only_when_asked(run, tmp_path):
 def test_a_failing_reward_leaves_the_weights_so_far(run, tmp_path):
     results = iter([[0, 1] * 3])
     model = tiny.make_model()
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(UserError, match="ZeroDivisionError"):
         run(
             GRPO(num_generations=2),
             model=model,
             reward_funcs=[lambda: next(results, None) or 1 / 0],
-            max_steps=2,
+            max_steps=9,
             output_dir=tmp_path,
         )
-    assert torch.equal(saved(tmp_path / "checkpoint-1"), plain.weights(model))
+    assert torch.equal(saved(tmp_path / "checkpoint-3"), plain.weights(model))
 
 
 def broken(place, steps, value):
@@ -253,7 +253,7 @@ def test_another_trainers_files_are_left_alone(run, tmp_path):
 
 
 def test_a_run_that_failed_before_its_first_step_can_be_started_again(run, tmp_path):
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(UserError, match="every completion"):
         run(GRPO(), reward_funcs=[lambda: 1 / 0], output_dir=tmp_path)
     assert len(run(GRPO(), output_dir=tmp_path).metrics) == 1
 

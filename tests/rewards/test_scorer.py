@@ -102,7 +102,7 @@ def test_wrong_weights_and_missing_columns_are_refused():
         Scorer(["accuracy"], [1, 2])
     with pytest.raises(UserError, match="needs 'answer'"):
         Scorer([lambda answer: []]).expect(["prompt", "label"])
-    with pytest.raises(UserError, match=r"needs 'prompt'.* prompts\."):
+    with pytest.raises(UserError, match=r"needs 'prompt'.* prompts,"):
         Scorer([lambda prompt: []]).expect(["prompt"])
 
 

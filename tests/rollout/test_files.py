@@ -61,14 +61,14 @@ def test_b3_cp1252_is_said_and_another_encoding_can_be_named(tmp_path, caplog):
     (tmp_path / "a.csv").write_bytes("prompt\ncafé, 5 €\n".encode("cp1252"))
     assert read(tmp_path / "a.csv") == [{"prompt": "café, 5 €"}]
     assert "read as cp1252" in caplog.text
-    (tmp_path / "a.csv").write_bytes("prompt\nдва\n".encode("cp1251"))
-    assert read(tmp_path / "a.csv", encoding="cp1251") == [{"prompt": "два"}]
+    (tmp_path / "a.csv").write_bytes("prompt\nдля\n".encode("cp1251"))
+    assert read(tmp_path / "a.csv", encoding="cp1251") == [{"prompt": "для"}]
     with pytest.raises(UserError, match="no text encoding 'nonsense'"):
         read(tmp_path / "a.csv", encoding="nonsense")
 
 
-TRAPS = ["007", "NA", "1.50", "2024-01-05", "18", "", "null", "True", "1e5", " padded ", "=1+1", '"', "prompt"]
-CELLS = st.sampled_from(TRAPS) | st.text("aé€ 0,;\t|\"'\n\\{[", max_size=8)
+TRAPS = ["007", "NA", "1.50", "2024-01-05", "18", "", "null", "True", "1e5", " padded ", "=1+1", '"', "prompt", "5 €"]
+CELLS = st.sampled_from(TRAPS) | st.text("aé 0,;\t|\"'\n\\{[", max_size=8)
 TABLES = st.lists(st.fixed_dictionaries({"prompt": CELLS.map("q{}".format), "answer": CELLS, "x y": CELLS}), min_size=1)
 
 
@@ -87,7 +87,7 @@ def test_b4_random_tables_survive_every_form(tmp_path_factory, form, rows, encod
     elif form == "jsonl":
         text.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     else:
-        csv.writer(text, delimiter=form, lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
+        csv.writer(text, delimiter=form, lineterminator="\n").writerows([rows[0], *(map(row.get, rows[0]) for row in rows)])
     data = text.getvalue().replace("\n", ending).encode(encoding)
     path = tmp_path_factory.getbasetemp() / f"table.{form if len(form) > 1 else 'csv'}{'.gz' * zipped}"
     path.write_bytes(gzip.compress(data) if zipped else data)
