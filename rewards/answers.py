@@ -16,6 +16,7 @@ _BRACES = re.compile(r"\\boxed\s*\{|\\.|[{}]")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S.*)")
 _DATE_OR_TIME = r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d)?"  # which would pass for a difference or a ratio
+_BASE_OR_POWER = re.compile(r"(?:\d_|\\(?:mbox|text)\{[^{}]*\}\^)\{?(\d+)\}?$")  # which math-verify drops
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 
 
@@ -69,6 +70,8 @@ def _parsed(text: str) -> list[Any]:
 def _same_maths(gold: str, given: str, is_final: bool) -> bool:
     from math_verify import verify
 
+    if len({found for text in (gold, given) for found in _BASE_OR_POWER.findall(text)}) > 1:
+        return False
     golds, answers = _parsed(rf"\boxed{{{gold.strip('$ ')}}}"), _parsed(rf"\boxed{{{given}}}" if is_final else given)
     if not verify(golds, answers, timeout_seconds=_seconds()):
         return False

@@ -72,6 +72,8 @@ def test_right(completion, gold):
         (r"\boxed{\frac{1}{2^{99}}}", r"\frac{1}{2^{98}}"),
         (r"\boxed{\frac{1}{2^{99}}}", 0),
         ("12:00", "1:00"),
+        (r"\boxed{52_8}", "52_9"),
+        (r"\boxed{15\mbox{ cm}^2}", r"15\mbox{ cm}^3"),
         ("2024-05-01", "2024-01-05"),
         ("It is not Paris", "Paris"),
         (r"\boxed{sirap}", "Paris"),

@@ -87,7 +87,9 @@ def test_b4_random_tables_survive_every_form(tmp_path_factory, form, rows, encod
     elif form == "jsonl":
         text.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     else:
-        csv.writer(text, delimiter=form, lineterminator="\n").writerows([rows[0], *(map(row.get, rows[0]) for row in rows)])
+        csv.writer(text, delimiter=form, lineterminator="\n").writerows(
+            [rows[0], *(map(row.get, rows[0]) for row in rows)]
+        )
     data = text.getvalue().replace("\n", ending).encode(encoding)
     path = tmp_path_factory.getbasetemp() / f"table.{form if len(form) > 1 else 'csv'}{'.gz' * zipped}"
     path.write_bytes(gzip.compress(data) if zipped else data)
