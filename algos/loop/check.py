@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
@@ -20,6 +21,11 @@ from sharding.models.estimate import estimate_memory
 
 _TRIED_ROWS = 8
 _WRONG = "The answer is 918273645."
+
+
+def show(lines: Sequence[str]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _percentiles(lengths: Sequence[int]) -> str:

@@ -7,7 +7,6 @@ import math
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from tqdm import tqdm
 
 from algos.base.algorithm import Algorithm
 from algos.config.settings import Settings
-from algos.loop.check import describe, try_rewards
+from algos.loop.check import describe, show, try_rewards
 from algos.loop.data import Data, load_data
 from algos.loop.gap import Gap
 from algos.loop.learner import Learner
@@ -75,8 +74,8 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
             output_dir=outputs.folder,
         )
         if settings.check:
-            lines = chain(describe(algorithm, settings, data, schedule, sharder, config), try_rewards(data, scorer))
-            ranks.on_first(lambda: print(*lines, sep="\n"))
+            lines = [*describe(algorithm, settings, data, schedule, sharder, config), *try_rewards(data, scorer)]
+            ranks.on_first(lambda: show(lines))
             return [], outputs.folder
         rollout.check(setup)
 

@@ -44,7 +44,9 @@ def read_table(file: IO[str], path: Path, known: Collection[str]) -> Iterator[Re
     text = lines(file, path)
     sample = list(islice(text, _SAMPLE_LINES))
     delimiter, start = _find_header(sample, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", known)
-    reader = csv.reader(chain(sample, text), delimiter=delimiter, strict=True)
+    later = [cell for row in islice(csv.reader(sample, delimiter=delimiter), start, None) for cell in row[1:]]
+    spaced = bool(later) and all(cell.startswith(" ") for cell in later)  # as typed: a, b, c
+    reader = csv.reader(chain(sample, text), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = 1
     try:
         if titles := sum(map(bool, map(_filled, islice(reader, start)))):

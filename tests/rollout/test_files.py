@@ -44,6 +44,7 @@ def read(source, split="train", **options):
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS).encode()),
         ("a.csv", CSV.encode()),
+        ("a.csv", CSV.replace(",answer", ", answer").replace(",007", ", 007").replace(",NA", ", NA").encode()),
         ("a.csv", CSV.replace("\n", "\r\n").encode("utf-16")),
         ("a.csv", CSV.replace("b,", "\ufeffprompt,answer\nb,").encode()),
         ("a.csv", ' prompt ;answer;\n;;\n"café, \u2028two\nlines";007;\nb;NA;\n'.encode("utf-8-sig")),
