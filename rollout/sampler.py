@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,10 +17,18 @@ log = logging.getLogger("policy_zoo")
 
 
 @dataclass(frozen=True)
-class _Ahead:
+class Ahead:
+    """A batch that is sampled before it is asked for."""
+
     requests: list[Request]
     sampling: Sampling
     results: Future[list[list[Completion]]]  # empty in all ranks but the first
+
+    @classmethod
+    def done(cls, requests: list[Request], sampling: Sampling, results: list[list[Completion]]) -> Ahead:
+        ahead = cls(requests, sampling, Future())
+        ahead.results.set_result(results)
+        return ahead
 
 
 class Sampler:
@@ -30,7 +39,7 @@ class Sampler:
         self.setup = setup
         self.ranks = setup.sharder.ranks
         self.behind = True  # the Rollout lacks the policy's present weights. Whoever changes them sets this
-        self._ahead: _Ahead | None = None
+        self.ahead: Ahead | None = None
         self._background = ThreadPoolExecutor(1)
 
     @cached_property
@@ -40,8 +49,9 @@ class Sampler:
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         """From the present weights, unless `start` was given just these requests."""
-        if self._ahead and (self._ahead.requests, self._ahead.sampling) == (list(requests), sampling):
-            results, self._ahead = self.ranks.on_first(self._ahead.results.result), None
+        if self.ahead and (self.ahead.requests, self.ahead.sampling) == (list(requests), sampling):
+            results = copy.deepcopy(self.ranks.on_first(self.ahead.results.result))  # a checkpoint may still need them
+            self.ahead = None
             for completion in chain.from_iterable(results):
                 completion.sampled_ahead = True
             return results
@@ -53,11 +63,11 @@ class Sampler:
 
     def start(self, requests: Sequence[Request], sampling: Sampling) -> None:
         """Sample these in the background, from the present weights, for a later `generate`."""
-        if self._ahead:
+        if self.ahead:
             log.warning("The algorithm did not ask for the batch that --max_staleness had sampled ahead.")
         self._catch_up()
         work = (lambda: self.rollout.generate(requests, sampling)) if self.ranks.rank == 0 else list
-        self._ahead = _Ahead(list(requests), sampling, self._background.submit(work))
+        self.ahead = Ahead(list(requests), sampling, self._background.submit(work))
 
     def rest(self) -> None:
         """There is nothing to sample until after an update."""
@@ -71,7 +81,7 @@ class Sampler:
 
     def _catch_up(self) -> None:
         if self.behind:
-            if self._ahead:  # its samples must all come from one set of weights
-                self.ranks.on_first(self._ahead.results.result)
+            if self.ahead:  # its samples must all come from one set of weights
+                self.ranks.on_first(self.ahead.results.result)
             self.rollout.sync()
             self.behind = False

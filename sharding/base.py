@@ -18,8 +18,8 @@ from sharding.launch.ranks import Ranks
 from sharding.models.layers import checkpoint_layers
 from sharding.models.loading import load_frozen, load_trainable
 from sharding.models.model import Model
-from sharding.models.optimizer import make_optimizer
-from sharding.models.placement import Placement
+from sharding.models.optimizer import adam_state, make_optimizer
+from sharding.models.placement import Piece, Placement
 from sharding.models.saving import save_model
 from sharding.models.stream import stream_weights
 from sharding.models.unplaced import Unplaced, outline
@@ -39,6 +39,7 @@ class Sharder(ABC):
     lockstep: ClassVar[bool] = True  # passes involve other ranks, so each rank has to make the same number
     in_place: ClassVar[bool] = False  # `place` leaves a model usable, so a caller's object need not be copied
     policy: Model
+    optimizer: torch.optim.Optimizer
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         self.options = options
@@ -55,7 +56,7 @@ class Sharder(ABC):
 
     @abstractmethod
     def place(self, model: Unplaced, trainable: bool) -> Placement:
-        """Lay a model out over the ranks, from `model.units(device)`. The trainable one gets its optimizer here."""
+        """Lay a model out over the ranks, from `model.units(device)`. The trainable one gets `self.optimizer` here."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
@@ -68,6 +69,19 @@ class Sharder(ABC):
     def make_optimizer(self, root: torch.nn.Module) -> torch.optim.Optimizer:
         """The optimizer that the flags ask for, on the trainable weights of `root`."""
         return make_optimizer([weight for weight in root.parameters() if weight.requires_grad], self.options)
+
+    def moments(self, name: str) -> dict[torch.nn.Parameter, Piece]:
+        """This rank's pieces of AdamW's state `name`. As it is here, they are laid out as their weights are."""
+        placement = self.policy.placement
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        states: dict[Any, Any] = {weight: adam_state(self.optimizer, weight)[name] for weight in weights}
+        return {weight: Piece(placement.start(weight), placement.local(state)) for weight, state in states.items()}
+
+    def restored(self, updates: int) -> None:
+        """A checkpoint, made after so many updates, has been written into the weights' parts and the moments."""
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(updates)
 
     def load_policy(self, source: Any) -> None:
         """Make `self.policy` and its optimizer from a Hub id, a folder or a model object."""

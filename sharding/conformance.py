@@ -29,6 +29,8 @@ from sharding.errors import RunError, UserError, report
 from sharding.launch.ranks import Ranks
 from sharding.models.model import Model
 from sharding.options import Options
+from sharding.state.files import Stored
+from sharding.state.training import Tensors
 
 _RATE = 1e-2
 _ADAMW = Options(bf16=False, adam_epsilon=1e-3, max_grad_norm=0.5, gradient_checkpointing=False)
@@ -99,6 +101,15 @@ class _Trial:
 
         _require(f"{what} in unequal numbers", model.run_apart(uneven), uneven(plain))
 
+    def round_trip(self, folder: Path) -> None:
+        """Write a checkpoint, take a step that plain torch does not, and read the checkpoint."""
+        tensors = Tensors(self.sharder, None)
+        files = [path for own in self.ranks.gather(tensors.save(folder)) for path in own]
+        self.sharder.backward(self.sharder.policy.run(partial(_loss, text=7)))
+        self.sharder.step(_RATE)
+        tensors.load(Stored(files), updates=3)
+        self.compare_weights("The weights from a checkpoint")
+
     def run(self) -> None:
         start, others = copy.deepcopy(self.plain), range(1, self.ranks.size)
         reference = self.sharder.reference(moving=True)
@@ -116,7 +127,8 @@ class _Trial:
         self.sharder.discard(reference)
         with tempfile.TemporaryDirectory() as folder:
             self.sharder.save(Path(folder), "float32")
-        self.step("a step after saving", [[rank] for rank in range(self.ranks.size)])
+            self.round_trip(self.ranks.on_first(lambda: Path(folder)))
+        self.step("a step after resuming", [[rank] for rank in range(self.ranks.size)])
 
 
 def check(name: str, use_cpu: bool = False) -> Iterator[str]:

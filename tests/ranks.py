@@ -14,8 +14,8 @@ import torch.distributed as dist
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1"}
 PATIENCE = 120  # seconds, after which a job is taken to hang
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["algos.loop.start", "peft", "tests.tiny", "transformers.models.llama.modeling_llama"])
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["algos.loop.start", "peft", "tests.tiny", "transformers.models.llama.modeling_llama"])
 
 
 def free_port():
@@ -79,8 +79,8 @@ class Pool:
     def _start(self):
         store, self.pipes = self.folders.mktemp("ranks") / "store", []
         for rank in range(self.size):
-            ours, theirs = _context.Pipe()
-            self.processes.append(_context.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True))
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import shlex
+import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,6 +20,7 @@ from algos.config.file import IN_MEMORY, read_config
 from algos.config.flags import canonical, field_type
 from algos.config.settings import TRL_STEP_SIZE, Settings
 from sharding.errors import RunError, UserError, report
+from sharding.launch.environment import launched_ranks
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,6 +40,8 @@ def _add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
         if kind is bool:
             options = {"nargs": "?", "const": True, "metavar": "true|false"}
             group.add_argument(f"--no_{item.name}", dest=item.name, action="store_false", help=argparse.SUPPRESS)
+        elif item.name == "resume_from_checkpoint":
+            options = {"nargs": "?", "const": True, "metavar": "PATH"}
         elif get_origin(single) is Literal:
             text += f". One of: {', '.join(map(str, get_args(single)))}"
         names = [f"--{name}" for name in (item.name, item.metadata.get("alias")) if name]
@@ -85,7 +91,24 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except (UserError, FloatingPointError, RunError) as error:
-        sys.exit(report(error))
+        status = report(error)
+        _say_how_to_resume(error)
+        sys.exit(status)
+    except KeyboardInterrupt as error:
+        _say_how_to_resume(error)
+        sys.exit(128 + getattr(error, "number", signal.SIGINT))
+
+
+def _say_how_to_resume(error: BaseException) -> None:
+    if (folder := getattr(error, "resume_from", None)) is None or os.environ.get("RANK", "0") != "0":
+        return
+    spec, ranks = getattr(sys.modules["__main__"], "__spec__", None), launched_ranks()
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    program = ["-m", spec.name] if spec else [sys.argv[0]]
+    launcher = [sys.executable] if ranks == 1 else ["torchrun", "--nproc-per-node", str(local)]
+    command = [*launcher, *program, f"--config={folder / 'config.yaml'}", "--resume_from_checkpoint"]
+    nodes = "" if local >= ranks else ", with your flags for several nodes"
+    print(f"To resume{nodes}:\n  {shlex.join(command)}", file=sys.stderr, flush=True)
 
 
 def main(algorithm: type[Algorithm], arguments: Sequence[str] | None) -> None:

@@ -15,6 +15,7 @@ from rewards.names import name_for_config
 from sharding import UserError
 
 IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
+_ONCE = {"overwrite_output_dir": False, "resume_from_checkpoint": None}  # a repeat neither destroys a run nor goes on
 _HEADER = "# Written by policy-zoo. --config on this file repeats the run.\n"
 
 
@@ -35,14 +36,16 @@ def _stored(name: str, value: Any) -> Any:
         return IN_MEMORY
 
 
+def config_values(algorithm: Any, settings: Settings) -> dict[str, Any]:
+    parts = (algorithm, settings)
+    values = {item.name: _stored(item.name, getattr(part, item.name)) for part in parts for item in fields(part)}
+    return {"algorithm": type(algorithm).__name__, **values, **_ONCE}
+
+
 def write_config(path: Path, algorithm: Any, settings: Settings) -> None:
-    values = {
-        item.name: _stored(item.name, getattr(part, item.name))
-        for part in (algorithm, settings)
-        for item in fields(part)
-    }
-    text = yaml.safe_dump({"algorithm": type(algorithm).__name__, **values}, sort_keys=False, allow_unicode=True)
-    path.write_text(_HEADER + text, encoding="utf-8")
+    text = yaml.safe_dump(config_values(algorithm, settings), sort_keys=False, allow_unicode=True)
+    path.with_name(".config").write_text(_HEADER + text, encoding="utf-8")
+    path.with_name(".config").replace(path)
 
 
 def is_written_config(path: Path) -> bool:

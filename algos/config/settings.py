@@ -153,11 +153,20 @@ class Evaluation:
 
 
 @dataclass(kw_only=True)
+class Checkpoints:
+    save_steps: int = flag(500, "Write checkpoint-N at this interval; 0 is off", minimum=0, synonyms={"none": "0"})
+    save_total_limit: int | None = flag(None, "Keep this many; the newest and the best always stay", minimum=1)
+    resume_from_checkpoint: Any = flag(None, "A checkpoint; without one, the newest in output_dir if it has any")
+    metric_for_best_model: str | None = flag(None, "Keep the checkpoint of the best evaluation by this metric")
+    greater_is_better: bool | None = flag(None, "By default unless the metric's name ends in loss")
+    load_best_model_at_end: bool = flag(False, "Make that checkpoint the final model")
+
+
+@dataclass(kw_only=True)
 class Output:
     check: bool = flag(False, "Check settings, data and rewards without loading weights, and exit")
     output_dir: str | None = flag(None, "By default a new folder in runs/")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir")
-    save_steps: int | None = flag(None, "Save the model to checkpoint-N at this interval", minimum=1)
     save_dtype: Literal["float32", "bfloat16", "float16"] = flag("float32", "The final model's type")
     logging_steps: int = flag(10, "Steps between lines in the terminal. metrics.jsonl has every step", minimum=1)
     log_completions: bool = flag(True, "Write completions.jsonl")
@@ -166,12 +175,18 @@ class Output:
 
 
 @dataclass(kw_only=True)
-class Settings(Output, Evaluation, Rollouts, Sharding, Compute, Training, Rewards, Data, Reference, Model):
+class Settings(Output, Checkpoints, Evaluation, Rollouts, Sharding, Compute, Training, Rewards, Data, Reference, Model):
     def __post_init__(self) -> None:
         validate(self)
         for name in ("model_name_or_path", "dataset_name"):
             if getattr(self, name) is None:
                 raise UserError(f"--{name} is missing. Give a path or a Hub id.")
+        asked = self.resume_from_checkpoint
+        self.resume_from_checkpoint = {"true": True, "false": None, "none": None}.get(str(asked).lower(), str(asked))
+        if self.resume_from_checkpoint is True and not self.output_dir:
+            raise UserError("--resume_from_checkpoint without a path looks in --output_dir. Give one of the two.")
+        if self.load_best_model_at_end and not self.metric_for_best_model:
+            raise UserError("--load_best_model_at_end needs --metric_for_best_model, such as reward or loss.")
         if self.max_steps == 0:
             raise UserError("--max_steps must be at least 1, or -1 to leave it to --num_train_epochs.")
         if self.eval_dataset is not None and self.eval_fraction:

@@ -1,31 +1,35 @@
-"""The files in `output_dir`. The first rank writes them all, so the nodes need no shared file system."""
+"""`output_dir`: whether a run may have it, and the final model."""
 
 from __future__ import annotations
 
-import json
-import math
+import logging
 import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from algos.checkpoints.checkpoint import CONFIG, MANIFEST, Checkpoint, checkpoint_folders, newest
+from algos.checkpoints.resume import changes
 from algos.config.file import is_written_config, write_config
 from algos.config.settings import Settings
-from rollout import Group
+from algos.loop import logs
+from algos.loop.disk import remove, writing
 from sharding import Sharder, UserError
 from sharding.launch.ranks import Ranks
 
-CHECKPOINT_FORMAT = 0  # a model and its tokenizer, with no state to resume from
-_CONFIG = "config.yaml"
-_MARKER = "policy_zoo.json"
-_LOGS = ("metrics.jsonl", "completions.jsonl")
+log = logging.getLogger("policy_zoo")
+
 _MODEL_FILES = (
     *("config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safetensors"),
     *("tokenizer*.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
 )
+_OTHER = "Give another --output_dir, or --overwrite_output_dir."
 
 
 def default_folder(name: str) -> str:
@@ -33,112 +37,131 @@ def default_folder(name: str) -> str:
     return f"runs/{name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-def _finite(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
-
-
 class Outputs:
-    def __init__(self, folder: Path, overwrite: bool, sources: Iterable[str], ranks: Ranks) -> None:
-        """Checks the folder, but leaves it as it is. `sources` name the starting model and an adapter's base."""
-        self.folder = folder
-        self.metrics: list[dict[str, Any]] = []
-        self._ranks = ranks
-        ranks.on_first(lambda: self._check(overwrite, sources))
+    """Every rank makes the calls. Nothing is changed before `begin`."""
 
-    def _check(self, overwrite: bool, sources: Iterable[str]) -> None:
+    def __init__(self, algorithm: Any, settings: Settings, start: Checkpoint | None, ranks: Ranks) -> None:
+        self.algorithm, self.settings, self.start, self._ranks = algorithm, settings, start, ranks
+        self.folder = Path(settings.output_dir or "").expanduser()
+        self.logs = logs.Logs(self.folder, ranks)
+        self.is_shared = True  # among the nodes
+        self._continues = start is not None and start.folder.parent.resolve() == self.folder.resolve()
+        self._lock = FileLock(self.folder / ".lock", timeout=0)
+
+    def check(self, sources: Iterable[str]) -> None:
+        """`sources` name the models that the run starts from."""
+        self._sources = [source for source in sources if source]
+        self._ranks.on_first(self._check)
+
+    def _check(self) -> None:
         folder = self.folder
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"Cannot write --output_dir {folder}: {existing} is not a writable folder. Give another.")
-        self._checkpoints = self._files(["checkpoint-*"])
-        replaced = [path.resolve() for path in (folder, *self._checkpoints)]
-        for source in sources:
-            if source and Path(source).resolve() in replaced:
+        if Path(self._lock.lock_file).exists() and not self.settings.check:
+            self._acquire()
+        checkpoints = self._files(["checkpoint-*"])
+        replaced = [path.resolve() for path in (folder, *checkpoints)]
+        for source in self._sources:
+            if Path(source).resolve() in replaced:
                 raise UserError(
                     f"--output_dir {folder} would replace {source}, the model that training starts from. Give another."
                 )
-        if foreign := [path for path in self._checkpoints if not (path / _MARKER).exists()]:
+        if self.start and self._continues:
+            if not self.settings.overwrite_output_dir and (last := newest(folder)) and last.step > self.start.step:
+                raise UserError(f"Resuming from {self.start.folder} would replace {last.folder}. {_OTHER}")
+            return
+        foreign = [path for path in checkpoints if not (path / MANIFEST).exists() and not any(path.glob("tensors-*"))]
+        if foreign:
             raise UserError(f"{foreign[0]} was not written by policy-zoo. Move it, or give another --output_dir.")
         # A config of ours on its own is from a run that failed before its first step.
-        configs = [path for path in self._files([_CONFIG]) if not is_written_config(path)]
-        if not overwrite and (found := self._checkpoints + self._files(_LOGS + _MODEL_FILES) + configs):
+        configs = [path for path in self._files([CONFIG]) if not is_written_config(path)]
+        found = (
+            configs + self._files(_MODEL_FILES) + ([] if self._restarts() else checkpoints + self._files(logs.NAMES))
+        )
+        if found and not self.settings.overwrite_output_dir:
             raise UserError(
-                f"{folder} holds an earlier run, or at least its {found[0].name}. "
-                "Give another --output_dir, or --overwrite_output_dir."
+                f"{folder} holds an earlier run, or at least its {found[0].name}. {_OTHER}"
+                + " --resume_from_checkpoint goes on with it."
+                * bool(checkpoints and not self.settings.resume_from_checkpoint)
             )
 
-    def begin(self, algorithm: Any, settings: Settings) -> None:
-        """Make the folder, and clear an earlier run's logs and checkpoints. Its model stays until there's a new one."""
-        self._ranks.on_first(self._clear)
-        self._ranks.on_first(lambda: write_config(self.folder / _CONFIG, algorithm, settings))
+    def _restarts(self) -> bool:
+        """Whether this very run was asked to resume, and had not come to a whole checkpoint."""
+        config = self.folder / CONFIG
+        if self.start or not self.settings.resume_from_checkpoint or not is_written_config(config):
+            return False
+        named = ("model_name_or_path", "dataset_name")
+        return not any(any(changes(config, self.algorithm, self.settings, names)) for names in ((), named))
 
-    def _clear(self) -> None:
+    def _acquire(self) -> None:
+        try:
+            if not self._lock.is_locked:
+                self._lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is using {self.folder}. Wait for it, or give another --output_dir.") from None
+        except NotImplementedError:
+            log.warning("%s cannot be locked, so nothing keeps a second run out of it.", self.folder)
+
+    def begin(self, needs_checkpoints: bool) -> None:
+        """Clear or rewind the logs and checkpoints. An earlier run's model stays until there is a new one."""
+        mark = self._ranks.on_first(self._begin)
+        self.is_shared = all(self._ranks.gather(mark.exists()))
+        self._ranks.on_first(mark.unlink)
+        if not self.is_shared:
+            problem = f"Not every node sees {self.folder}, and each rank writes its own part of a checkpoint."
+            if needs_checkpoints:
+                raise UserError(f"{problem} Give an --output_dir that they share, or --save_steps 0.")
+            log.warning("%s If the run fails, there will be none.", problem)
+
+    def _begin(self) -> Path:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            self._acquire()
+            self._check()  # again, now that no other run can come between
+            keeps = self._restarts() and not self.settings.overwrite_output_dir  # damaged ones, until they are replaced
+            for step, folder in checkpoint_folders(self.folder).items():
+                is_later = self.start and step > self.start.step and self.settings.overwrite_output_dir
+                if is_later if self._continues else not keeps:
+                    remove(folder)
+            for path in self._files([".saving", ".vllm-*"]):
+                remove(path)
+            for path in [] if self._continues else self.logs.paths:
+                path.unlink()
+            if self.start:
+                self.logs.rewind(self.start.folder.parent, self.start.step)
+            write_config(self.folder / CONFIG, self.algorithm, self.settings)
+            (mark := self.folder / f".{secrets.token_hex(8)}").touch()
         except OSError as error:
-            raise UserError(f"Cannot make --output_dir {self.folder}: {error.strerror}. Give another.") from error
-        for path in self._files(_LOGS):
-            path.unlink()
-        for path in self._checkpoints:
-            shutil.rmtree(path)
+            raise UserError(f"Cannot write --output_dir {self.folder}: {error.strerror}. Give another.") from error
+        return mark
 
-    def log_metrics(self, row: dict[str, Any]) -> None:
-        self.metrics.append(_finite(row))
-        self._append("metrics.jsonl", self.metrics[-1:])
+    def close(self) -> None:
+        self._lock.release()
 
-    def log_completions(self, step: int, groups: Sequence[Group]) -> None:
-        rows = [
-            {
-                "step": step,
-                "prompt": group.prompt,
-                "completion": sample.text,
-                "prompt_ids": group.prompt_ids,
-                "completion_ids": sample.ids,
-                "reward": sample.reward,
-                "advantage": sample.advantage,
-                "rewards": sample.scores,
-            }
-            | ({"extras": _finite(sample.extras)} if sample.extras else {})
-            for group in groups
-            for sample in group.completions
-            if sample.sampling_logps
-        ]
-        if rows:
-            self._append("completions.jsonl", map(_finite, rows))
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder for files that must not be seen half written."""
+        staged = self.folder / ".saving"
+        try:
+            with writing(self.folder):
+                self._ranks.on_first(staged.mkdir)
+                yield staged
+        finally:
+            if self._ranks.rank == 0:
+                shutil.rmtree(staged, ignore_errors=True)
 
-    def save_checkpoint(self, step: int, sharder: Sharder, tokenizer: Any) -> None:
-        """The folder appears only once it is whole."""
-
-        def publish(staged: Path) -> None:
-            (staged / _MARKER).write_text(json.dumps({"format_version": CHECKPOINT_FORMAT, "step": step}))
-            staged.rename(self.folder / f"checkpoint-{step}")
-
-        self._save(sharder, tokenizer, "float32", publish)
-
-    def save_final(self, sharder: Sharder, tokenizer: Any, dtype: str) -> None:
-        def publish(staged: Path) -> None:
+    def save_final(self, sharder: Sharder, tokenizer: Any) -> None:
+        def publish() -> None:
+            tokenizer.save_pretrained(staged)
             for path in self._files(_MODEL_FILES):  # an earlier adapter or chat template would load with the new model
                 path.unlink()
             (staged / "README.md").unlink(missing_ok=True)  # peft's blank model card, which could replace the user's
             shutil.copytree(staged, self.folder, copy_function=os.replace, dirs_exist_ok=True)
-            shutil.rmtree(staged)
 
-        self._save(sharder, tokenizer, dtype, publish)
-
-    def _save(self, sharder: Sharder, tokenizer: Any, dtype: str, publish: Callable[[Path], None]) -> None:
-        staged = self.folder / ".saving"
-        self._ranks.on_first(lambda: shutil.rmtree(staged, ignore_errors=True))
-        sharder.save(staged, dtype)
-        self._ranks.on_first(lambda: tokenizer.save_pretrained(staged))
-        self._ranks.on_first(lambda: publish(staged))
+        with self.staging() as staged:
+            sharder.save(staged, self.settings.save_dtype)
+            self._ranks.on_first(publish)
 
     def _files(self, patterns: Iterable[str]) -> list[Path]:
         return [path for pattern in patterns for path in self.folder.glob(pattern)]
-
-    def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
-        def write() -> None:
-            with (self.folder / name).open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
-
-        self._ranks.on_first(write)

@@ -53,7 +53,7 @@ class Schedule:
         return step % interval == 0 or step == self.steps
 
     def saves(self, step: int) -> bool:
-        return self.settings.save_steps is not None and step % self.settings.save_steps == 0
+        return self.settings.save_steps > 0 and step % self.settings.save_steps == 0
 
     def logs_completions(self, step: int) -> bool:
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import warnings
@@ -11,11 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+from transformers import set_seed
 
 from algos.base.algorithm import Algorithm
+from algos.checkpoints.checkpoint import Checkpoint
+from algos.checkpoints.keeper import Keeper
+from algos.checkpoints.resume import find_start, require_same_run
+from algos.checkpoints.state import State
 from algos.config.settings import Settings
 from algos.loop.check import describe, show, try_rewards
 from algos.loop.data import Data, load_data
+from algos.loop.findings import memory_advice
 from algos.loop.gap import Gap
 from algos.loop.learner import Learner
 from algos.loop.outputs import Outputs, default_folder
@@ -31,38 +38,35 @@ from rollout.choice import find_rollout
 from rollout.data.encoder import Encoder, end_tokens, with_template
 from rollout.data.store import Store
 from rollout.logprobs.choice import choose_path
-from rollout.logprobs.path import LogProbPath
 from rollout.sampler import Sampler
 from sharding import Sharder, UserError
 from sharding.choice import make_sharder
 from sharding.launch.ranks import Ranks
 from sharding.models.loading import load_config, load_tokenizer
+from sharding.models.model import Model
+from sharding.state.training import Tensors, fingerprint
 
 log = logging.getLogger("policy_zoo")
 
 
 def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]], Path]:
     """Train, and return the metrics and the output folder."""
-    with ExitStack() as cleanup, Ranks(settings.use_cpu, settings.ddp_timeout) as ranks, terminal(ranks.rank):
-        source = settings.model_name_or_path
-        config = load_config(source)
-        folder = ranks.on_first(lambda: settings.output_dir or default_folder(type(algorithm).__name__))
-        models = [model for model in (source, config, settings.ref_model) if model is not None]
-        sources = [model if isinstance(model, str) else getattr(model, "name_or_path", "") for model in models]
-        outputs = Outputs(Path(folder).expanduser(), settings.overwrite_output_dir, sources, ranks)
+    with (
+        ExitStack() as cleanup,
+        Ranks(settings.use_cpu, settings.ddp_timeout) as ranks,
+        terminal(ranks.rank),
+        memory_advice(),
+    ):
+        config, start = load_config(settings.model_name_or_path), ranks.on_first(lambda: find_start(settings))
+        settings = _settled(algorithm, settings, start, ranks)
+        outputs = cleanup.enter_context(closing(Outputs(algorithm, settings, start, ranks)))
+        models = [model for model in (settings.model_name_or_path, config, settings.ref_model) if model is not None]
+        outputs.check(model if isinstance(model, str) else getattr(model, "name_or_path", "") for model in models)
         sharder = cleanup.enter_context(closing(make_sharder(settings.sharding, settings.sharder_options(), ranks)))
         scorer = cleanup.enter_context(closing(_make_scorer(algorithm, settings)))
-        if settings.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
-            raise UserError(f"A {config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
-        tokenizer = with_template(load_tokenizer(settings.tokenizer_name_or_path, source), settings.chat_template)
-        encoder = Encoder(tokenizer, settings.prompt_format, settings.system_prompt, settings.chat_template_kwargs)
-        data = load_data(algorithm, settings, encoder, scorer, config)
-        digests = [intake.digest.digest() for intake in data.intakes]
-        ranks.require_same(digests, "data", "Give every rank all of the rows, in one order: the run deals them out.")
-        _check_reference(algorithm, settings, data, config)
-        prompts = _prompts_per_step(algorithm, settings, ranks.size)
-        schedule = Schedule(settings, len(data.train), prompts, algorithm.num_iterations)
-        ranks.require_same((schedule.steps, prompts, settings.seed), "settings", "Give every node the same flags.")
+        data, schedule = _plan(algorithm, settings, scorer, config, ranks)
+        if start:
+            require_same_run(start, algorithm, settings, data.fingerprint, schedule.steps)
         options, samples = settings.rollout_options(), algorithm.max_completion_length > 0
         rollout = find_rollout(settings.rollout, options, ranks.device) if samples else TorchRollout
         setup = Setup(
@@ -79,26 +83,61 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
             return [], outputs.folder
         rollout.check(setup)
 
-        sharder.load_policy(source)
+        sharder.load_policy(settings.model_name_or_path)
         scorer.attach(sharder)
-        policy = sharder.policy
+        policy, tokenizer = sharder.policy, data.encoder.tokenizer
         router_loss = bool(settings.router_aux_loss_coef)
         path = cleanup.enter_context(choose_path(policy, data.longest, settings.logprob_path, router_loss))
-        learner = _make_learner(algorithm, settings, sharder, path, data, Gap(settings, policy, rollout.foreign))
+        reference = None
+        if algorithm.needs_reference:
+            reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)
+        keeper = _make_keeper(sharder, settings, outputs, data, reference and reference.model)
+        learner = Learner(algorithm, settings, sharder, path, reference, Gap(settings, policy, rollout.foreign))
+        if reference and algorithm.precompute_ref_log_probs:
+            _precompute(learner, reference, data)
         setup = replace(setup, end_tokens=end_tokens(tokenizer, policy.lm))
         sampler = cleanup.enter_context(closing(Sampler(rollout, setup)))
 
-        stored = replace(
-            settings,
-            output_dir=folder,
-            overwrite_output_dir=False,  # or repeating a run would destroy one
-            prompts_per_step=prompts,  # in rows, so that the file gives the same run on any number of ranks
-            per_device_train_batch_size=None,
-            gradient_accumulation_steps=None,
-        )
-        outputs.begin(algorithm, stored)
-        Training(Stack(data, learner, sampler, scorer, settings.seed), settings, schedule, outputs).run()
-        return outputs.metrics, outputs.folder
+        set_seed(settings.seed % 2**32)
+        state = keeper.load(start) if start else State()
+        outputs.begin(needs_checkpoints=0 < settings.save_steps <= schedule.steps or bool(keeper.metric))
+        Training(Stack(data, learner, sampler, scorer, settings.seed), settings, schedule, keeper, state).run()
+        return outputs.logs.metrics(), outputs.folder
+
+
+def _settled(algorithm: Algorithm, settings: Settings, start: Checkpoint | None, ranks: Ranks) -> Settings:
+    """With a folder, and with the step's size in rows, so that they give the same run on any number of ranks."""
+    own = str(start.folder.absolute().parent) if start else default_folder(type(algorithm).__name__)
+    settled = copy.copy(settings)
+    settled.output_dir = ranks.on_first(lambda: settings.output_dir or own)
+    settled.prompts_per_step = _prompts_per_step(algorithm, settings, ranks.size)
+    settled.per_device_train_batch_size = settled.gradient_accumulation_steps = None
+    return settled
+
+
+def _plan(algorithm: Algorithm, settings: Settings, scorer: Scorer, config: Any, ranks: Ranks) -> tuple[Data, Schedule]:
+    if settings.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
+        raise UserError(f"A {config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
+    tokenizer = load_tokenizer(settings.tokenizer_name_or_path, settings.model_name_or_path)
+    tokenizer = with_template(tokenizer, settings.chat_template)
+    encoder = Encoder(tokenizer, settings.prompt_format, settings.system_prompt, settings.chat_template_kwargs)
+    data = load_data(algorithm, settings, encoder, scorer, config)
+    digests = [intake.digest.digest() for intake in data.intakes]
+    ranks.require_same(digests, "data", "Give every rank all of the rows, in one order: the run deals them out.")
+    _check_reference(algorithm, settings, data, config)
+    if settings.metric_for_best_model and not data.held_out:
+        raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
+    schedule = Schedule(settings, len(data.train), settings.prompts_per_step or 1, algorithm.num_iterations)
+    agreed = (schedule.steps, settings.prompts_per_step, settings.seed, settings.save_steps)
+    ranks.require_same(agreed, "settings", "Give every node the same flags.")
+    return data, schedule
+
+
+def _make_keeper(sharder: Sharder, settings: Settings, outputs: Outputs, data: Data, reference: Model | None) -> Keeper:
+    """A reference that moves is stored. One that does not is made again from the start, and has to be the same."""
+    moving, fixed = (reference, None) if settings.sync_ref_model else (None, reference)
+    tensors, start = Tensors(sharder, moving), fingerprint(sharder, fixed)
+    return Keeper(outputs, settings, tensors, data.encoder.tokenizer, data.fingerprint, start)
 
 
 def _make_scorer(algorithm: Algorithm, settings: Settings) -> Scorer:
@@ -140,19 +179,11 @@ def _check_reference(algorithm: Algorithm, settings: Settings, data: Data, polic
         )
 
 
-def _make_learner(
-    algorithm: Algorithm, settings: Settings, sharder: Sharder, path: LogProbPath, data: Data, gap: Gap
-) -> Learner:
-    reference = None
-    if algorithm.needs_reference:
-        reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)
-    learner = Learner(algorithm, settings, sharder, path, reference, gap)
-    if reference and algorithm.precompute_ref_log_probs:
-        quiet = settings.disable_tqdm or sharder.ranks.rank > 0
-        data.train = Store(reference.with_logps(tqdm(data.train, "Reference log-probs", disable=quiet), learner.rounds))
-        data.held_out = Store(reference.with_logps(data.held_out, learner.rounds))
-        reference.free()
-    return learner
+def _precompute(learner: Learner, reference: Reference, data: Data) -> None:
+    quiet = learner.settings.disable_tqdm or learner.sharder.ranks.rank > 0
+    data.train = Store(reference.with_logps(tqdm(data.train, "Reference log-probs", disable=quiet), learner.rounds))
+    data.held_out = Store(reference.with_logps(data.held_out, learner.rounds))
+    reference.free()
 
 
 def _prompts_per_step(algorithm: Algorithm, settings: Settings, ranks: int) -> int:

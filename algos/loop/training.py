@@ -5,23 +5,28 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from algos.checkpoints.keeper import Keeper
+from algos.checkpoints.state import State, generator_states, restore_generators
 from algos.config.settings import Settings
 from algos.loop.data import RowStream
-from algos.loop.findings import NoSignal
+from algos.loop.disk import WriteError
+from algos.loop.findings import count_flat_batches
 from algos.loop.metrics import describe_samples
-from algos.loop.outputs import Outputs
 from algos.loop.schedule import Schedule
+from algos.loop.signals import stop_requests
 from algos.loop.step import Stack, Step
 from algos.loop.terminal import summary
 from rewards.attempts import Progress
 from rollout import Group, Sampling
 from rollout.probe import probe_groups
+from sharding import RunError
 
 log = logging.getLogger("policy_zoo")
 
@@ -29,108 +34,153 @@ MAX_BAD_STEPS = 3  # in a row, before the run stops
 
 
 class Training:
-    def __init__(self, stack: Stack, settings: Settings, schedule: Schedule, outputs: Outputs) -> None:
-        self.stack = stack
-        self.settings = settings
-        self.schedule = schedule
-        self.outputs = outputs
-        self.algorithm = stack.learner.algorithm
-        self.sharder = stack.learner.sharder
+    def __init__(self, stack: Stack, settings: Settings, schedule: Schedule, keeper: Keeper, state: State) -> None:
+        self.stack, self.settings, self.schedule, self.keeper = stack, settings, schedule, keeper
+        self.outputs, self.logs = keeper.outputs, keeper.outputs.logs
+        self.algorithm, self.sharder = stack.learner.algorithm, stack.learner.sharder
         self.ranks = self.sharder.ranks
-        self.tokenizer = stack.data.encoder.tokenizer
         self.stream = RowStream(stack.data.train, settings.seed, settings.shuffle_dataset)
-        self.groups: list[Group] = []  # being trained on, for num_iterations steps
-        self.collected: dict[str, float] = {}  # their metrics
-        self.sampled_finite = True
-        self.no_signal = NoSignal(schedule.steps // schedule.iterations)
-        self.tokens = 0
-        self.last_update = 0
+        # That of the last whole step. It is replaced as the weights change, so an error in a step leaves it true.
+        self.state = state
+        self._updating = False
 
     def run(self) -> None:
-        try:
-            self._evaluate(0)
-            quiet = self.settings.disable_tqdm or self.ranks.rank > 0
-            with tqdm(total=self.schedule.steps, unit="step", disable=quiet) as bar:
-                for number in range(1, self.schedule.steps + 1):
-                    metrics = self._step(number)
-                    bar.set_postfix_str(summary(metrics, self.algorithm.headline), refresh=False)
-                    bar.update()
-                    self._after(number, metrics)
-        except BaseException as error:
-            if self.last_update and self.ranks.all_raised(error):
-                log.warning("The run is stopping. The weights of its last update are in %s.", self._checkpoint())
-            raise
-        if not self._model_works():
-            raise self._diverged("The last update was too large")
-        self.outputs.save_final(self.sharder, self.tokenizer, self.settings.save_dtype)
+        with stop_requests(self.sharder.policy) as check:
+            try:
+                self._pick_up()
+                quiet = self.settings.disable_tqdm or self.ranks.rank > 0
+                with tqdm(total=self.schedule.steps, initial=self.state.step, unit="step", disable=quiet) as bar:
+                    while self.state.step < self.schedule.steps:
+                        check()
+                        self._step(check)
+                        bar.set_postfix_str(summary(self.state.metrics, self.algorithm.headline), refresh=False)
+                        bar.update()
+                        self._after()
+                if not self._model_works():
+                    raise self._diverged("The last update was too large")
+            except BaseException as error:
+                self._rescue(error)
+                raise
+            if self.settings.load_best_model_at_end:
+                self.keeper.load_best()
+            self.outputs.save_final(self.sharder, self.stack.data.encoder.tokenizer)
         self.sharder.hand_back()
         log.info("The model is in %s.", self.outputs.folder)
 
-    def _step(self, number: int) -> dict[str, Any]:
-        started = time.perf_counter()
-        if rows := self.schedule.new_rows(number):
-            step = Step(self.stack, number, self.stream, rows, self._progress(number - 1))
-            self.groups = self.algorithm.collect(step)
-            self.collected = step.reward_metrics | describe_samples(self.groups) | step.metrics
-            self.no_signal.note(self.groups, self.collected)
-            self.sampled_finite = step.sampled_finite
-            self.tokens += sum(len(g.prompt_ids) + len(c.ids) for g in self.groups for c in g.completions)
-            if self.settings.max_staleness and step.asked:
-                self._sample_ahead(number, *step.asked[0])
-        self.stack.sampler.rest()
+    def _pick_up(self) -> None:
+        """Go on from `state`, with whatever its step has not logged yet."""
+        state, rows = self.state, self.logs.metrics()
+        self.stream.position, self.stack.sampler.ahead = state.position, state.ahead
+        if state.generators:
+            restore_generators(state.generators, self.ranks.device)
+        evaluations = [row for row in rows if "eval_runtime" in row]
+        for row in evaluations if self.keeper.metric else ():
+            if self.ranks.on_first(self.keeper.folder(row["step"]).exists):
+                self.keeper.is_best(row)
+        if state.step and not any(row["step"] == state.step and "step_time" in row for row in rows):
+            self.logs.add_metrics(state.metrics)
+        if not any(row["step"] == state.step for row in evaluations):
+            self._evaluate()
 
-        learning_rate = self.schedule.learning_rate(number)
+    def _step(self, check: Callable[[], None]) -> None:
+        started, state = time.perf_counter(), self._collect()
+        number, learner = state.step, self.stack.learner
+        self.stack.sampler.rest()
+        check()
+
         metrics = {"loss": math.nan, "grad_norm": math.nan}
-        if self.sampled_finite:
+        if state.sampled_finite:
             with torch.enable_grad():
-                metrics = self.stack.learner.run(self.groups)
-            if not any(completion.sampled_ahead for group in self.groups for completion in group.completions):
-                self.stack.learner.gap.require_small(metrics)
+                metrics = learner.run(state.groups)
+            if not any(completion.sampled_ahead for group in state.groups for completion in group.completions):
+                learner.gap.require_small(metrics)
+
+        learning_rate, self._updating = self.schedule.learning_rate(number), True
+        if state.sampled_finite:
             metrics["grad_norm"] = self.sharder.step(learning_rate)
         if math.isfinite(metrics["grad_norm"]):
-            self.last_update = number
+            state = replace(state, updates=state.updates + 1, last_update=number)
             self.stack.sampler.behind = True
         else:
-            place = "logits" if not self.sampled_finite else "gradient" if math.isfinite(metrics["loss"]) else "loss"
+            place = "logits" if not state.sampled_finite else "gradient" if math.isfinite(metrics["loss"]) else "loss"
             log.warning("Step %d: NaN or inf in the %s. The update was not applied.", number, place)
-        if reference := self.stack.learner.reference:
-            reference.after_step(number)
+        if learner.reference:
+            learner.reference.after_step(number)
 
-        return {
-            "step": number,
-            **{name: x for name, x in self.collected.items() if name != "step" and name not in metrics},
-            **metrics,
-            "learning_rate": learning_rate,
-            "epoch": self.stream.position / len(self.stream.rows),
-            "num_tokens": self.tokens,
-            "step_time": time.perf_counter() - started,
-        }
+        row = {"step": number} | {name: x for name, x in (state.collected | metrics).items() if name != "step"}
+        row |= {"learning_rate": learning_rate, "epoch": state.position / len(self.stream.rows)}
+        row |= {"num_tokens": state.tokens, "step_time": time.perf_counter() - started}
+        reused = [] if self.schedule.new_rows(number + 1) else state.groups
+        self.state = replace(state, metrics=row, groups=reused, generators=generator_states(self.ranks.device))
+        self._updating = False
+        if self.schedule.logs_completions(number):
+            self.logs.add_completions(number, state.groups)
+        self.logs.add_metrics(row)
 
-    def _progress(self, done: int) -> Progress:
-        return Progress(done, self.schedule.steps, self.stream.position / len(self.stream.rows))
+    def _collect(self) -> State:
+        """The next step's state, with its groups."""
+        state = replace(self.state, step=self.state.step + 1)
+        if not (rows := self.schedule.new_rows(state.step)):
+            return state
+        step = Step(self.stack, state.step, self.stream, rows, self._progress())
+        groups = self.algorithm.collect(step)
+        if self.settings.max_staleness and step.asked:
+            self._sample_ahead(state.step, groups, *step.asked[0])
+        collected = step.reward_metrics | describe_samples(groups) | step.metrics
+        batches = self.schedule.steps // self.schedule.iterations
+        return replace(
+            state,
+            position=self.stream.position,
+            tokens=state.tokens + sum(len(g.prompt_ids) + len(c.ids) for g in groups for c in g.completions),
+            flat_batches=count_flat_batches(state.flat_batches, batches, groups, collected),
+            collected=collected,
+            sampled_finite=step.sampled_finite,
+            groups=groups,
+            ahead=self.stack.sampler.ahead,
+        )
 
-    def _sample_ahead(self, number: int, sampling: Sampling, count: int, greedy: bool) -> None:
+    def _progress(self) -> Progress:
+        return Progress(self.state.step, self.schedule.steps, self.state.position / len(self.stream.rows))
+
+    def _sample_ahead(self, number: int, groups: list[Group], sampling: Sampling, count: int, greedy: bool) -> None:
         """Start on the next batch, taking it that the algorithm will ask for it as it did for this one."""
         if (following := self.schedule.next_batch(number)) is None:
             return
         rows, stack = self.stream.peek(self.schedule.new_rows(following)), self.stack
         # Such a batch differs from the policy by design, so a short sample has to show that the sync worked.
-        [probe] = stack.requests(0, self.groups[:1] or rows[:1], 4, greedy=False)
+        [probe] = stack.requests(0, groups[:1] or rows[:1], 4, greedy=False)
         [samples] = stack.sampler.generate([replace(probe, max_tokens=min(16, probe.max_tokens))], sampling)
         stack.learner.gap.require_small(stack.learner.measure_gap([Group(probe.prompt_ids, samples)]))
         stack.sampler.start(stack.requests(following, rows, count, greedy), sampling)
 
-    def _after(self, number: int, metrics: dict[str, Any]) -> None:
-        self.outputs.log_metrics(metrics)
-        if self.schedule.logs_completions(number):
-            self.outputs.log_completions(number, self.groups)
+    def _after(self) -> None:
+        number, last_update = self.state.step, self.state.last_update
         if number % self.settings.logging_steps == 0:
-            log.info("Step %d: %s", number, summary(metrics, [*self.algorithm.headline, "grad_norm", "step_time"]))
-        if number - self.last_update >= min(MAX_BAD_STEPS, self.schedule.steps):
-            raise self._diverged(f"Steps {self.last_update + 1} to {number} all gave NaN or inf")
+            shown = [*self.algorithm.headline, "grad_norm", "step_time"]
+            log.info("Step %d: %s", number, summary(self.state.metrics, shown))
+        if number - last_update >= min(MAX_BAD_STEPS, self.schedule.steps):
+            raise self._diverged(f"Steps {last_update + 1} to {number} all gave NaN or inf")
+        self._evaluate()
         if self.schedule.saves(number):
-            self.outputs.save_checkpoint(number, self.sharder, self.tokenizer)
-        self._evaluate(number)
+            self.keeper.save(self.state)
+
+    @torch.no_grad()
+    def _evaluate(self) -> None:
+        number, rows = self.state.step, self.stack.data.held_out
+        if not rows or not self.schedule.evaluates(number):
+            return
+        started = time.perf_counter()
+        step = Step(self.stack, 0, RowStream(rows, self.settings.seed, shuffle=False), len(rows), self._progress())
+        own = self.algorithm.evaluate(step)
+        metrics = step.reward_metrics | own | step.metrics | {"runtime": time.perf_counter() - started}
+        if not step.sampled_finite:
+            log.warning("Step %d: NaN or inf in the logits ended some of the evaluation's samples.", number)
+        row: dict[str, Any] = {"step": number, **{f"eval_{name}": value for name, value in metrics.items()}}
+        self.logs.add_metrics(row)
+        self.state = replace(self.state, generators=generator_states(self.ranks.device))
+        log.info("Evaluation at step %d: %s", number, summary(metrics, self.algorithm.headline))
+        if self.keeper.is_best(row):
+            self.keeper.save(self.state)
 
     @torch.no_grad()
     def _model_works(self) -> bool:
@@ -138,32 +188,22 @@ class Training:
         policy = self.sharder.policy
         return not self.ranks.any(not self.stack.learner.path(policy, probe_groups(policy.lm)).logps.isfinite().all())
 
-    def _diverged(self, cause: str) -> FloatingPointError:
-        weights = f"Its last good weights are in {self._checkpoint()}"
+    def _diverged(self, cause: str) -> BaseException:
+        weights = "Its last good weights are kept"
         if not self._model_works():
-            weights = f"Its weights, in {self._checkpoint()}, give NaN or inf too; --save_steps keeps older ones"
-        return FloatingPointError(
-            f"{cause}, so the run has stopped. {weights}. Lower --learning_rate, or check the rewards' size."
-        )
+            weights = "Its weights give NaN or inf too; --save_steps keeps older ones"
+        remedy = "Lower --learning_rate, or check the rewards' size."
+        return self.ranks.shared(FloatingPointError(f"{cause}, so the run has stopped. {weights}. {remedy}"))
 
-    def _checkpoint(self) -> str:
-        """The folder with the present weights."""
-        folder = self.outputs.folder / f"checkpoint-{self.last_update}"
-        if not self.ranks.on_first(folder.exists):
-            self.outputs.save_checkpoint(self.last_update, self.sharder, self.tokenizer)
-        return str(folder)
-
-    @torch.no_grad()
-    def _evaluate(self, number: int) -> None:
-        if not (rows := self.stack.data.held_out) or not self.schedule.evaluates(number):
+    def _rescue(self, error: BaseException) -> None:
+        """Save the last whole step, if there is one and the ranks can still do so together."""
+        can_save = self.ranks.all_raised(error) and self.outputs.is_shared and not self._updating
+        if not (self.state.step and can_save and getattr(error, "saves", True)) or isinstance(error, WriteError):
             return
-        started = time.perf_counter()
-        step = Step(
-            self.stack, 0, RowStream(rows, self.settings.seed, shuffle=False), len(rows), self._progress(number)
-        )
-        own = self.algorithm.evaluate(step)
-        metrics = step.reward_metrics | own | step.metrics | {"runtime": time.perf_counter() - started}
-        if not step.sampled_finite:
-            log.warning("Step %d: NaN or inf in the logits ended some of the evaluation's samples.", number)
-        self.outputs.log_metrics({"step": number, **{f"eval_{name}": value for name, value in metrics.items()}})
-        log.info("Evaluation at step %d: %s", number, summary(metrics, self.algorithm.headline))
+        try:
+            folder = self.keeper.save(self.state, prune=not isinstance(error, FloatingPointError))
+        except RunError as failure:
+            log.warning("The run is stopping, and could not be saved. %s", failure)
+        else:
+            log.warning("The run is stopping. Step %d is saved in %s.", self.state.step, folder)
+            error.resume_from = self.outputs.folder  # type: ignore[attr-defined]

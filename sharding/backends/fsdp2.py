@@ -39,6 +39,11 @@ class _Units(Placement):
     def local(self, weight: Any) -> Tensor:
         return weight.detach().to_local()
 
+    def start(self, weight: Any) -> int:
+        mesh = weight.device_mesh
+        rows = mesh.get_local_rank("shard") * math.ceil(len(weight) / mesh.size(mesh.ndim - 1))
+        return rows * math.prod(weight.shape[1:])
+
     def release(self) -> None:
         if hasattr(self._units[-1], "reset_iter_state"):  # not in torch 2.11. It also clears a list of all passes
             self._units[-1].reset_iter_state()

@@ -49,6 +49,9 @@ class Partitioned(Engine):
     def local(self, weight: Any) -> Tensor:
         return weight.ds_tensor.detach()
 
+    def start(self, weight: Any) -> int:
+        return deepspeed.comm.get_rank() * weight.ds_tensor.numel()
+
     def release(self) -> None:
         """Without this, gathering after a pass that ended early fails with "Cannot partition a param in flight"."""
         self._fetcher.empty_partition_cache()

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import warnings
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any, ClassVar
 
@@ -18,8 +19,8 @@ from sharding.errors import UserError
 from sharding.launch.deepspeed_json import for_engine, read_json
 from sharding.launch.environment import deepspeed_offloads
 from sharding.launch.ranks import Ranks
-from sharding.models.optimizer import set_learning_rate
-from sharding.models.placement import Placement
+from sharding.models.optimizer import adam_state, set_learning_rate
+from sharding.models.placement import Piece, Placement
 from sharding.models.unplaced import Unplaced
 from sharding.options import Options
 
@@ -94,6 +95,31 @@ class _Zero(Sharder):
         self.engine.step()
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.nan
 
+    def moments(self, name: str) -> dict[torch.nn.Parameter, Piece]:
+        pieces = {}
+        for flat, weight, size, offset, start, length in self._partitions():
+            low, high = max(0, start), min(size, start + length)
+            if low < high:
+                values = adam_state(self.optimizer, flat)[name]
+                pieces[weight] = Piece(low, values[offset + low - start : offset + high - start])
+        return pieces
+
+    def _partitions(self) -> Iterator[tuple[Tensor, Any, int, int, int, int]]:
+        """`flat[offset:][:length]` stands for `weight.flatten()[start:][:length]`, where that lies within its `size`.
+
+        As (flat, weight, size, offset, start, length). Here a group's weights lie end to end, and a rank has one run.
+        """
+        zero = self.engine.optimizer
+        groups = zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, zero.bit16_groups_flat, strict=True)
+        for index, (flat, weights, whole) in enumerate(groups):
+            own = self.ranks.rank * int(zero.partition_size[index]) + whole.storage_offset()
+            for weight in weights:
+                yield flat, weight, weight.numel(), 0, own - weight.storage_offset(), len(flat)
+
+    def restored(self, updates: int) -> None:
+        super().restored(updates)
+        self.engine.optimizer.refresh_fp32_params()
+
 
 class Zero1(_Zero):
     stage = 1
@@ -120,6 +146,16 @@ class Zero3(_Zero):
         for unit in model.units(self.ranks.device):
             self.deepspeed.zero.Init(module=unit, config_dict_or_path=copy.deepcopy(self.config), dtype=torch.float32)
         return Partitioned(self._engine(model.root, optimizer))
+
+    def _partitions(self) -> Iterator[tuple[Tensor, Any, int, int, int, int]]:
+        """Here the rank's parts of a group's weights lie end to end."""
+        zero = self.engine.optimizer
+        for flat, weights in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
+            offset = 0
+            for weight in weights:
+                length = weight.ds_tensor.numel()
+                yield flat, weight, weight.ds_numel, offset, self.ranks.rank * length, length
+                offset += length
 
     def close(self) -> None:
         super().close()

@@ -46,6 +46,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "sequence_parallel_size": ((1,), _DATA_PARALLEL),
     "tensor_parallel.autotp_size": ((0, 1), _DATA_PARALLEL),
     "zero_optimization.offload_optimizer.device": (("none", "cpu"), "Offload to cpu."),
+    "zero_optimization.offload_optimizer.ratio": ((1,), "Offload all of it."),
     "zero_optimization.offload_param.device": (("none", "cpu"), "Offload to cpu."),
     "zero_optimization.zero_hpz_partition_size": ((0, 1), _HYBRID),
     "zero_optimization.mics_shard_size": ((-1,), _HYBRID),

@@ -160,7 +160,7 @@ class Ranks:
 
         self.together(outcome)
 
-    def shared(self, error: Exception) -> Exception:
+    def shared(self, error: BaseException) -> BaseException:
         """`error`, which every rank is about to raise at this point."""
         self._shared_error = error
         return error

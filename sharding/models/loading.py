@@ -54,6 +54,11 @@ def load_config(source: Any, flag: str = "--model_name_or_path") -> Any:
         if not isinstance(source, PreTrainedModel) and not hasattr(source, "get_base_model"):
             raise UserError(f"{flag} must be a name, a folder or a Hugging Face model, not {type(source).__name__}.")
         return source.config
+    if (Path(source) / "policy_zoo.json").exists():
+        raise UserError(
+            f"{flag} {source} is a checkpoint. Go on with --resume_from_checkpoint, or make it a model with "
+            "python -m algos.export."
+        )
     with _loading("a model", source, flag):
         return AutoConfig.from_pretrained(_base_name(source), trust_remote_code=False)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sharding.launch.ranks import Ranks
-from sharding.models.placement import Placement
+from sharding.models.placement import Piece, Placement
 from sharding.models.unplaced import bare
 
 R = TypeVar("R")
@@ -76,6 +76,15 @@ class Model:
         """This rank's parts of the weights, or of those that are trained. They can be written to."""
         self.placement.release()
         return {name: self.placement.local(w) for name, w in self.weights.items() if w.requires_grad or not trainable}
+
+    def pieces(self) -> dict[str, Piece]:
+        """`parts` with their places and without padding, or those of the frozen adapter if this model is one."""
+        sizes, pieces = {name: weight.numel() for name, weight in self.outline.named_parameters()}, {}
+        for name, part in (self.adapter or self.parts()).items():
+            start = self.placement.start(self.weights[name])
+            room = max(0, sizes[name] - start)
+            pieces[name] = Piece(start, part if part.numel() <= room else part[:room])
+        return pieces
 
     def _compute(self, work: Callable[[Any], R], whole: bool) -> R:
         results = []

@@ -9,6 +9,8 @@ import torch
 
 from sharding.options import Options
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 def make_optimizer(weights: Sequence[torch.nn.Parameter], options: Options) -> torch.optim.Optimizer:
     """Its learning rate is set at each step. Biases and norms' scales do not decay."""
@@ -20,6 +22,13 @@ def make_optimizer(weights: Sequence[torch.nn.Parameter], options: Options) -> t
         return torch.optim.SGD(groups)
     betas = (options.adam_beta1, options.adam_beta2)
     return torch.optim.AdamW(groups, betas=betas, eps=options.adam_epsilon, fused=True)
+
+
+def adam_state(optimizer: torch.optim.Optimizer, weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """As before the first step, if AdamW has not made it yet."""
+    if not (state := optimizer.state[weight]):
+        state.update({name: torch.zeros_like(weight) for name in MOMENTS}, step=torch.zeros((), device=weight.device))
+    return state
 
 
 def gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
+
+
+class Piece(NamedTuple):
+    """A run of a tensor's values, in the order of `flatten()`. It can be written to."""
+
+    start: int
+    values: Tensor
 
 
 class Placement:
@@ -24,6 +31,10 @@ class Placement:
     def local(self, weight: nn.Parameter) -> Tensor:
         """This rank's own part of the weight, for writing."""
         return weight.detach()
+
+    def start(self, weight: nn.Parameter) -> int:
+        """Where that part begins in the flattened weight. It has to be one run of it, and may end in padding."""
+        return 0
 
     def release(self) -> None:
         """Drop whatever has been gathered or is on its way, after a pass with no backward, or one that raised."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from sharding.models.model import Model
-from sharding.models.stream import is_adapters, stream_weights
+from sharding.models.stream import is_adapters, stream_weights, streams_tied
 from sharding.models.unplaced import bare, outline
 
 FILE_BYTES = 1 << 30  # a file's weights are in memory at once
@@ -21,19 +21,43 @@ FILE_BYTES = 1 << 30  # a file's weights are in memory at once
 
 def save_model(model: Model, folder: Path, dtype: str) -> None:
     """Write the model, or its adapter, with its trained weights in `dtype`. The model itself stays in float32."""
-    (_save_adapter if model.has_adapter else _save_whole)(model, folder, dtype)
+    (_save_adapter if model.has_adapter else save_whole)(model, folder, dtype)
+    model.ranks.on_first(lambda: _save_generation_config(model, folder))
+
+
+def _save_generation_config(model: Model, folder: Path) -> None:
     # Not save_pretrained, which refuses settings that from_pretrained accepts, such as top_k without do_sample.
-    model.ranks.on_first(lambda: model.lm.generation_config.to_json_file(folder / "generation_config.json"))
+    model.lm.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _save_whole(model: Model, folder: Path, dtype: str) -> None:
+def _save_config(model: Model, folder: Path, dtype: str) -> None:
+    lm = bare(model.outline)
+    config = copy.deepcopy(lm.config)
+    config.dtype, config.architectures = dtype, [type(lm).__name__]
+    if getattr(config, "tie_word_embeddings", False) and not streams_tied(lm):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    config.save_pretrained(folder)
+
+
+def save_configs(model: Model, folder: Path) -> None:
+    """All that describes the model, or its adapter, but for the weights."""
+    _save_generation_config(model, folder)
+    if not model.has_adapter:
+        _save_config(model, folder, "float32")
+        return
+    active = model.module.active_adapters
+    config = copy.deepcopy(model.module.peft_config[(active() if callable(active) else active)[0]])
+    config.base_model_name_or_path = config.base_model_name_or_path or model.lm.name_or_path or None
+    config.save_pretrained(folder)
+
+
+def save_whole(model: Model, folder: Path, dtype: str) -> None:
+    """With any adapter merged."""
     buffers, kind = {id(buffer) for buffer in model.outline.buffers()}, getattr(torch, dtype)
 
     def write(weights: Iterable[tuple[str, Tensor]]) -> None:
         write_weights(((name, x if id(x) in buffers else x.to(kind)) for name, x in weights), folder)
-        config = copy.deepcopy(model.outline.config)
-        config.dtype, config.architectures = dtype, [type(model.outline).__name__]
-        config.save_pretrained(folder)
+        _save_config(model, folder, dtype)
 
     model.ranks.read_on_first(stream_weights(model), write)
 

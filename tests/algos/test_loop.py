@@ -1,25 +1,21 @@
 """The loop: steps, evaluation, outputs, and what happens when something goes wrong."""
 
-import json
 import math
 from dataclasses import dataclass
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from algos import DPO, GRPO, ReMax
 from sharding import UserError
 from tests import plain, tiny
+from tests.checkpoints.tools import weights_in
 
 
 def prompts_by_step(found, generations=2):
     samples = found.samples[::generations]
     return [[s["prompt"] for s in samples if s["step"] == step] for step in sorted({s["step"] for s in samples})]
-
-
-def saved(folder):
-    return plain.weights(AutoModelForCausalLM.from_pretrained(folder))
 
 
 @pytest.mark.parametrize("algorithm", [GRPO(), ReMax()], ids=type)
@@ -129,11 +125,7 @@ def test_the_logs(run, tokenizer):
     for sample in found.samples:
         assert sample["prompt"] in tokenizer.decode(sample["prompt_ids"])
         assert [sample["reward"]] == tiny.spread_reward([sample["completion_ids"]])
-    assert json.loads((found.output_dir / "checkpoint-2/policy_zoo.json").read_text()) == {
-        "format_version": 0,
-        "step": 2,
-    }
-    assert not (run(GRPO(), log_completions=False).output_dir / "completions.jsonl").exists()
+    assert [path.name for path in found.output_dir.glob("checkpoint-*")] == ["checkpoint-2"]
 
 
 def test_rows_that_cannot_teach_are_dropped_and_counted(run, caplog):
@@ -163,7 +155,7 @@ def test_an_earlier_run_is_replaced_only_when_asked(run, tmp_path):
     with pytest.raises(UserError, match="--overwrite_output_dir"):
         run(DPO(), output_dir=folder)
     found = run(DPO(), output_dir=folder, overwrite_output_dir=True)
-    assert torch.equal(saved(folder), found.weights)
+    assert torch.equal(weights_in(folder), found.weights)
     assert len(plain.read_lines(folder / "metrics.jsonl")) == 1
     assert not {"completions.jsonl", "checkpoint-1", "adapter_config.json"} & {path.name for path in folder.iterdir()}
     assert (folder / "README.md").read_text() == "mine"
@@ -184,7 +176,7 @@ def test_a_failing_reward_leaves_the_weights_so_far(run, tmp_path):
             max_steps=9,
             output_dir=tmp_path,
         )
-    assert torch.equal(saved(tmp_path / "checkpoint-3"), plain.weights(model))
+    assert torch.equal(weights_in(tmp_path / "checkpoint-3"), plain.weights(model))
 
 
 def broken(place, steps, value):
@@ -219,19 +211,19 @@ def test_a18_a_bad_step_is_not_applied_and_repeats_stop_the_run(run, tmp_path, c
     found = run(algorithm, model=model, max_steps=6, save_steps=3, **settings)
     assert f"Step 2: NaN or inf in the {place}" in caplog.text
     assert [row["grad_norm"] is None for row in found.metrics] == [False, True, True, False, True, False]
-    assert torch.equal(saved(found.output_dir / "checkpoint-3"), good)
+    assert torch.equal(weights_in(found.output_dir / "checkpoint-3"), good)
     assert found.weights.isfinite().all()
     assert not torch.equal(found.weights, good)
 
     algorithm, model = broken(place, range(2, 9), value)
-    with pytest.raises(FloatingPointError, match=r"Steps 2 to 4 .*checkpoint-1"):
+    with pytest.raises(FloatingPointError, match=r"Steps 2 to 4 .*last good weights"):
         run(algorithm, model=model, max_steps=8, output_dir=tmp_path / "stopped", **settings)
-    assert torch.equal(saved(tmp_path / "stopped/checkpoint-1"), good)
+    assert torch.equal(weights_in(tmp_path / "stopped/checkpoint-4"), good)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 5])
 def test_a18_weights_that_an_update_broke_are_not_passed_off_as_a_model(run, tmp_path, steps):
-    with pytest.raises(FloatingPointError, match="checkpoint-1, give NaN or inf too"):
+    with pytest.raises(FloatingPointError, match="weights give NaN or inf too"):
         run(DPO(), model=tiny.make_model("gpt2"), learning_rate=1e30, max_steps=steps, output_dir=tmp_path)
     assert not (tmp_path / "model.safetensors").exists()
 

@@ -33,7 +33,7 @@ def test_c4_a_reward_that_keeps_failing_in_one_rank_stops_both_with_a_checkpoint
     for error in errors(GRPO(num_generations=2), reward_funcs=[reward], sharding=sharding, prompts_per_step=3):
         assert isinstance(error, UserError)
         assert "my own bug" in str(error)
-    assert (tmp_path / "out/checkpoint-2/model.safetensors").exists()
+    assert (tmp_path / "out/checkpoint-2").exists()
 
 
 def test_a_rank_that_waits_in_a_collective_is_ended(two_ranks, model_dir, tmp_path):

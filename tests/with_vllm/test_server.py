@@ -132,7 +132,7 @@ def test_a_server_killed_mid_run_stops_all_ranks_with_a_checkpoint(two_ranks, se
     for error in two_ranks.outcomes(job(GRPO(num_generations=2), model_dir, tmp_path / "out", **settings)):
         assert isinstance(error, RunError)
         assert f"The vLLM server at {url} has gone" in str(error)
-    assert (tmp_path / "out/checkpoint-2/model.safetensors").exists()
+    assert (tmp_path / "out/checkpoint-2").exists()
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Checkpoints: what they hold, writing them, and resuming from them."""

@@ -1,0 +1,115 @@
+"""A run's checkpoints: writing one so that it appears whole, reading one, and which are kept."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from algos.checkpoints.checkpoint import CONFIG, STATE, Checkpoint, Damaged, checkpoint_folders
+from algos.checkpoints.resume import require_same_model
+from algos.checkpoints.state import State
+from algos.config.settings import Settings
+from algos.loop.disk import flush, remove
+from algos.loop.outputs import Outputs
+from sharding import UserError
+from sharding.state.files import Stored
+from sharding.state.training import Tensors
+
+log = logging.getLogger("policy_zoo")
+
+
+class Keeper:
+    """Every rank calls each method at once. `data` and `start` are the run's fingerprints."""
+
+    def __init__(
+        self, outputs: Outputs, settings: Settings, tensors: Tensors, tokenizer: Any, data: str, start: str
+    ) -> None:
+        self.outputs, self.settings, self.tensors, self.tokenizer = outputs, settings, tensors, tokenizer
+        self.ranks = tensors.sharder.ranks
+        self.best: tuple[int, float] | None = None  # step, and value
+        self._blank = Checkpoint(outputs.folder, 0, {}, tensors.shapes, data, start)
+        self._saved: int | None = None
+
+    def folder(self, step: int) -> Path:
+        return self.outputs.folder / f"checkpoint-{step}"
+
+    def load(self, checkpoint: Checkpoint) -> State:
+        require_same_model(checkpoint, self._blank.shapes, self._blank.start)
+
+        def read() -> None:
+            try:
+                found.append(State.from_json(json.loads((checkpoint.folder / STATE).read_bytes()), self.ranks.rank))
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise Damaged(checkpoint.folder, f"its {STATE} cannot be read on every node") from error
+
+        found: list[State] = []
+        self.ranks.together(read)
+        self.tensors.load(Stored(checkpoint.tensor_files), found[0].updates)
+        self._saved = checkpoint.step if checkpoint.folder.resolve() == self.folder(checkpoint.step).resolve() else None
+        log.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)
+        return found[0]
+
+    def load_best(self) -> None:
+        if self.best:
+            self.tensors.load(Stored(Checkpoint.open(self.folder(self.best[0])).tensor_files), updates=None)
+            log.info("The final model is that of step %d, with %s %.4g.", self.best[0], self.metric, self.best[1])
+
+    def save(self, state: State, prune: bool = True) -> Path:
+        if self._saved != state.step:
+            stored = state.to_json(self.ranks)
+            with self.outputs.staging() as staged:
+                files = self.tensors.save(staged)
+                sizes = self.ranks.together(lambda: {path.name: flush(path) for path in files})
+                self.ranks.on_first(lambda: self._publish(staged, stored, sizes))
+            self._saved = state.step
+        if prune and self.settings.save_total_limit:
+            self.ranks.on_first(self._prune)
+        return self.folder(state.step)
+
+    @property
+    def metric(self) -> str | None:
+        name = self.settings.metric_for_best_model
+        return name and "eval_" + name.removeprefix("eval_")
+
+    def is_best(self, row: dict[str, Any]) -> bool:
+        """Take note of an evaluation. The model before training is not a candidate."""
+        if not self.metric:
+            return False
+        if self.metric not in row:
+            raise UserError(f"--metric_for_best_model must be one of: {', '.join(list(row)[1:])}.")
+        greater, value = self.settings.greater_is_better, row[self.metric]
+        sign = 1 if (not self.metric.endswith("loss") if greater is None else greater) else -1
+        if not row["step"] or value is None or math.isnan(value) or (self.best and sign * value <= sign * self.best[1]):
+            return False
+        self.best = row["step"], value
+        return True
+
+    def _publish(self, staged: Path, state: dict[str, Any], sizes: list[dict[str, int]]) -> None:
+        self.tokenizer.save_pretrained(staged)
+        shutil.copy(self.outputs.folder / CONFIG, staged)
+        (staged / STATE).write_text(json.dumps(state, default=float))
+        files = {name: size for own in sizes for name, size in own.items()}
+        others = (path for path in sorted(staged.rglob("*")) if path.is_file() and path.name not in files)
+        files |= {str(path.relative_to(staged)): flush(path) for path in others}
+        replace(self._blank, folder=staged, step=state["step"], files=files).write_manifest()
+        for path in (*staged.glob("*.json"), staged, *self.outputs.logs.paths):
+            flush(path)
+        remove(self.folder(state["step"]))  # a damaged one, which the resume has passed over
+        staged.rename(self.folder(state["step"]))
+        flush(self.outputs.folder)
+
+    def _prune(self) -> None:
+        """The newest and the best stay, even beyond the limit."""
+        steps = []
+        for step, folder in checkpoint_folders(self.outputs.folder).items():
+            with suppress(UserError):  # what is not whole is not ours to count on, or to remove
+                steps.append(Checkpoint.open(folder) and step)
+        spare = [step for step in steps[:-1] if not self.best or step != self.best[0]]
+        for step in spare[: max(0, len(steps) - (self.settings.save_total_limit or len(steps)))]:
+            remove(self.folder(step))
