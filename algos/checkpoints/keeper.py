@@ -106,10 +106,11 @@ class Keeper:
 
     def _prune(self) -> None:
         """The newest and the best stay, even beyond the limit."""
-        steps = []
+        steps: list[int] = []
         for step, folder in checkpoint_folders(self.outputs.folder).items():
             with suppress(UserError):  # what is not whole is not ours to count on, or to remove
-                steps.append(Checkpoint.open(folder) and step)
+                Checkpoint.open(folder)
+                steps.append(step)
         spare = [step for step in steps[:-1] if not self.best or step != self.best[0]]
         for step in spare[: max(0, len(steps) - (self.settings.save_total_limit or len(steps)))]:
             remove(self.folder(step))

@@ -48,7 +48,8 @@ class State:
             results = [list(map(_completion, completions)) for completions in ahead["results"]]
             ahead = Ahead.done([Request(**x) for x in ahead["requests"]], Sampling(**ahead["sampling"]), results)
         generators = stored["generators"][rank % len(stored["generators"])]
-        return cls(**stored | {"groups": groups, "ahead": ahead, "generators": generators})
+        own: dict[str, Any] = {"groups": groups, "ahead": ahead, "generators": generators}
+        return cls(**stored | own)
 
 
 def _completion_json(completion: Completion) -> dict[str, Any]:
@@ -60,7 +61,8 @@ def _merged(*versions: dict[str, Any]) -> dict[str, Any]:
 
 
 def _completion(stored: dict[str, Any]) -> Completion:
-    return Completion(**stored | {name: torch.tensor(stored[name]) for name in _LOGPS if stored[name] is not None})
+    tensors: dict[str, Any] = {name: torch.tensor(stored[name]) for name in _LOGPS if stored[name] is not None}
+    return Completion(**stored | tensors)
 
 
 def _ahead_json(ahead: Ahead | None) -> dict[str, Any] | None:

@@ -91,7 +91,7 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         reference = None
         if algorithm.needs_reference:
             reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)
-        keeper = _make_keeper(sharder, settings, outputs, data, reference and reference.model)
+        keeper = _make_keeper(sharder, settings, outputs, data, reference.model if reference else None)
         learner = Learner(algorithm, settings, sharder, path, reference, Gap(settings, policy, rollout.foreign))
         if reference and algorithm.precompute_ref_log_probs:
             _precompute(learner, reference, data)

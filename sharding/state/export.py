@@ -51,7 +51,11 @@ def export_model(checkpoint: Path, stored: Stored, folder: Path, dtype: str) -> 
         if f"weights/{name}" in stored:
             owner, _, own_name = name.rpartition(".")
             setattr(lm.get_submodule(owner), own_name, _read(stored, name, buffer.shape, buffer.dtype))
-    parts = {"weights": dict(lm.named_parameters()), "placement": _OnDisk(lm, stored), "ranks": Ranks(use_cpu=True)}
+    parts: dict[str, Any] = {
+        "weights": dict(lm.named_parameters()),
+        "placement": _OnDisk(lm, stored),
+        "ranks": Ranks(use_cpu=True),
+    }
     save_whole(Model(module=lm, outline=lm, bf16=False, gather=False, **parts), folder, dtype)
 
 

@@ -214,7 +214,7 @@ def test_the_command_that_sigterm_prints_resumes(model_dir, tmp_path, jsonl):
         "--reward_funcs",
         f"{tmp_path}/mine.py:score",
     ]
-    flags += ["--reward_workers", "0", "--max_steps", "4", "--max_completion_length", "5", "--learning_rate", "1e-3", "--use_cpu"]
+    flags += shlex.split("--reward_workers 0 --max_steps 4 --max_completion_length 5 --learning_rate 1e-3 --use_cpu")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}, "text": True}
     (tmp_path / "stop").touch()
     command = [sys.executable, "-m", "algos.grpo", *flags, "--output_dir", "my run; $x"]
