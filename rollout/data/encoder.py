@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rollout.data.rows import Verbatim, common_length
+from rollout.data.tokens import TextTokens
 from rollout.groups import Text
 from sharding import UserError
 
@@ -51,8 +52,7 @@ class Encoder:
         self.prompt_format = prompt_format
         self._system = system_prompt
         self._template_kwargs = dict(template_kwargs or {})
-        tokenizer.encode("a")  # which switches off any truncation and padding in the back end
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._ids = TextTokens(tokenizer)
         special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._unseen = {index for index in {*special, *tokenizer.all_special_ids} if special.get(index) not in _THINK}
         self._check_template()
@@ -157,11 +157,6 @@ class Encoder:
                 "Use plain-text rows without --prompt_format chat, or give --chat_template."
             )
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **self._template_kwargs, **options)
-
-    def _ids(self, text: str) -> list[int]:
-        if self._backend:  # this call makes no offsets, and lets other threads run
-            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _plain_ids(self, text: str) -> list[int]:
         ids = self._ids(text)

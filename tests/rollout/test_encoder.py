@@ -1,9 +1,11 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import processors
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
 
 from rollout.data.encoder import Encoder
+from rollout.data.tokens import TextTokens
 from sharding import UserError
 from tests import tiny
 
@@ -82,6 +84,16 @@ def test_plain_and_chat_forms_mix(tokenizer, prompt, answer):
 def test_an_answer_continues_a_begun_turn(tokenizer):
     start, [ending] = Encoder(tokenizer).answers([*USER, {"role": "assistant", "content": "It is"}], [" yes"])
     assert (tokenizer.decode(start), tokenizer.decode(ending)) == (RENDERED + "It is", " yes</s>")
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+@given(parts=st.lists(st.sampled_from(["<a>", "<b>", "<c>", "x<a>", "x", " ", " y", "\n"])))
+def test_encoding_in_parts_equals_the_tokenizers_own(scheme, parts):
+    core = Tokenizer(models.BPE({c: i for i, c in enumerate("\u2581xy\n<>abc")}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    core.add_special_tokens(["<a>", AddedToken("<b>", lstrip=True), AddedToken("<c>", rstrip=True), "x<a>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template="<a><b><c>x<a>")
+    assert TextTokens(tokenizer)("".join(parts)) == tokenizer.encode("".join(parts), add_special_tokens=False)
 
 
 def test_chat_rows_need_a_template():
