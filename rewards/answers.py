@@ -51,8 +51,12 @@ def _final(text: str) -> str:
     return next(reversed(_HASHES.findall(text)), text) if marked is None else marked
 
 
+def _plain_case(text: str) -> str:
+    return " ".join(re.sub(r"\\(?:text\w*|math\w+)\{([^{}]*)\}", r"\1", text).split()).strip("*$. ")
+
+
 def _plain(text: str) -> str:
-    return " ".join(re.sub(r"\\(?:text\w*|math\w+)\{([^{}]*)\}", r"\1", text).split()).strip("*$. ").casefold()
+    return _plain_case(text).casefold()
 
 
 def _seconds() -> int | None:
@@ -85,7 +89,13 @@ def _same_maths(gold: str, given: str, is_final: bool) -> bool:
 
 
 def _is_right(text: str, answer: str) -> bool:
+    text = text.rpartition("</think>")[2]
+    if "<think>" in text:  # it never came to its answer
+        return False
     gold, marked = _final(answer).strip(), _marked(text)
+    formula = re.search(r"\$([^$]*\\(?:pi|sqrt)[^$]*)\$\D*$", text)  # whose last number is not its value
+    if marked is None and formula and "####" not in text:
+        marked = formula[1]
     if (number := numbers.value(gold)) is not None:
         given = numbers.final_term(text) if marked is None else marked.rpartition("=")[2]
         if (value := numbers.value(given)) is not None:
@@ -100,7 +110,9 @@ def _is_right(text: str, answer: str) -> bool:
         return True
     if re.fullmatch(_DATE_OR_TIME, gold):
         return [x.lstrip("0") for x in re.findall(rf"(?<!\d)(?:{_DATE_OR_TIME})", final)[-1:]] == [gold.lstrip("0")]
-    if _WORDS.fullmatch(_plain(gold)):
+    if re.fullmatch(r"\(?[A-J]\)?", gold):  # a choice
+        return bool(re.search(rf"(?:^|\b[Ii]s |: ?)[*(]*{gold.strip('()')}(?:[*)]*\.?\s*$|\))", _plain_case(final)))
+    if _WORDS.fullmatch(_plain(gold)) or re.fullmatch(r"[\d.,]+ [a-z]+", _plain(gold)):
         return bool(re.search(rf"(?:\bis|:) [*\"']*{re.escape(_plain(gold))}[*\"']*$", _plain(final)))
     if marked is None and not re.search(r"[$\\]", final) and (term := numbers.final_term(text)) and "^" in term:
         return _same_maths(gold, term, is_final=True)
@@ -111,7 +123,7 @@ def _is_right(text: str, answer: str) -> bool:
 def accuracy(completions: Sequence[Any], answer: Sequence[Any] | None = None, **columns: Any) -> list[float | None]:
     r"""1 where a completion's final answer equals the row's `answer` or `solution`, else 0. None without a gold.
 
-    The final answer is in the last `\boxed{}` or `<answer>` tag, or else after the last `####`, or else the last one
+    Only the text after any `</think>` counts. The final answer is in the last `\boxed{}` or `<answer>` tag, or else after the last `####`, or else the last one
     in the text. A gold is an answer, or a solution that marks its answer in one of those ways. Plain numbers are
     compared exactly, dates, times and words as text, and all else by math-verify.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from rewards.functions import Outcome
 
 MAX_TIMEOUTS = 3  # of single completions in a row, after which the rest of a batch is given up
+RETRY_SECONDS = 900  # for a batch, which keeps it within the time that other ranks wait
 
 
 @dataclass(frozen=True)
@@ -72,19 +74,35 @@ def keywords(batch: Sequence[Attempts], columns: Collection[str], progress: Prog
 
 
 def isolating(call: Callable[[Sequence[Attempts]], Outcome], batch: Sequence[Attempts]) -> Results:
-    """A call that fails is made again for each row, and then for each completion."""
-    results, waiting = Results(), [batch] if batch else []
-    timeouts: list[Outcome] = []
-    while waiting:
-        part = waiting.pop()
-        count = sum(len(row.texts) for row in part)
-        given_up = len(timeouts) >= MAX_TIMEOUTS
-        outcome = replace(timeouts[-1], scores=[None] * count) if given_up else call(part)
-        if outcome.failure and count > 1 and not given_up:
-            results.retried = results.retried or outcome.failure
-            singles = (replace(part[0], texts=[t], ids=[i]) for t, i in zip(part[0].texts, part[0].ids, strict=True))
-            waiting += [[row] for row in (part if len(part) > 1 else singles)][::-1]
-        else:
-            timeouts = [*timeouts, outcome] if outcome.timed_out else []
-            results.add(outcome, part[0].where)
+    """A call that fails is made again for each row, then for each completion, and last for a row's survivors."""
+    results = Results()
+    if not batch:
+        return results
+    if not (whole := call(batch)).failure:
+        results.add(whole, batch[0].where)
+        return results
+    results.retried, deadline, timeouts = whole.failure, time.monotonic() + RETRY_SECONDS, 0
+
+    def again(row: Attempts, places: Sequence[int]) -> Outcome:
+        nonlocal timeouts
+        if timeouts >= MAX_TIMEOUTS or time.monotonic() > deadline:
+            return replace(whole, scores=[None] * len(places))
+        outcome = call([replace(row, texts=[row.texts[i] for i in places], ids=[row.ids[i] for i in places])])
+        timeouts = timeouts + (len(places) == 1) if outcome.timed_out else 0
+        return outcome
+
+    for row in batch:
+        every = range(len(row.texts))
+        if len(batch) > 1 and not (outcome := again(row, every)).failure:
+            results.add(outcome, row.where)
+            continue
+        singles = [again(row, [place]) for place in every]
+        survivors = [place for place in every if not singles[place].failure]
+        # A function may compare a row's completions with each other.
+        if 1 < len(survivors) < len(every) and not (together := again(row, survivors)).failure:
+            for index, place in enumerate(survivors):
+                extras = {name: [values[index]] for name, values in together.extras.items()}
+                singles[place] = replace(together, scores=[together.scores[index]], extras=extras)
+        for outcome in singles:
+            results.add(outcome, row.where)
     return results

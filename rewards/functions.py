@@ -6,6 +6,7 @@ import asyncio
 import inspect
 import math
 import reprlib
+import sys
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -102,6 +103,8 @@ class Functions:
         """On one loop for the whole run, as clients bind to it. In a thread, as a notebook already runs one."""
         self._event_loop = self._event_loop or asyncio.new_event_loop()
         with ThreadPoolExecutor(1) as thread:
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():  # a new thread starts on GPU 0
+                thread.submit(torch.cuda.set_device, torch.cuda.current_device())
             return thread.submit(self._event_loop.run_until_complete, result).result()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
@@ -64,7 +65,7 @@ class RewardModel:
 
     def score(self, model: Model, batch: Sequence[Attempts]) -> Results:
         """Every rank calls it at once."""
-        texts = [self._ids(row.prompt, text) for row in batch for text in row.texts]
+        texts = [self.ids(row.prompt, text) for row in batch for text in row.texts]
         batches: list[list[int]] = []
         for index in sorted(range(len(texts)), key=lambda index: -len(texts[index])):
             if not batches or (len(batches[-1]) + 1) * len(texts[batches[-1][0]]) > self.token_budget:
@@ -78,11 +79,17 @@ class RewardModel:
         results.failures = [(wheres[index], "It gave NaN or inf.") for index in sorted(scores) if scores[index] is None]
         return results
 
-    def _ids(self, prompt: str | list[dict[str, Any]], text: str) -> list[int]:
+    def ids(self, prompt: str | list[dict[str, Any]], text: str) -> list[int]:
         template = bool(self.tokenizer.chat_template)
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if template:
-            whole = self.tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": text}], tokenize=False)
+            try:
+                answer = {"role": "assistant", "content": text}
+                whole = self.tokenizer.apply_chat_template([*turns, answer], tokenize=False)
+            except TemplateError as error:
+                raise UserError(
+                    f"The chat template of {self.name} refuses a prompt: {error}. Mend the rows."
+                ) from error
         else:
             whole = (
                 prompt + text if isinstance(prompt, str) else "\n".join([*(turn["content"] for turn in turns), text])

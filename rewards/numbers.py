@@ -14,7 +14,8 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _BEFORE_FRACTION = re.compile(r"(?<=\d)(?=\\[dt]?frac)")
 _MIXED_FRACTION = re.compile(r"(?<![\d.,/^])(\d{1,9}) (\d{1,3})/(\d{1,3})(?!\d)")
 _STYLED_NUMBER = re.compile(r"\\(?:text|textbf|mathbf|mathrm)\{([^{}\d]*\d[^{}]*)\}")
-_UNITS = re.compile(r"\\text\{[^{}\d]*\}|\\?%|\^\{?\\circ\}?| [a-z]{2,}|\.$")  # one letter could be a variable
+_UNITS = re.compile(r"\\text\{[^{}\d]*\}|\\?%|\^\{?\\circ\}?|°| [A-Za-z]{2,}|^\+|\.$")  # one letter could be a variable
+_NO_UNITS = re.compile(r"\b(?:thousand|[bm]illion|trillion|pi)\b", re.IGNORECASE)
 _MARKED = re.compile(r"(?<!#)####(?!#)\s*(?!\d+\. +\S)(-?\.?\d.*)")  # but not a heading such as `#### 1. Add`
 
 
@@ -26,13 +27,13 @@ def _improper(match: re.Match[str]) -> str:
 def _clean(text: str) -> str:
     """Without decoration, and with each fraction written as a/b."""
     text = re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text).replace("{,}", ",")
-    text = _STYLED_NUMBER.sub(r"\1", re.sub(r"\\?\$|\\[!,]|\*\*", "", text))
+    text = _STYLED_NUMBER.sub(r"\1", re.sub(r"\\?\$|[€£¥]|\\[!,]|\*\*", "", text))
     return _MIXED_FRACTION.sub(_improper, _LATEX_FRACTION.sub(r"\1/\2", _BEFORE_FRACTION.sub(" ", text)))
 
 
 def value(text: str) -> Fraction | None:
     """The value of a text that is one number and nothing else."""
-    if not (match := _NUMBER.fullmatch(_UNITS.sub("", _clean(text)).strip())):
+    if _NO_UNITS.search(text) or not (match := _NUMBER.fullmatch(_UNITS.sub("", _clean(text)).strip())):
         return None
     try:
         return Fraction(match[1].replace(",", "")) / Fraction((match[2] or "1").replace(",", ""))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,7 @@ class Scorer:
             raise UserError(f"A reward must be a function, a model or the name of one, not a {type(odd[0]).__name__}.")
         self._settings = {"max_completion_length": max_completion_length} if max_completion_length else {}
         self._settings |= kwargs or {}
+        self.stopping = threading.Event()  # once it is set, no worker is waited for
         self._hosts: list[Functions | Worker] = []
         self._threads = ThreadPoolExecutor(workers or 1)  # they last, as a worker ends with the thread that started it
         self._rewards: dict[str, _Function | RewardModel] = {}
@@ -116,7 +118,9 @@ class Scorer:
         for apart, own in places.items():
             first, functions = len(self._hosts), list(own.values())
             for _ in range((workers or 1) * bool(own) if apart else 1):
-                self._hosts.append(Worker(functions, timeout or DEFAULT_TIMEOUT) if apart else Functions(functions))
+                self._hosts.append(
+                    Worker(functions, timeout or DEFAULT_TIMEOUT, self.stopping) if apart else Functions(functions)
+                )
             for index, place in enumerate(own):
                 found[place] = _Function(self._hosts[first].signatures[index], self._hosts[first:], index)
         seen: Counter[str] = Counter()
@@ -135,9 +139,12 @@ class Scorer:
             return f"has no `answer` or `solution` for {self._needs_gold[0]}; --answer_column names another column."
         return None
 
-    def expect(self, columns: Collection[str]) -> None:
+    def expect(self, columns: Collection[str], prompt: Any = "a") -> None:
         """Refuse a function that needs a column outside `columns`. Where a row lacks one of them, it gets None."""
         self._columns.update(columns)
+        for reward in self._rewards.values():
+            if not isinstance(reward, _Function):
+                reward.ids(prompt, "a")
         given = _ALWAYS_GIVEN | set(columns) - {"prompt"}
         for name, function in self._functions.items():
             for parameter in sorted(function.signature.required - self._settings.keys()):

@@ -8,6 +8,8 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
@@ -17,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from rewards.functions import Functions, Outcome, Signature, Source
-from sharding import UserError
+from sharding import RunError, UserError
 
 START_SECONDS = 1800  # for the imports, which may load a model
 _IN_PROCESS = "Give it by name, or score in the training process with --reward_workers 0."
@@ -25,15 +27,25 @@ _IN_PROCESS = "Give it by name, or score in the training process with --reward_w
 _BOOT = "import sys; sys.path.insert(0, sys.argv[1]); from rewards.worker import serve; serve(int(sys.argv[2]))"
 
 
+def _environment() -> dict[str, str]:
+    """A worker is no rank, and sees only its rank's GPU."""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("MASTER_", "ACCELERATE_", "TORCHELASTIC_"))}
+    *_, index = (variables.pop(name, None) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK"))
+    if index is not None:
+        visible = variables.get("CUDA_VISIBLE_DEVICES")
+        variables["CUDA_VISIBLE_DEVICES"] = index if visible is None else "".join(visible.split(",")[int(index) :][:1])
+    return variables
+
+
 class Worker:
     """`Functions` with a time limit. After a kill or a crash, the next call starts a new process."""
 
-    def __init__(self, sources: Sequence[Source], timeout: float) -> None:
+    def __init__(self, sources: Sequence[Source], timeout: float, stopping: threading.Event) -> None:
         try:
             self._sources = cloudpickle.dumps(list(sources))
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise UserError(f"A reward cannot be sent to a worker process: {error}. {_IN_PROCESS}") from error
-        self._timeout = timeout
+        self._timeout, self._stopping = timeout, stopping
         self._process: subprocess.Popen[bytes] | None = None
         self.signatures = self._start()
 
@@ -66,7 +78,11 @@ class Worker:
         command = [sys.executable, "-u", "-c", _BOOT, str(Path(__file__).parents[1]), str(theirs.fileno())]
         with theirs:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=_environment(),
             )
         try:
             self._pipe.send(sys.path)
@@ -81,8 +97,12 @@ class Worker:
 
     def _ask(self, message: bytes, seconds: float) -> Any:
         self._pipe.send_bytes(message)
-        if not self._pipe.poll(seconds):
-            raise TimeoutError
+        deadline = time.monotonic() + seconds
+        while not self._pipe.poll(min(seconds, 0.5)):
+            if self._stopping.is_set():
+                raise RunError("Scoring was given up, as the run is stopping.")
+            if time.monotonic() >= deadline:
+                raise TimeoutError
         if isinstance(answer := self._pipe.recv(), str):
             raise UserError(answer)
         return answer

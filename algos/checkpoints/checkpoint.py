@@ -26,6 +26,7 @@ class Damaged(UserError):
 class Checkpoint:
     folder: Path
     step: int
+    began: str  # the run's first start, which identifies it and is the date in its chat template
     files: dict[str, int]  # and their sizes
     shapes: dict[str, list[int]]  # of the stored weights
     data: str  # fingerprints: of the rows, and of the weights that are not stored
@@ -37,7 +38,9 @@ class Checkpoint:
             manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
             if (version := manifest["format_version"]) > FORMAT:
                 raise UserError(f"{folder} has format {version}, and this policy-zoo reads up to {FORMAT}. Upgrade it.")
-            found = cls(folder, **{name: manifest[name] for name in ("step", "files", "shapes", "data", "start")})
+            found = cls(
+                folder, **{name: manifest[name] for name in ("step", "began", "files", "shapes", "data", "start")}
+            )
             for name, size in found.files.items():
                 if Path(name).is_absolute() or ".." in Path(name).parts:
                     raise Damaged(folder, f"its {MANIFEST} names a file outside it")

@@ -24,6 +24,14 @@ from sharding.state.training import Tensors
 log = logging.getLogger("policy_zoo")
 
 
+def _whole(run: Path) -> dict[int, Path]:
+    found = {}
+    for step, folder in checkpoint_folders(run).items():
+        with suppress(UserError):
+            found[step] = Checkpoint.open(folder).folder
+    return found
+
+
 class Keeper:
     """Every rank calls each method at once. `data` and `start` are the run's fingerprints."""
 
@@ -32,8 +40,8 @@ class Keeper:
     ) -> None:
         self.outputs, self.settings, self.tensors, self.tokenizer = outputs, settings, tensors, tokenizer
         self.ranks = tensors.sharder.ranks
-        self.best: tuple[int, float] | None = None  # step, and value
-        self._blank = Checkpoint(outputs.folder, 0, {}, tensors.shapes, data, start)
+        self.best: tuple[int, float, Path] | None = None  # its step, value and folder
+        self._blank = Checkpoint(outputs.folder, 0, outputs.began, {}, tensors.shapes, data, start)
         self._saved: int | None = None
 
     def folder(self, step: int) -> Path:
@@ -55,10 +63,31 @@ class Keeper:
         log.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)
         return found[0]
 
+    def recall_best(self, evaluations: list[dict[str, Any]]) -> None:
+        """Among those before a resume, whose checkpoints may be in the run that it came from."""
+        if not (self.metric and self.outputs.start and evaluations):
+            return
+        runs = (self.outputs.folder, self.outputs.start.folder.parent)
+        whole = self.ranks.on_first(lambda: _whole(runs[1]) | _whole(runs[0]))
+        for row in evaluations:
+            self.is_best(row)
+        overall, self.best = self.best, None
+        for row in evaluations:
+            if row["step"] in whole and self.is_best(row):
+                self.best = row["step"], row[self.metric], whole[row["step"]]
+        if overall and overall[0] not in whole:
+            log.warning("Step %d had the best %s so far, but has no whole checkpoint.", overall[0], self.metric)
+
     def load_best(self) -> None:
-        if self.best:
-            self.tensors.load(Stored(Checkpoint.open(self.folder(self.best[0])).tensor_files), updates=None)
-            log.info("The final model is that of step %d, with %s %.4g.", self.best[0], self.metric, self.best[1])
+        if not (best := self.best):
+            return
+        try:
+            files = self.ranks.on_first(lambda: Checkpoint.open(best[2]).tensor_files)
+        except UserError as error:
+            log.warning("The final model is the last one, and not the best: %s", error)
+            return
+        self.tensors.load(Stored(files), updates=None)
+        log.info("The final model is that of step %d, with %s %.4g.", best[0], self.metric, best[1])
 
     def save(self, state: State, prune: bool = True) -> Path:
         if self._saved != state.step:
@@ -87,7 +116,7 @@ class Keeper:
         sign = 1 if (not self.metric.endswith("loss") if greater is None else greater) else -1
         if not row["step"] or value is None or math.isnan(value) or (self.best and sign * value <= sign * self.best[1]):
             return False
-        self.best = row["step"], value
+        self.best = row["step"], value, self.folder(row["step"])
         return True
 
     def _publish(self, staged: Path, state: dict[str, Any], sizes: list[dict[str, int]]) -> None:
@@ -106,11 +135,7 @@ class Keeper:
 
     def _prune(self) -> None:
         """The newest and the best stay, even beyond the limit."""
-        steps: list[int] = []
-        for step, folder in checkpoint_folders(self.outputs.folder).items():
-            with suppress(UserError):  # what is not whole is not ours to count on, or to remove
-                Checkpoint.open(folder)
-                steps.append(step)
+        steps = list(_whole(self.outputs.folder))  # a damaged one is neither counted on nor removed
         spare = [step for step in steps[:-1] if not self.best or step != self.best[0]]
         for step in spare[: max(0, len(steps) - (self.settings.save_total_limit or len(steps)))]:
             remove(self.folder(step))

@@ -25,6 +25,7 @@ _FIXED = (
 )
 _BEARING = (
     *(item.name for item in fields(flags.Training)),
+    "model_name_or_path",
     *("reward_funcs", "reward_weights", "reward_kwargs", "ref_model_sync_steps", "ref_model_mixup_alpha"),
 )
 
@@ -49,7 +50,7 @@ def changes(config: Path, algorithm: Any, settings: flags.Settings, names: tuple
         yield f"the algorithm was {before.get('algorithm')} and is now {now['algorithm']}"
         return
     own = (item.name for item in fields(algorithm))
-    fixed = [name for name in own if not name.endswith("_column") and name != "precompute_ref_log_probs"]
+    fixed = [name for name in own if not name.endswith(("_column", "_eval")) and name != "precompute_ref_log_probs"]
     for name in names or (*fixed, *_FIXED):
         if before.get(name, now[name]) != now[name]:
             yield f"--{name} was {before[name]} and is now {now[name]}"

@@ -42,14 +42,16 @@ def config_values(algorithm: Any, settings: Settings) -> dict[str, Any]:
     return {"algorithm": type(algorithm).__name__, **values, **_ONCE}
 
 
-def write_config(path: Path, algorithm: Any, settings: Settings) -> None:
+def write_config(path: Path, algorithm: Any, settings: Settings, began: str) -> None:
     text = yaml.safe_dump(config_values(algorithm, settings), sort_keys=False, allow_unicode=True)
-    path.with_name(".config").write_text(_HEADER + text, encoding="utf-8")
+    path.with_name(".config").write_text(f"{_HEADER}# It began at {began}.\n{text}", encoding="utf-8")
     path.with_name(".config").replace(path)
 
 
-def is_written_config(path: Path) -> bool:
-    return path.is_file() and path.read_bytes().startswith(_HEADER.strip().encode())
+def is_written_config(path: Path, began: str = "") -> bool:
+    """Whether a run wrote it: any run, or the one that began then."""
+    text = path.read_bytes() if path.is_file() else b""
+    return text.startswith(_HEADER.strip().encode()) and began.encode() in text
 
 
 def read_config(path: str, algorithm: type) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class Intake:
             raise UserError(
                 f"No {self.what} rows are left. Dropped {'; '.join(self.drops)}. Mend them, or raise the limit."
             )
-        self.scorer.expect(self._columns)
+        self.scorer.expect(self._columns, store[0].prompt)
         if self.layout != Layout("prompt"):
             log.log(logging.INFO if self.layout.prompt else logging.WARNING, "%s", self.layout)
         for report in self.drops:
@@ -99,7 +99,7 @@ class Intake:
             return record
         try:
             row = self.layout.row(record)
-            group = self.algorithm.encode(row, self.encoder.with_system(row.system))
+            group = self.algorithm.encode(row, self.encoder.for_row(row))
             if problem := self.scorer.objection(row.columns):
                 raise BadRow(row.where, problem)
             if not group.prompt_ids or not all(completion.ids for completion in group.completions):

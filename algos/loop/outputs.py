@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,9 @@ from sharding.launch.ranks import Ranks
 
 log = logging.getLogger("policy_zoo")
 
-_MODEL_FILES = (
-    *("config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safetensors"),
-    *("tokenizer*.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
+_MODEL_FILE = re.compile(
+    r"(adapter_)?(config\.json|model\.safetensors)|model-\d{5}-of-\d{5}\.safetensors|model\.safetensors\.index\.json"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
 )
 _OTHER = "Give another --output_dir, or --overwrite_output_dir."
 
@@ -44,6 +46,7 @@ class Outputs:
         self.algorithm, self.settings, self.start, self._ranks = algorithm, settings, start, ranks
         self.folder = Path(settings.output_dir or "").expanduser()
         self.logs = logs.Logs(self.folder, ranks)
+        self.began = start.began if start else ranks.on_first(lambda: datetime.now().isoformat())
         self.is_shared = True  # among the nodes
         self._continues = start is not None and start.folder.parent.resolve() == self.folder.resolve()
         self._lock = FileLock(self.folder / ".lock", timeout=0)
@@ -68,6 +71,9 @@ class Outputs:
                     f"--output_dir {folder} would replace {source}, the model that training starts from. Give another."
                 )
         if self.start and self._continues:
+            found = self._files([CONFIG, *logs.NAMES]) + self._model_files()
+            if found and not (is_written_config(folder / CONFIG, self.began) or self.settings.overwrite_output_dir):
+                raise UserError(f"{self.start.folder} is beside another run's {found[0].name}. {_OTHER}")
             if not self.settings.overwrite_output_dir and (last := newest(folder)) and last.step > self.start.step:
                 raise UserError(f"Resuming from {self.start.folder} would replace {last.folder}. {_OTHER}")
             return
@@ -76,9 +82,7 @@ class Outputs:
             raise UserError(f"{foreign[0]} was not written by policy-zoo. Move it, or give another --output_dir.")
         # A config of ours on its own is from a run that failed before its first step.
         configs = [path for path in self._files([CONFIG]) if not is_written_config(path)]
-        found = (
-            configs + self._files(_MODEL_FILES) + ([] if self._restarts() else checkpoints + self._files(logs.NAMES))
-        )
+        found = configs + self._model_files() + ([] if self._restarts() else checkpoints + self._files(logs.NAMES))
         if found and not self.settings.overwrite_output_dir:
             raise UserError(
                 f"{folder} holds an earlier run, or at least its {found[0].name}. {_OTHER}"
@@ -103,8 +107,12 @@ class Outputs:
         except NotImplementedError:
             log.warning("%s cannot be locked, so nothing keeps a second run out of it.", self.folder)
 
-    def begin(self, needs_checkpoints: bool) -> None:
+    def begin(self, steps: int, needs_checkpoints: bool) -> None:
         """Clear or rewind the logs and checkpoints. An earlier run's model stays until there is a new one."""
+        if self._continues and not self.settings.overwrite_output_dir and self._ranks.on_first(self._model_files):
+            logged = max((row["step"] for row in self.logs.metrics()), default=0)
+            if logged > steps:
+                raise UserError(f"{self.folder} holds a run of {logged} steps, and this one has {steps}. {_OTHER}")
         mark = self._ranks.on_first(self._begin)
         self.is_shared = all(self._ranks.gather(mark.exists()))
         self._ranks.on_first(mark.unlink)
@@ -130,7 +138,7 @@ class Outputs:
                 path.unlink()
             if self.start:
                 self.logs.rewind(self.start.folder.parent, self.start.step)
-            write_config(self.folder / CONFIG, self.algorithm, self.settings)
+            write_config(self.folder / CONFIG, self.algorithm, self.settings, self.began)
             (mark := self.folder / f".{secrets.token_hex(8)}").touch()
         except OSError as error:
             raise UserError(f"Cannot write --output_dir {self.folder}: {error.strerror}. Give another.") from error
@@ -154,7 +162,7 @@ class Outputs:
     def save_final(self, sharder: Sharder, tokenizer: Any) -> None:
         def publish() -> None:
             tokenizer.save_pretrained(staged)
-            for path in self._files(_MODEL_FILES):  # an earlier adapter or chat template would load with the new model
+            for path in self._model_files():  # an earlier adapter or chat template would load with the new model
                 path.unlink()
             (staged / "README.md").unlink(missing_ok=True)  # peft's blank model card, which could replace the user's
             shutil.copytree(staged, self.folder, copy_function=os.replace, dirs_exist_ok=True)
@@ -162,6 +170,9 @@ class Outputs:
         with self.staging() as staged:
             sharder.save(staged, self.settings.save_dtype)
             self._ranks.on_first(publish)
+
+    def _model_files(self) -> list[Path]:
+        return [path for path in self._files(["*"]) if _MODEL_FILE.fullmatch(path.name)]
 
     def _files(self, patterns: Iterable[str]) -> list[Path]:
         return [path for pattern in patterns for path in self.folder.glob(pattern)]

@@ -25,10 +25,11 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextmanager
-def stop_requests(policy: Model) -> Iterator[Callable[[], None]]:
+def stop_requests(policy: Model, stopping: threading.Event) -> Iterator[Callable[[], None]]:
     """A function for every rank to call at once, which raises in all if one has had a signal.
 
-    Nothing is raised at a random point, where weights may be half changed. One process also asks at each forward pass.
+    Nothing is raised at a random point, where weights may be half changed. One process also asks at each forward pass,
+    and `stopping` is set for what waits.
     """
     ranks, received = policy.ranks, list[tuple[int, float]]()
 
@@ -37,6 +38,7 @@ def stop_requests(policy: Model) -> Iterator[Callable[[], None]]:
         if number == signal.SIGINT and received[-1][1] - received[0][1] > _ECHO_SECONDS:
             raise Stopped(number, saves=False)
         if len(received) == 1:
+            stopping.set()
             log.warning("Saving as soon as possible. Ctrl-C in a moment quits without it.")
 
     def check(*_: Any) -> None:

@@ -8,6 +8,7 @@ import math
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         outputs.check(model if isinstance(model, str) else getattr(model, "name_or_path", "") for model in models)
         sharder = cleanup.enter_context(closing(make_sharder(settings.sharding, settings.sharder_options(), ranks)))
         scorer = cleanup.enter_context(closing(_make_scorer(algorithm, settings)))
-        data, schedule = _plan(algorithm, settings, scorer, config, ranks)
+        data, schedule = _plan(algorithm, settings, scorer, config, ranks, outputs.began)
         if start:
             require_same_run(start, algorithm, settings, data.fingerprint, schedule.steps)
         options, samples = settings.rollout_options(), algorithm.max_completion_length > 0
@@ -100,7 +101,9 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
 
         set_seed(settings.seed % 2**32)
         state = keeper.load(start) if start else State()
-        outputs.begin(needs_checkpoints=0 < settings.save_steps <= schedule.steps or bool(keeper.metric))
+        outputs.begin(
+            schedule.steps, needs_checkpoints=0 < settings.save_steps <= schedule.steps or bool(keeper.metric)
+        )
         Training(Stack(data, learner, sampler, scorer, settings.seed), settings, schedule, keeper, state).run()
         return outputs.logs.metrics(), outputs.folder
 
@@ -115,12 +118,16 @@ def _settled(algorithm: Algorithm, settings: Settings, start: Checkpoint | None,
     return settled
 
 
-def _plan(algorithm: Algorithm, settings: Settings, scorer: Scorer, config: Any, ranks: Ranks) -> tuple[Data, Schedule]:
+def _plan(
+    algorithm: Algorithm, settings: Settings, scorer: Scorer, config: Any, ranks: Ranks, began: str
+) -> tuple[Data, Schedule]:
     if settings.router_aux_loss_coef and not hasattr(config.get_text_config(), "output_router_logits"):
         raise UserError(f"A {config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
     tokenizer = load_tokenizer(settings.tokenizer_name_or_path, settings.model_name_or_path)
     tokenizer = with_template(tokenizer, settings.chat_template)
-    encoder = Encoder(tokenizer, settings.prompt_format, settings.system_prompt, settings.chat_template_kwargs)
+    # Some templates print the date, which would change the prompts between nodes, or on a resume.
+    variables = {"strftime_now": datetime.fromisoformat(began).strftime} | (settings.chat_template_kwargs or {})
+    encoder = Encoder(tokenizer, settings.prompt_format, settings.system_prompt, variables)
     data = load_data(algorithm, settings, encoder, scorer, config)
     digests = [intake.digest.digest() for intake in data.intakes]
     ranks.require_same(digests, "data", "Give every rank all of the rows, in one order: the run deals them out.")

@@ -45,7 +45,7 @@ class Training:
         self._updating = False
 
     def run(self) -> None:
-        with stop_requests(self.sharder.policy) as check:
+        with stop_requests(self.sharder.policy, self.stack.scorer.stopping) as check:
             try:
                 self._pick_up()
                 quiet = self.settings.disable_tqdm or self.ranks.rank > 0
@@ -59,8 +59,13 @@ class Training:
                 if not self._model_works():
                     raise self._diverged("The last update was too large")
             except BaseException as error:
-                self._rescue(error)
-                raise
+                try:
+                    if isinstance(error, RunError) and self.ranks.all_raised(error):
+                        check()  # scoring is given up on a signal, which is then the cause
+                    raise
+                except BaseException as cause:
+                    self._rescue(cause)
+                    raise
             if self.settings.load_best_model_at_end:
                 self.keeper.load_best()
             self.outputs.save_final(self.sharder, self.stack.data.encoder.tokenizer)
@@ -74,9 +79,7 @@ class Training:
         if state.generators:
             restore_generators(state.generators, self.ranks.device)
         evaluations = [row for row in rows if "eval_runtime" in row]
-        for row in evaluations if self.keeper.metric else ():
-            if self.ranks.on_first(self.keeper.folder(row["step"]).exists):
-                self.keeper.is_best(row)
+        self.keeper.recall_best(evaluations)
         if state.step and not any(row["step"] == state.step and "step_time" in row for row in rows):
             self.logs.add_metrics(state.metrics)
         if not any(row["step"] == state.step for row in evaluations):

@@ -12,12 +12,20 @@ Messages = list[dict[str, Any]]
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_KEYS = ({"role", "content"}, {"from", "value"}, {"role", "tool_calls"})
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:|\s*\{\s*["']role["']\s*:""")
 
 
 def is_written_out(text: str) -> bool:
     """Whether the text is messages in JSON, or as Python prints them, as in a table's cell."""
-    return bool(_WRITTEN_OUT.match(text))
+    if not _WRITTEN_OUT.match(text):
+        return False
+    try:
+        value = _parse(text)
+    except ValueError:
+        return bool(re.match(r"""\s*\[\s*\{\s*["'](role|from)["']""", text))  # messages that were cut short
+    turns = value if isinstance(value, list) else [value]  # other JSON is an answer like any other
+    return all(isinstance(x, dict) and any(x.keys() >= keys for keys in _KEYS) for x in turns)
 
 
 def as_messages(value: Any) -> Messages:

@@ -11,10 +11,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from rollout.data.rows import Verbatim, common_length
+from rollout.data.rows import Row, Verbatim, common_length
 from rollout.data.tokens import TextTokens
 from rollout.groups import Text
-from sharding import UserError
+from sharding.errors import UserError, first_line
 
 log = logging.getLogger("policy_zoo")
 
@@ -68,12 +68,13 @@ class Encoder:
             before = opened[: opened.rindex(header)][-2:].rpartition("a")[2] if header[:1].isalpha() else ""
             self._reply_header = before + header
 
-    def with_system(self, text: str | None) -> Encoder:
-        """For a row that has a system prompt of its own."""
-        if text is None:
+    def for_row(self, row: Row) -> Encoder:
+        """With the row's own system prompt, tools and template variables."""
+        system, variables = row.system, row.template_variables
+        if not system and not variables:
             return self
         encoder = copy.copy(self)
-        encoder._system = text
+        encoder._system, encoder._template_kwargs = system or self._system, self._template_kwargs | variables
         return encoder
 
     def prompt(self, prompt: Text) -> list[int]:
@@ -118,11 +119,11 @@ class Encoder:
 
     def _check_template(self) -> None:
         template = str(self.tokenizer.chat_template or "")
-        if unused := [name for name in self._template_kwargs if name not in template]:
+        if unused := [name for name in self._template_kwargs if name not in template and name != "strftime_now"]:
             log.warning("--chat_template_kwargs has %r, which the chat template does not use.", unused[0])
         try:
             text = self._render(self._turns("a"), add_generation_prompt=True) if template else None
-        except (TemplateError, TypeError) as error:
+        except TemplateError as error:
             raise UserError(
                 f"The chat template fails: {error}. Check --chat_template, its kwargs and --system_prompt."
             ) from error
@@ -156,7 +157,10 @@ class Encoder:
                 "The prompts are chat turns, but the tokenizer has no chat template. "
                 "Use plain-text rows without --prompt_format chat, or give --chat_template."
             )
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **self._template_kwargs, **options)
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **self._template_kwargs, **options)
+        except (TypeError, ValueError) as error:
+            raise TemplateError(first_line(error)) from error
 
     def _plain_ids(self, text: str) -> list[int]:
         ids = self._ids(text)

@@ -40,7 +40,9 @@ def _numbered(source: str, rows: Iterable[Any]) -> Records:
 
 
 def _words(text: str) -> set[str]:
-    return set(re.split(r"[^a-z0-9]+", text.lower()))
+    """`trainset`, `training` and `train1` all have the word `train`."""
+    words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+    return {re.sub(r"^(train|test|val|dev|eval)(ing|uation)?(set|data)?$", r"\1", word) for word in words}
 
 
 @dataclass(frozen=True)
@@ -134,5 +136,12 @@ class Reader:
             if not self.unsplit_ok or any(_words(name) & _SPLIT_NAMES for name in every):
                 raise NoSuchSplit(str(folder), self.split)
             names = every
+        if len(kinds := {Path(name).parent.parts[:1] for name in names if _words(Path(name).name) & _SPLIT_NAMES}) > 1:
+            raise UserError(
+                f"{folder} has that split in several places, {min(names)} and {max(names)}. Give one of the "
+                f"{len(kinds)} sub-folders as --dataset_config, or a file."
+            )
+        if len({Path(name.removesuffix(".gz")).with_suffix("") for name in names}) < len(names):
+            raise UserError(f"{folder} seems to have the same rows in two formats. Give one of its files.")
         log.info("Reading %d file(s) in %s: %s.", len(names), folder, ", ".join(names[:5] + ["..."] * (len(names) > 5)))
         return chain.from_iterable(self._file(folder / name, _format(name)) for name in names)

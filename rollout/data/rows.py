@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import reprlib
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, count
 from operator import ne
@@ -103,7 +105,7 @@ class Row:
             raise _unclear(self.columns)
         prompt = self.text(self.layout.prompt)
         if isinstance(prompt, str):
-            extra = self.layout.input and self.get(self.layout.input)
+            extra = self.get("input") if _named([self.layout.prompt], ["instruction"]) else None
             return prompt if extra is None or extra == "" else f"{prompt}\n\n{self._checked(str(extra))}"
         if _named([self.layout.prompt], _DIALOGUES):
             prompt = without_last_answer(prompt)
@@ -113,8 +115,23 @@ class Row:
 
     @property
     def system(self) -> str | None:
-        text = self.layout.system and self.get(self.layout.system)
+        text = self.get("system")
         return self._checked(text) if isinstance(text, str) and text.strip() else None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """From TRL's columns `tools` and `chat_template_kwargs`, which may be written out as JSON."""
+        values: dict[str, Any] = {}
+        for name, kind in (("tools", list), ("chat_template_kwargs", dict)):
+            if value := self.columns.get(name):
+                with suppress(ValueError):
+                    value = json.loads(value) if isinstance(value, str) else value
+                if not isinstance(value, kind):
+                    raise BadRow(
+                        self.where, f"has {reprlib.repr(value)} as its {name!r}, which is no JSON {kind.__name__}."
+                    )
+                values |= value if isinstance(value, dict) else {name: value}
+        return {name: value for name, value in values.items() if value is not None}
 
     def get(self, column: str) -> Any:
         """The value under this name, in any case, or None."""

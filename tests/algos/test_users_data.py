@@ -135,6 +135,13 @@ def test_b10_the_system_prompt_and_the_rewards_form(run, tokenizer, row, setting
     assert (tokenizer.decode(sample["prompt_ids"]), sample["reward"]) == (expected, 1)
 
 
+def test_a_rows_tools_and_variables_reach_the_template(run, tokenizer):
+    row = {"prompt": "q", "tools": '[{"name": "add"}]', "chat_template_kwargs": {"mood": "glad"}}
+    template = "{{ tools[0].name if tools }} {{ mood }} {{ messages[0].content }}"
+    [sample, *_] = run(GRPO(), dataset=[row], chat_template=template).samples
+    assert tokenizer.decode(sample["prompt_ids"]) == "add glad q"
+
+
 @pytest.mark.parametrize("special", [False, True])
 def test_c8_a_template_that_opens_the_think_tag(run, tmp_path, special):
     tokenizer = tiny.make_tokenizer()

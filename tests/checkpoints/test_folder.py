@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -48,6 +49,9 @@ def test_the_limit_keeps_the_newest_and_the_best_also_after_a_resume(model_dir, 
     settings |= {"metric_for_best_model": "loss", "resume_from_checkpoint": True}
     trained(BestAtThree(), model_dir, tmp_path, max_steps=5, **settings)
     assert steps_kept(tmp_path) == [3, 5]
+    elsewhere = settings | {"resume_from_checkpoint": tmp_path, "load_best_model_at_end": True}
+    trained(BestAtThree(), model_dir, tmp_path / "elsewhere", **elsewhere)
+    assert torch.equal(weights_in(tmp_path / "elsewhere"), weights_in(tmp_path / "checkpoint-3"))
     trained(BestAtThree(), model_dir, tmp_path, load_best_model_at_end=True, **settings)
     assert steps_kept(tmp_path) == [3, 7]
     assert torch.equal(weights_in(tmp_path), weights_in(tmp_path / "checkpoint-3"))
@@ -127,6 +131,14 @@ def test_a_resume_never_replaces_other_work_unasked(model_dir, tmp_path):
     for start in (True, tmp_path / "saved"):
         with pytest.raises(UserError, match="holds an earlier run"):
             trained(DPO(), model_dir, tmp_path / "finished", resume_from_checkpoint=start)
+    shutil.copytree(tmp_path / "saved/checkpoint-2", tmp_path / "finished/checkpoint-2")
+    with pytest.raises(UserError, match="beside another run's"):
+        trained(DPO(), model_dir, None, resume_from_checkpoint=tmp_path / "finished/checkpoint-2")
+    with pytest.raises(UserError, match="holds a run of 7 steps"):
+        trained(DPO(), model_dir, tmp_path / "saved", resume_from_checkpoint=True, max_steps=6)
+    (tmp_path / "saved/model.safetensors.bak").touch()
+    trained(DPO(), model_dir, tmp_path / "saved", resume_from_checkpoint=True)
+    assert (tmp_path / "saved/model.safetensors.bak").exists()
     with pytest.raises(UserError, match="is a checkpoint"):
         trained(DPO(), tmp_path / "saved/checkpoint-2", tmp_path / "new")
 

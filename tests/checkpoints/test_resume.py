@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -56,6 +57,22 @@ def test_d3_precomputed_log_probs_and_a_trained_adapter_come_from_the_start(mode
     config = LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir), config).save_pretrained(tmp_path / "adapter")
     assert_resumes(DPO(precompute_ref_log_probs=True), tmp_path / "adapter", tmp_path)
+
+
+def test_a_template_that_prints_the_time_keeps_the_runs(model_dir, tmp_path):
+    assert_resumes(DPO(), model_dir, tmp_path, chat_template="{{ strftime_now('%S %f') }}" + tiny.TEMPLATE)
+
+
+def test_a_signal_does_not_wait_for_a_hung_reward(model_dir, tmp_path):
+    def hangs(completion_ids, trainer_state):
+        if trainer_state.global_step == 1:
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(1e6)
+        return [len(ids) for ids in completion_ids]
+
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        trained(ALGORITHMS["remax"], model_dir, tmp_path, reward_funcs=[hangs], reward_timeout=1e5)
+    assert steps_kept(tmp_path) == [1]
 
 
 def test_qlora(saved_model, tmp_path):

@@ -160,6 +160,23 @@ def test_c4_a_failure_costs_one_completion_its_score_and_is_named(caplog, how):
     assert "rows.csv, line 3" in caplog.text
 
 
+def test_the_survivors_of_a_failure_are_still_scored_together():
+    def relative(completions):
+        return [int(text) / max(map(int, completions)) for text in completions]
+
+    assert rewards_of([relative], batch=TWO_ROWS[1:]) == [1 / 3, None, 1]
+
+
+def test_a_worker_is_no_rank_and_sees_its_ranks_gpu(monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_RANK": "1", "CUDA_VISIBLE_DEVICES": "4,6"}.items():
+        monkeypatch.setenv(name, value)
+
+    def mine():
+        return [int(os.environ.get(name, 0)) for name in ("WORLD_SIZE", "LOCAL_RANK", "CUDA_VISIBLE_DEVICES")]
+
+    assert rewards_of([mine], workers=1) == [0, 0, 6]
+
+
 def test_c4_a_function_that_always_hangs_is_given_up_with_all_that_it_started(tmp_path):
     def mine():
         (tmp_path / str(subprocess.Popen(["sleep", "1000"]).pid)).touch()

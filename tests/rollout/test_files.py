@@ -151,6 +151,22 @@ def test_a_folders_config_is_a_sub_folder_and_its_dev_rows_are_not_for_training(
         read(tmp_path, config="main")
 
 
+@pytest.mark.parametrize("form", ["{}1", "{}ing", "{}set", "my{}Data"])
+def test_a_test_file_is_known_in_any_spelling(tmp_path, jsonl, form):
+    for split, rows in (("train", ROWS), ("test", ROWS[:1])):
+        jsonl(rows, form.format(split.title() if "my" in form else split) + ".jsonl")
+    assert (read(tmp_path), read(tmp_path, "test")) == (ROWS, ROWS[:1])
+
+
+@pytest.mark.parametrize(("other", "message"), [("b/train.jsonl", "--dataset_config"), ("a/train.json", "two formats")])
+def test_the_same_split_twice_is_refused(tmp_path, jsonl, other, message):
+    for name in ("a/train.jsonl", other):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        jsonl(ROWS, name)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path)
+
+
 def nested(depth):
     return b'{"prompt": ' + b"[" * depth + b"]" * depth + b"}"
 

@@ -31,6 +31,7 @@ def row_of(columns, **names):
         ({"Instruction": "a", "Input": 0}, "a\n\n0"),
         ({"instruction": "a", "input": ""}, "a"),
         ({"prompt": "[1, 2] and {'a': 1}"}, "[1, 2] and {'a': 1}"),
+        *(({"prompt": text}, text) for text in ('{"role": "engineer", "name": "Al"}', '[{"value": 3}]')),
         ({"prompt": [ASKED, YES]}, [ASKED, YES]),
         ({"messages": [ASKED, YES]}, [ASKED]),
         ({"conversations": SHAREGPT}, [ASKED]),

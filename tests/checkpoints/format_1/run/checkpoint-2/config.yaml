@@ -1,4 +1,5 @@
 # Written by policy-zoo. --config on this file repeats the run.
+# It began at 2026-12-25T15:09:10.479076.
 algorithm: GRPO
 num_generations: 3
 num_generations_eval: null
