@@ -105,7 +105,7 @@ def _is_right(text: str, answer: str) -> bool:
         if re.fullmatch(r"[^\\]*[a-z]{2,} [^\\]*", given):  # a sentence in tags, which math-verify reads as a product
             return marked is not None and "\\boxed" not in text and _is_right(given, gold)
         return ("\\" in given or "^" in given) and _same_maths(gold, given, is_final=True)
-    final = _final(text)
+    final = _final(text) if marked is None else marked
     if _plain(final) == _plain(gold):
         return True
     if re.fullmatch(_DATE_OR_TIME, gold):
@@ -123,9 +123,10 @@ def _is_right(text: str, answer: str) -> bool:
 def accuracy(completions: Sequence[Any], answer: Sequence[Any] | None = None, **columns: Any) -> list[float | None]:
     r"""1 where a completion's final answer equals the row's `answer` or `solution`, else 0. None without a gold.
 
-    Only the text after any `</think>` counts. The final answer is in the last `\boxed{}` or `<answer>` tag, or else after the last `####`, or else the last one
-    in the text. A gold is an answer, or a solution that marks its answer in one of those ways. Plain numbers are
-    compared exactly, dates, times and words as text, and all else by math-verify.
+    Only the text after any `</think>` counts. The final answer is in the last `\boxed{}` or `<answer>` tag, or else
+    after the last `####`, or else the last one in the text. A gold is an answer, or a solution that marks its answer in
+    one of those ways. Plain numbers are compared exactly, dates, times, choices and words as text, and all else by
+    math-verify.
     """
     pairs = zip(completions, _golds(answer, columns), strict=True)
     return [None if gold is None else float(_is_right(text_of(text), str(gold))) for text, gold in pairs]

@@ -216,7 +216,7 @@ def test_a18_a_bad_step_is_not_applied_and_repeats_stop_the_run(run, tmp_path, c
     assert not torch.equal(found.weights, good)
 
     algorithm, model = broken(place, range(2, 9), value)
-    with pytest.raises(FloatingPointError, match=r"Steps 2 to 4 .*last good weights"):
+    with pytest.raises(FloatingPointError, match="Steps 2 to 4 all gave NaN"):
         run(algorithm, model=model, max_steps=8, output_dir=tmp_path / "stopped", **settings)
     assert torch.equal(weights_in(tmp_path / "stopped/checkpoint-4"), good)
 
