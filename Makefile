@@ -9,7 +9,7 @@ demo: .venv/.runtime
 	$(BIN)/python -m algos.demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-vllm: .venv-vllm/.tests
 	. .ci/vllm/env.sh && .venv-vllm/bin/python -m pytest tests/with_vllm $(ARGS)
