@@ -36,6 +36,11 @@ def _stored_names(policy: Model) -> list[str]:
     ]
 
 
+def _checksum(values: torch.Tensor) -> int:
+    """A sum of whole numbers is the same in any order. It is taken in parts, as torch widens a copy first."""
+    return int(sum(part.sum() for part in values.reshape(-1).view(torch.int32).split(1 << 22)))
+
+
 def fingerprint(sharder: Sharder, reference: Model | None) -> str:
     """Of the weights that a checkpoint leaves out: an adapter's base, and this reference. It is free of the layout."""
     policy, stored = sharder.policy, set(_stored_names(sharder.policy))
@@ -47,7 +52,7 @@ def fingerprint(sharder: Sharder, reference: Model | None) -> str:
         )
     sums: Counter[str] = Counter()
     own = own_share(pieces, sharder.ranks)
-    for share in sharder.ranks.gather({name: int(x.values.view(torch.int32).sum()) for name, x in own.items()}):
+    for share in sharder.ranks.gather({name: _checksum(x.values) for name, x in own.items()}):
         sums.update(share)
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
