@@ -11,7 +11,6 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from sharding import RunError
-from sharding.errors import first_line
 
 
 class WriteError(RunError):
@@ -25,8 +24,9 @@ def writing(folder: Path) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, OSError | SafetensorError) and "(os error" not in str(error):  # as Rust says it
             raise
+        cause = str(error).strip().rpartition("\n")[2]  # another rank's comes with its traceback
         raise WriteError(
-            f"Cannot write to {folder}: {first_line(error)}. The checkpoints that are there are whole. Make room, and "
+            f"Cannot write to {folder}: {cause}. The checkpoints that are there are whole. Make room, and "
             "go on with --resume_from_checkpoint; --save_total_limit keeps fewer."
         ) from error
 

@@ -21,7 +21,7 @@ from algos.checkpoints.resume import changes
 from algos.config.file import is_written_config, write_config
 from algos.config.settings import Settings
 from algos.loop import logs
-from algos.loop.disk import remove, writing
+from algos.loop.disk import WriteError, remove, writing
 from sharding import Sharder, UserError
 from sharding.launch.ranks import Ranks
 
@@ -155,6 +155,10 @@ class Outputs:
             with writing(self.folder):
                 self._ranks.on_first(staged.mkdir)
                 yield staged
+        except WriteError as error:
+            if error.__cause__ and self._ranks.all_raised(error.__cause__):
+                self._ranks.shared(error)
+            raise
         finally:
             if self._ranks.rank == 0:
                 shutil.rmtree(staged, ignore_errors=True)

@@ -201,7 +201,9 @@ class Training:
     def _rescue(self, error: BaseException) -> None:
         """Save the last whole step, if there is one and the ranks can still do so together."""
         can_save = self.ranks.all_raised(error) and self.outputs.is_shared and not self._updating
-        if not (self.state.step and can_save and getattr(error, "saves", True)) or isinstance(error, WriteError):
+        if not (self.state.step and can_save and getattr(error, "saves", True)):
+            return
+        if self.ranks.any(isinstance(error, WriteError)):
             return
         try:
             folder = self.keeper.save(self.state, prune=not isinstance(error, FloatingPointError))

@@ -108,6 +108,17 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(model_dir, tm
     assert outcome(folder) == outcome(tmp_path / "whole")
 
 
+def test_a_disk_that_is_full_in_one_rank_ends_both_in_order(two_ranks, model_dir, tmp_path):
+    def work():
+        with files_limited() as limit:
+            trained(doing(limit if torch.distributed.get_rank() else list, 3), model_dir, tmp_path)
+
+    for error in two_ranks.outcomes(work):
+        assert isinstance(error, RunError), error
+        assert "too large" in str(error)
+    assert steps_kept(tmp_path) == [2]
+
+
 def test_running_out_of_memory_names_the_settings_and_saves(model_dir, tmp_path):
     with pytest.raises(RunError, match=r"(?s)Out of memory.*--max_tokens_per_microbatch"):
         trained(doing(lambda: torch.empty(1 << 60, dtype=torch.uint8), 4), model_dir, tmp_path)
