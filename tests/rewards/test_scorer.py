@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import psutil
@@ -186,7 +186,12 @@ def test_c4_a_function_that_always_hangs_is_given_up_with_all_that_it_started(tm
         rewards_of([mine], batch=BATCH * 20, timeout=1)
     started = [int(path.name) for path in tmp_path.iterdir()]
     assert 0 < len(started) <= 5  # the batch, a row and three completions
-    assert all(not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie" for pid in started)
+    for pid in started:
+        with suppress(psutil.NoSuchProcess):
+            deadline = time.monotonic() + 60  # a process that has been killed takes a moment to go
+            while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
 
 
 def test_c4_failure_that_persists_stops_with_the_users_traceback():
