@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DATA ?= data
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-vllm lint
+.PHONY: demo test test-gpu test-vllm lint bench
 
 # Train a small model on sums. For example: make demo ARGS="--algorithm remax --seed 1"
 demo: .venv/.runtime
@@ -10,6 +11,14 @@ demo: .venv/.runtime
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-gpu: .venv/.dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no CUDA device.")'
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# Beside TRL, which is fastest with vLLM. For example: make bench DATA=~/gsm8k ARGS="--workloads dpo"
+bench: .venv/.dev .venv-vllm/.tests
+	. .ci/vllm/env.sh && $(BIN)/python -m benchmarks.speed --data $(DATA) --vllm_python .venv-vllm/bin/python $(ARGS)
 
 test-vllm: .venv-vllm/.tests
 	. .ci/vllm/env.sh && .venv-vllm/bin/python -m pytest tests/with_vllm $(ARGS)
@@ -38,5 +47,5 @@ $(BIN)/python:
 	touch $@
 
 .venv-vllm/.tests: pyproject.toml .ci/vllm/constraints.txt | .venv-vllm/.built
-	.venv-vllm/bin/python -m pip install --constraint .ci/vllm/constraints.txt --editable '.[deepspeed]' hypothesis pytest
+	.venv-vllm/bin/python -m pip install --constraint .ci/vllm/constraints.txt --editable '.[deepspeed]' hypothesis pytest trl==1.20.0
 	touch $@

@@ -13,6 +13,8 @@ from rewards import accuracy
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 20
 HELD_OUT = 50
+PROMPTS, STEPS = 4, 30
+SETTINGS = {"num_generations": 8, "num_generations_eval": 4, "max_completion_length": MAX_TOKENS, "learning_rate": 2e-5}
 
 
 def sums() -> list[dict[str, Any]]:
@@ -37,7 +39,7 @@ def main() -> None:
     parser.add_argument("--algorithm", choices=algorithms, default="grpo", help="what to train with")
     parser.add_argument("--model", default=MODEL, help="Hub id or folder")
     parser.add_argument("--seed", type=int, default=42, help="fixes the data order and the samples")
-    parser.add_argument("--max_steps", type=int, default=30, help="optimizer steps")
+    parser.add_argument("--max_steps", type=int, default=STEPS, help="optimizer steps")
     parser.add_argument("--output_dir", help="by default a new folder in runs/")
     parser.add_argument("--rollout", default="auto", help="what to sample with")
     settings = vars(parser.parse_args())
@@ -46,13 +48,13 @@ def main() -> None:
     rows = sums()
     with short_errors():
         result = train(
-            algorithm(num_generations=8, num_generations_eval=4, max_completion_length=MAX_TOKENS),
+            algorithm(),
             dataset=rows[HELD_OUT:],
             eval_dataset=rows[:HELD_OUT],
             reward_funcs=[right_and_stopped, accuracy],
             reward_weights=[1, 0],  # the second is only logged
-            prompts_per_step=4,
-            learning_rate=2e-5,
+            prompts_per_step=PROMPTS,
+            **SETTINGS,
             **settings,
         )
     before, after = (row for row in result.metrics if "eval_reward" in row)

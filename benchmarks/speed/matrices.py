@@ -1,0 +1,47 @@
+"""The matrix work that a step cannot avoid, and the rate at which this machine multiplies matrices."""
+
+from __future__ import annotations
+
+import time
+
+from benchmarks.speed.workloads import Job
+
+
+def matrix_rate(device: str) -> float:
+    """FLOP/s in the best of 20 square products, in the type that the trainers compute in."""
+    import torch
+
+    size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    product, seconds = torch.empty_like(matrix), []
+    for _ in range(20):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def matrix_work(job: Job, tokens: list[int]) -> list[float]:
+    """FLOP in each step's linear layers, if every prompt, and the start that they all share, is computed once.
+
+    `tokens` are each step's, with the prompt counted for each completion.
+    """
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    from rollout.logprobs.packed import shared_prefix
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model))
+    head = model.get_output_embeddings().weight.numel()
+    body = model.num_parameters(exclude_embeddings=True) - head * (not model.config.tie_word_embeddings)
+    tokenizer, work = AutoTokenizer.from_pretrained(job.model), []
+    passes = 4 if job.algorithm == "dpo" else 5  # sampling, reference, forward, and backward, which is two
+    for step, total in enumerate(tokens):
+        rows = job.rows[step * job.prompts :][: job.prompts]
+        prompts = [tokenizer.apply_chat_template(r["prompt"], add_generation_prompt=True)["input_ids"] for r in rows]
+        asked = sum(map(len, prompts))
+        answered = total - asked * job.settings.get("num_generations", 2)
+        asked -= shared_prefix(prompts) * (len(prompts) - 1)
+        work.append(2 * passes * (body * (asked + answered) + head * answered))
+    return work

@@ -1,0 +1,104 @@
+"""What is timed: the rows, rewards and settings that both trainers get."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+COMMON = {"learning_rate": 1e-6, "shuffle_dataset": False, "gradient_checkpointing": False, "disable_tqdm": True}
+SAMPLING = {"num_generations": 8, "max_completion_length": 64, "beta": 0.04}
+
+
+@dataclass(frozen=True)
+class Job:
+    algorithm: str
+    model: str
+    device: str
+    rows: list[Row]
+    prompts: int
+    steps: int
+    settings: dict[str, Any]  # under the names that both trainers use
+    rewards: list[Callable[..., Any]] = field(default_factory=list)
+    held_out: list[Row] | None = None  # evaluated on after the last step
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        on_cpu = self.device == "cpu"
+        return {"max_steps": self.steps, "use_cpu": on_cpu, "bf16": not on_cpu} | self.settings
+
+
+@dataclass(frozen=True)
+class Peer:
+    """TRL's choices that change its speed and not its result."""
+
+    microbatch: int  # samples, or pairs
+    sampler: str = "generate"  # or "continuous" for continuous batching, or "vllm"
+
+    def __str__(self) -> str:
+        return f"micro-batches of {self.microbatch}" + ("" if self.sampler == "generate" else f", {self.sampler}")
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    prompts: int  # in a step
+    settings: dict[str, Any] = field(default_factory=dict)
+    solved: int = 0  # problems that are shown before each question
+    microbatches: tuple[int, ...] = ()  # what `--tune` tries for TRL
+    peer: Peer = Peer(8)  # what it chose on the CPU of docs/performance.md
+
+    def rows(self, data: Path, steps: int) -> list[Row]:
+        if self.algorithm == "dpo":
+            pairs = _read(data / "gsm8k_pairs.jsonl")[: self.prompts]
+            return [{name: pair[name] for name in ("prompt", "chosen", "rejected")} for pair in pairs] * steps
+        problems = _read(data / "gsm8k_train.jsonl")
+        shown = [
+            {"role": role, "content": problem[column]}
+            for problem in problems[len(problems) - self.solved :]
+            for role, column in (("user", "question"), ("assistant", "answer"))
+        ]
+        asked = problems[: steps * self.prompts]
+        return [{"prompt": [*shown, {"role": "user", "content": problem["question"]}]} for problem in asked]
+
+
+WORKLOADS = {
+    "grpo-short": Workload("grpo", 4, SAMPLING, microbatches=(4, 8, 16), peer=Peer(4, "vllm")),
+    "grpo-long": Workload("grpo", 2, SAMPLING, solved=3, microbatches=(4, 2, 1), peer=Peer(2, "vllm")),
+    "dpo": Workload("dpo", 8, microbatches=(1, 2, 4), peer=Peer(1)),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser, data: bool = True) -> None:
+    if data:
+        parser.add_argument("--data", type=Path, default=Path("data"), help="the data folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub id or folder")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="float32 on cpu, bf16 on cuda")
+
+
+def locate(model: str) -> str:
+    """The trainers run in another folder."""
+    return str(Path(model).absolute()) if Path(model).exists() else model
+
+
+def make_job(workload: Workload, args: argparse.Namespace, steps: int) -> Job:
+    rewards = [] if workload.algorithm == "dpo" else [distinct_characters]
+    rows, settings = workload.rows(args.data, steps), COMMON | workload.settings
+    return Job(workload.algorithm, locate(args.model), args.device, rows, workload.prompts, steps, settings, rewards)
+
+
+def distinct_characters(completions: list[list[Row]], **_: Any) -> list[float]:
+    """Hardly ever equal within a group, so that no sample can be skipped."""
+    return [float(len(set(completion[0]["content"]))) for completion in completions]
+
+
+def _read(path: Path) -> list[Row]:
+    if not path.is_file():
+        raise SystemExit(f"There is no {path}. Give its folder with --data; docs/performance.md says what it holds.")
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
