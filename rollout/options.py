@@ -11,6 +11,7 @@ class Options:
 
     max_sequences_in_flight: int = 128
     max_tokens_per_microbatch: int = 2048
+    fast_kernels: bool = True
     max_staleness: int = 0
     vllm_tensor_parallel_size: int = 1
     vllm_gpu_memory_utilization: float = 0.3

@@ -14,14 +14,22 @@ from rollout.groups import Completion, Group
 from sharding.errors import first_line
 
 
+def _random_tokens(lm: Any) -> Callable[[int], list[int]]:
+    size, stream = min(lm.config.get_text_config().vocab_size, 1000), random.Random(0)
+    return lambda count: [stream.randrange(size // 2, size) for _ in range(count)]  # special tokens tend to come first
+
+
 def probe_groups(lm: Any) -> list[Group]:
     """Two small groups of random tokens, with unequal lengths."""
-    size, stream = min(lm.config.get_text_config().vocab_size, 1000), random.Random(0)
-
-    def tokens(count: int) -> list[int]:
-        return [stream.randrange(size // 2, size) for _ in range(count)]  # special tokens tend to come first
-
+    tokens = _random_tokens(lm)
     return [Group(tokens(prompt), [Completion(tokens(4)), Completion(tokens(2))]) for prompt in (6, 3)]
+
+
+def probe_trees(lm: Any) -> list[list[Group]]:
+    """Micro-batches whose prompts share a start. A GPU's kernel works in blocks, and is built anew at a second size."""
+    tokens = _random_tokens(lm)
+    start, counts = tokens(16), (2, 12, 17) if lm.device.type == "cuda" else (2,)
+    return [[Group(start + tokens(n), [Completion(tokens(n + 5)) for _ in range(c)]) for n in (1, 4)] for c in counts]
 
 
 def plain_logps(lm: Any, groups: Sequence[Group]) -> Tensor:

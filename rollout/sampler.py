@@ -83,5 +83,6 @@ class Sampler:
         if self.behind:
             if self.ahead:  # its samples must all come from one set of weights
                 self.ranks.on_first(self.ahead.results.result)
-            self.rollout.sync()
+            with self.ranks.clock.phase("sync"):
+                self.rollout.sync()
             self.behind = False

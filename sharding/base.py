@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from sharding.errors import UserError
 from sharding.launch.ranks import Ranks
 from sharding.models.layers import checkpoint_layers
+from sharding.models.lean import make_lean
 from sharding.models.loading import load_frozen, load_trainable
 from sharding.models.model import Model
 from sharding.models.optimizer import adam_state, make_optimizer
@@ -50,7 +51,7 @@ class Sharder(ABC):
             raise UserError("This GPU has no bf16. Drop --bf16.")
         self.bf16 = has_bf16 if options.bf16 is None else options.bf16
         self.recompute = cuda if options.gradient_checkpointing is None else options.gradient_checkpointing
-        self._checkpointed: list[Any] = []
+        self._patched: list[Any] = []  # modules with a `forward` of ours
         self._placements: list[Placement] = []
         self._callers_model: Any = None
 
@@ -91,7 +92,9 @@ class Sharder(ABC):
             model = Unplaced.copy_of(model.module, model.module.get_parameter)
         self.policy = self._prepare(model, trainable=True)
         if self.recompute:
-            self._checkpointed = checkpoint_layers(self.policy.lm)
+            self._patched += checkpoint_layers(self.policy.lm)
+        elif self.options.fast_kernels and self.ranks.device.type == "cpu" and not self.policy.placement.split:
+            self._patched += make_lean(self.policy.lm)
         log.info(
             "Training %s weights on %s in %s, with gradient checkpointing %s.",
             f"{sum(weight.numel() for weight in self.policy.outline.parameters() if weight.requires_grad):,}",
@@ -157,8 +160,8 @@ class Sharder(ABC):
 
     def close(self) -> None:
         """Undo what training attached to the models. It involves no other rank, so it is safe after an error."""
-        while self._checkpointed:
-            del self._checkpointed.pop().forward
+        while self._patched:
+            del self._patched.pop().forward
         while self._placements:
             self._placements.pop().close()
 

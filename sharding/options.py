@@ -30,6 +30,7 @@ class Options:
     weight_decay: float = 0.0
     max_grad_norm: float = 0.0
     gather_for_generation: bool = True
+    fast_kernels: bool = True
     ddp_timeout: int = 1800
     # These are refused unless the Sharder lists them in `supports`.
     load_in_4bit: bool = False

@@ -97,6 +97,7 @@ class Compute:
     max_tokens_per_microbatch: int = flag(2048, "Bounds memory in training; never changes the result", minimum=1)
     max_sequences_in_flight: int = flag(128, "Bounds memory in sampling; never changes the result", minimum=1)
     logprob_path: Literal["auto", "packed", "plain"] = flag("auto", "Whether a group's prompt is computed once")
+    fast_kernels: bool = flag(True, "Use this device's short cuts for speed; never changes the result")
 
 
 @dataclass(kw_only=True)

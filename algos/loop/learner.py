@@ -47,8 +47,9 @@ class Learner:
 
         rounds = self.rounds(live)
         if self.reference and self.reference.is_needed(rounds):
-            for part in rounds:
-                self.reference.score(part)
+            with self.sharder.ranks.clock.phase("reference"):
+                for part in rounds:
+                    self.reference.score(part)
         metrics: dict[str, float] = defaultdict(float, loss=0.0)
         for of_rank in self.sharder.ranks.gather([self._round(part, totals) for part in rounds]):
             for shares in of_rank:

@@ -32,7 +32,9 @@ class Reference:
         self._own_path = ExitStack()
         if settings.ref_model is not None:
             log.info("The reference is --ref_model, with a log-prob path of its own.")
-            self.path = self._own_path.enter_context(choose_path(model, longest, settings.logprob_path))
+            self.path = self._own_path.enter_context(
+                choose_path(model, longest, settings.logprob_path, fast_kernels=settings.fast_kernels)
+            )
 
     def is_needed(self, rounds: Iterable[Round]) -> bool:
         """Whether any rank lacks its log-probs. They are kept while completions are reused."""
@@ -45,8 +47,8 @@ class Reference:
             raise UserError(
                 "`collect` made new completions, which need the reference. Drop --precompute_ref_log_probs."
             )
-        logps = self.path(self.model, part.groups, self.temperature, sequences=part.sequences).logps.cpu()
-        for completion, values in zip(part.completions, part.by_completion(logps), strict=True):
+        scores = self.path(self.model, part.groups, self.temperature, sequences=part.sequences, details=False)
+        for completion, values in zip(part.completions, part.by_completion(scores.logps.cpu()), strict=True):
             completion.ref_logps = values
 
     def with_logps(self, rows: Iterable[Group], rounds_of: Callable[[list[Group]], list[Round]]) -> Iterator[Group]:

@@ -12,6 +12,8 @@ from rollout import Completion, Group
 from rollout.logprobs.path import LogProbPath
 from sharding import Sharder
 
+ENOUGH_ON_A_CPU = 768  # tokens. More take memory, and multiply no faster
+
 
 def completions_of(groups: Sequence[Group]) -> list[Completion]:
     return [completion for group in groups for completion in group.completions]
@@ -40,7 +42,8 @@ def deal(groups: Sequence[Group], sharder: Sharder, path: LogProbPath, budget: i
         "groups to train on",
         "Every rank runs the algorithm's `collect`, so any random choice in it needs a seed, such as `step.number`.",
     )
-    own = path.microbatches(path.share(groups, ranks, whole_groups), budget, whole_groups)
+    enough = ENOUGH_ON_A_CPU if ranks.device.type == "cpu" and not sharder.lockstep else None
+    own = path.microbatches(path.share(groups, ranks, whole_groups), budget, whole_groups, enough)
     sizes = [len(completions_of(part)) for part in own]
     if sharder.lockstep:  # one round even with nothing to learn from, as an engine cannot step without a backward pass
         sizes = [max(column) for column in zip_longest(*ranks.gather(sizes), fillvalue=0)] or [1]

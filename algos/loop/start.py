@@ -42,6 +42,7 @@ from rollout.logprobs.choice import choose_path
 from rollout.sampler import Sampler
 from sharding import Sharder, UserError
 from sharding.choice import make_sharder
+from sharding.launch.heap import kept_heap
 from sharding.launch.ranks import Ranks
 from sharding.models.loading import load_config, load_tokenizer
 from sharding.models.model import Model
@@ -85,10 +86,14 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         rollout.check(setup)
 
         sharder.load_policy(settings.model_name_or_path)
+        if settings.fast_kernels and ranks.device.type == "cpu":
+            cleanup.enter_context(kept_heap())
         scorer.attach(sharder)
         policy, tokenizer = sharder.policy, data.encoder.tokenizer
         router_loss = bool(settings.router_aux_loss_coef)
-        path = cleanup.enter_context(choose_path(policy, data.longest, settings.logprob_path, router_loss))
+        path = cleanup.enter_context(
+            choose_path(policy, data.longest, settings.logprob_path, router_loss, settings.fast_kernels)
+        )
         reference = None
         if algorithm.needs_reference:
             reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)

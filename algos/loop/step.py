@@ -60,9 +60,12 @@ class Step:
     def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
         """Each row with `count` scored samples, and with a scored greedy completion if asked."""
         self.asked.append((sampling, count, greedy))
-        results = self._stack.sampler.generate(self._stack.requests(self.number, rows, count, greedy), sampling)
+        sampler = self._stack.sampler
+        with sampler.ranks.clock.phase("sampling"):
+            results = sampler.generate(self._stack.requests(self.number, rows, count, greedy), sampling)
         groups = [replace(row, completions=completions) for row, completions in zip(rows, results, strict=True)]
-        self._score(groups)
+        with sampler.ranks.clock.phase("rewards"):
+            self._score(groups)
         for group in groups:
             self.sampled_finite &= all(math.isfinite(sum(c.sampling_logps)) for c in group.completions)
             group.greedy = group.completions.pop() if greedy else None

@@ -86,21 +86,24 @@ class Training:
             self._evaluate()
 
     def _step(self, check: Callable[[], None]) -> None:
-        started, state = time.perf_counter(), self._collect()
+        clock = self.ranks.clock
+        clock.start()
+        state = self._collect()
         number, learner = state.step, self.stack.learner
         self.stack.sampler.rest()
         check()
 
         metrics = {"loss": math.nan, "grad_norm": math.nan}
         if state.sampled_finite:
-            with torch.enable_grad():
+            with torch.enable_grad(), clock.phase("forward_backward"):
                 metrics = learner.run(state.groups)
             if not any(completion.sampled_ahead for group in state.groups for completion in group.completions):
                 learner.gap.require_small(metrics)
 
         learning_rate, self._updating = self.schedule.learning_rate(number), True
         if state.sampled_finite:
-            metrics["grad_norm"] = self.sharder.step(learning_rate)
+            with clock.phase("optimizer"):
+                metrics["grad_norm"] = self.sharder.step(learning_rate)
         if math.isfinite(metrics["grad_norm"]):
             state = replace(state, updates=state.updates + 1, last_update=number)
             self.stack.sampler.behind = True
@@ -108,11 +111,12 @@ class Training:
             place = "logits" if not state.sampled_finite else "gradient" if math.isfinite(metrics["loss"]) else "loss"
             log.warning("Step %d: NaN or inf in the %s. The update was not applied.", number, place)
         if learner.reference:
-            learner.reference.after_step(number)
+            with clock.phase("reference"):
+                learner.reference.after_step(number)
 
         row = {"step": number} | {name: x for name, x in (state.collected | metrics).items() if name != "step"}
         row |= {"learning_rate": learning_rate, "epoch": state.position / len(self.stream.rows)}
-        row |= {"num_tokens": state.tokens, "step_time": time.perf_counter() - started}
+        row |= {"num_tokens": state.tokens} | clock.metrics()
         reused = [] if self.schedule.new_rows(number + 1) else state.groups
         self.state = replace(state, metrics=row, groups=reused, generators=generator_states(self.ranks.device))
         self._updating = False
@@ -128,7 +132,8 @@ class Training:
         step = Step(self.stack, state.step, self.stream, rows, self._progress())
         groups = self.algorithm.collect(step)
         if self.settings.max_staleness and step.asked:
-            self._sample_ahead(state.step, groups, *step.asked[0])
+            with self.ranks.clock.phase("sampling"):
+                self._sample_ahead(state.step, groups, *step.asked[0])
         collected = step.reward_metrics | describe_samples(groups) | step.metrics
         batches = self.schedule.steps // self.schedule.iterations
         return replace(

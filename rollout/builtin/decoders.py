@@ -19,6 +19,7 @@ class Decoder(ABC):
 
     description: ClassVar[str]
     many_prompts: ClassVar[bool] = False  # without padding, only our own attention can mix lengths in a batch
+    stride: ClassVar[int] = 1  # tokens between two looks at which rows have ended, as each look waits for the device
 
     @abstractmethod
     def __init__(self, lm: Any, prompts: Sequence[list[int]], token_budget: int) -> None: ...

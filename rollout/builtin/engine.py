@@ -5,20 +5,24 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rollout import attention
 from rollout.base import Request, Rollout, Sampling, Setup
 from rollout.batching import fill
 from rollout.builtin.decoders import Decoder, ModelCache, Uncached
+from rollout.builtin.linear import for_decoding
+from rollout.builtin.replayed import Replayed
 from rollout.builtin.shared import SharedPrompt
 from rollout.builtin.tokens import next_tokens
-from rollout.groups import Completion
+from rollout.groups import Completion, Group
 from rollout.probe import objection, plain_logps, probe_groups, require_close
 from sharding.models.model import Model
 
@@ -45,7 +49,8 @@ class TorchRollout(Rollout):
         self.model = setup.sharder.policy
         self.max_sequences = setup.options.max_sequences_in_flight
         self.token_budget = setup.options.max_tokens_per_microbatch
-        self.decoder = _choose_decoder(self.model.in_float32())
+        self.decoder = _choose_decoder(self.model, setup.options.fast_kernels)
+        self.fast_layers = setup.options.fast_kernels and _layers_serve(self.model, self.decoder)
         log.info("Rollout: torch, with %s.", self.decoder.description)
 
     def sync(self) -> None:
@@ -54,7 +59,12 @@ class TorchRollout(Rollout):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         limit = self.max_sequences if self.decoder.many_prompts else 0
         waves = fill(requests, lambda wave: sum(len(request.seeds) for request in wave), limit)
-        return self.model.run_apart(lambda lm: [group for wave in waves for group in self._wave(lm, wave, sampling)])
+
+        def sample(lm: Any) -> list[list[Completion]]:
+            with for_decoding(lm) if self.fast_layers else nullcontext():
+                return [group for wave in waves for group in self._wave(lm, wave, sampling)]
+
+        return self.model.run_apart(sample)
 
     def _wave(self, lm: Any, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         decoder = self.decoder(lm, [request.prompt_ids for request in requests], self.token_budget)
@@ -77,11 +87,17 @@ class TorchRollout(Rollout):
                 seen[index, row.request.prompt_ids] = True
 
         while True:
-            draws = tensor([row.stream.random() if row.stream else 0.0 for row in rows], dtype=torch.float64)
-            tokens, logps = next_tokens(logits, sampling, draws, tensor([row.stream is None for row in rows]), seen)
-            if seen is not None:
-                seen.scatter_(1, tokens[:, None], True)
-            going_on = list(map(self._append, rows, tokens.tolist(), logps.tolist()))
+            count = min(decoder.stride, *(row.request.max_tokens - len(row.completion.ids) for row in rows))
+            draws = [[row.stream.random() if row.stream else 0.0 for row in rows] for _ in range(count)]
+            greedy = None if all(row.stream for row in rows) else tensor([row.stream is None for row in rows])
+            drawn: list[tuple[Tensor, Tensor]] = []
+            for draw in tensor(draws, dtype=torch.float64):
+                logits = decoder.advance(drawn[-1][0]) if drawn else logits
+                drawn.append(next_tokens(logits, sampling, draw, greedy, seen))
+                if seen is not None:
+                    seen.scatter_(1, drawn[-1][0][:, None], True)
+            tokens = drawn[-1][0]
+            going_on = list(map(self._extend, rows, *(torch.stack(x, 1).tolist() for x in zip(*drawn, strict=True))))
             if not any(going_on):
                 return
             if not all(going_on):
@@ -91,31 +107,60 @@ class TorchRollout(Rollout):
                 tokens, seen = tokens[kept], None if seen is None else seen[kept]
             logits = decoder.advance(tokens)
 
-    def _append(self, row: _Row, token: int, logp: float) -> bool:
-        """Add a token to the row, and say whether it goes on."""
+    def _extend(self, row: _Row, tokens: list[int], logps: list[float]) -> bool:
+        """Add the tokens up to the row's end, and say whether it goes on."""
         completion = row.completion
-        completion.ids.append(token)
-        completion.mask.append(True)
-        completion.sampling_logps.append(logp)
-        completion.finished = token in self.setup.end_tokens
-        return not completion.finished and len(completion.ids) < row.request.max_tokens and math.isfinite(logp)
+        for token, logp in zip(tokens, logps, strict=True):
+            completion.ids.append(token)
+            completion.mask.append(True)
+            completion.sampling_logps.append(logp)
+            completion.finished = token in self.setup.end_tokens
+            if completion.finished or not math.isfinite(logp):
+                return False
+        return len(completion.ids) < row.request.max_tokens
 
 
-def _choose_decoder(model: Model) -> type[Decoder]:
+def _choose_decoder(model: Model, fast_kernels: bool) -> type[Decoder]:
     lm = model.lm
-    is_packed = lm.config._attn_implementation == attention.NAME
-    for decoder in (SharedPrompt, ModelCache) if is_packed else (ModelCache,):
-        if not (reason := objection(partial(model.run_apart, partial(_check, kind=decoder)))):
+    decoders: list[type[Decoder]] = [ModelCache]
+    if lm.config._attn_implementation == attention.NAME:
+        # A graph would not record the hooks that gather a sharded model.
+        replays = fast_kernels and model.device.type == "cuda" and not model.placement.split
+        decoders = [Replayed, SharedPrompt, ModelCache] if replays else [SharedPrompt, ModelCache]
+    for decoder in decoders:
+        if not (reason := _objection(model, partial(_check, kind=decoder))):
             return decoder
         log.info("%s cannot sample with %s, as %s.", type(lm).__name__, decoder.description, reason)
     return Uncached
 
 
-def _check(lm: Any, kind: type[Decoder]) -> None:
-    """Feed given tokens through the decoder, dropping rows on the way, and compare with the plain forward pass."""
+def _layers_serve(model: Model, kind: type[Decoder]) -> bool:
+    if reason := _objection(model, partial(_check, kind=kind, layers=for_decoding)):
+        log.info("Sampling keeps the model's own linear layers: with the faster ones, %s.", reason)
+    return not reason
+
+
+def _objection(model: Model, check: Callable[[Any], None]) -> str | None:
+    """Only float32 shows a small error, and only the run's own precision shows what fails in that."""
+    versions = [model.in_float32(), *[model] * model.bf16]
+    return objection(lambda: [version.run_apart(check) for version in versions])
+
+
+def _check(lm: Any, kind: type[Decoder], layers: Callable[[Any], Any] = nullcontext) -> None:
+    """Compare with the plain forward pass."""
     groups = probe_groups(lm)[: None if kind.many_prompts else 1]
     for group in groups:
         group.completions.reverse()  # so that a row is dropped from before one that goes on
+    with layers(lm):
+        found = torch.tensor(_decoded_logps(lm, kind, groups), device=lm.device)
+    if not torch.is_autocast_enabled(lm.device.type):
+        require_close(found, plain_logps(lm, groups))
+    elif not found.isfinite().all():
+        raise attention.Unsupported("it gave NaN or inf in bf16")
+
+
+def _decoded_logps(lm: Any, kind: type[Decoder], groups: list[Group]) -> list[float]:
+    """Feed the given tokens through the decoder, dropping rows on the way."""
     decoder = kind(lm, [group.prompt_ids for group in groups], token_budget=100)
     rows = completions = [completion for group in groups for completion in group.completions]
     longest = max(len(completion.ids) for completion in completions)
@@ -127,5 +172,4 @@ def _check(lm: Any, kind: type[Decoder]) -> None:
             decoder.keep(torch.tensor(kept, device=lm.device))
             rows = [rows[place] for place in kept]
             logits = decoder.advance(torch.tensor([row.ids[index] for row in rows], device=lm.device))
-    found = [logp for completion in completions for logp in completion.sampling_logps]
-    require_close(torch.tensor(found, device=lm.device), plain_logps(lm, groups))
+    return [logp for completion in completions for logp in completion.sampling_logps]

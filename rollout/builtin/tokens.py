@@ -9,14 +9,15 @@ from rollout.base import Sampling
 
 
 def next_tokens(
-    logits: Tensor, sampling: Sampling, draws: Tensor, greedy: Tensor, seen: Tensor | None
+    logits: Tensor, sampling: Sampling, draws: Tensor, greedy: Tensor | None, seen: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Each row's token, and its log-prob under the whole distribution at the sampling temperature.
 
     logits and seen (for the repetition penalty) are [rows, vocabulary]. draws, in [0, 1), and greedy are [rows].
+    Nothing here waits for the device.
     """
     logits = logits.float()
-    logps = scores = (logits / sampling.temperature).log_softmax(-1)
+    logps = scores = (logits if sampling.temperature == 1 else logits / sampling.temperature).log_softmax(-1)
     if seen is not None:
         penalty = sampling.repetition_penalty
         logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -26,7 +27,8 @@ def next_tokens(
     cumulative = _truncated(scores.exp(), sampling).cumsum(-1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
     tokens = tokens.clamp(max=logits.shape[-1] - 1)  # NaN sorts past the end
-    tokens[greedy] = logits[greedy].argmax(-1)
+    if greedy is not None:
+        tokens = torch.where(greedy, logits.argmax(-1), tokens)
     return tokens, logps.gather(-1, tokens[:, None])[:, 0]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor
 from rollout import attention
 from rollout.attention import Unsupported
 from rollout.groups import Completion, Group
+from rollout.logprobs import kernels
 from rollout.logprobs.head import ChunkedHead
 from rollout.logprobs.path import LogProbPath
-from rollout.probe import objection, plain_logps, probe_groups, require_close
+from rollout.probe import objection, plain_logps, probe_groups, probe_trees, require_close
 from sharding import UserError
 from sharding.models.model import Model
 
@@ -40,13 +42,15 @@ def rope_switch(config: Any) -> int | None:
 
 
 @contextmanager
-def choose_path(model: Model, longest: int, request: str = "auto", router_loss: bool = False) -> Iterator[LogProbPath]:
+def choose_path(
+    model: Model, longest: int, request: str = "auto", router_loss: bool = False, fast_kernels: bool = True
+) -> Iterator[LogProbPath]:
     """Set the model up for sequences of up to `longest` tokens. `request` is `auto`, `packed` or `plain`."""
     original = model.lm.config._attn_implementation
     try:
         with torch.no_grad():
             path = _choose(model.in_float32(), longest, request, router_loss)
-        yield path
+        yield _with_kernel(model, path) if fast_kernels and path.layout == "packed" else path
     finally:
         model.lm.set_attn_implementation(original)
 
@@ -89,6 +93,18 @@ def _choose(model: Model, longest: int, request: str, router_loss: bool) -> LogP
         "Log-probs: plain path%s, as %s.", ", one sequence at a time" if path is single else " with padding", reason
     )
     return path
+
+
+def _with_kernel(model: Model, path: LogProbPath) -> LogProbPath:
+    """With the device's own attention, if it gives the plain one's gradients in each layer, at the run's precision."""
+    kernel = kernels.flex if model.device.type == "cuda" else kernels.merged
+    trial = replace(path, kernel=kernels.checked(kernel))
+    reason = objection(lambda: [trial(model, groups, details=False) for groups in probe_trees(model.lm)])
+    if reason:
+        log.info("Attention: the plain kernel. The %s one does not serve, as %s.", kernel.__name__, reason)
+        return path
+    log.info("Attention: the %s kernel.", kernel.__name__)
+    return replace(path, kernel=kernel)
 
 
 def _not_asked(lm: Any, request: str) -> str | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,31 +12,57 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollout.attention import Unsupported
+from rollout.patching import replaced_forward
 
 CHUNK_LOGITS = 1 << 25  # 128 MiB in float32
+CACHED_LOGITS = 1 << 19
+Score = Callable[[Tensor, Tensor], Tensor]  # from logits and targets
 
 
-def score_tokens(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """From logits [tokens, vocabulary] to [tokens, 3]: the fields of `TokenScores`. Only the first has a gradient."""
-    logits = logits.float()
-    logps = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    chosen = logps.gather(-1, targets[:, None])[:, 0]
-    with torch.no_grad():
-        entropy = -logps.exp().mul_(logps).nansum(-1)  # a token ruled out with -inf adds nothing
-        untempered = chosen if temperature == 1 else logits.gather(-1, targets[:, None])[:, 0] - logits.logsumexp(-1)
-    return torch.stack([chosen, entropy, untempered.detach()], dim=-1)
+def score_tokens(logits: Tensor, targets: Tensor, temperature: float, details: bool) -> Tensor:
+    """From logits [tokens, vocabulary] to [tokens, 3]: the fields of `TokenScores`. Only the first has a gradient.
+
+    The logits are overwritten. Without `details` and without gradients, the other two are not computed, and are NaN.
+    """
+    logits, targets = logits.float(), targets[:, None]
+    if not (details or logits.requires_grad):
+        return torch.nn.functional.pad(_chosen(logits, targets, temperature), (0, 2), value=torch.nan)
+    untempered = None if temperature == 1 else _chosen(logits.detach(), targets, 1)
+    chosen, entropy = _Chosen.apply(logits, targets, temperature)
+    return torch.cat([chosen, entropy, chosen.detach() if untempered is None else untempered], dim=-1)
 
 
-@contextmanager
-def _replaced_forward(module: Any, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    previous = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if previous is not None:
-            module.forward = previous
+def _pieces(logits: Tensor, targets: Tensor, temperature: float) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Some rows of the logits, with their log-probs and their targets'. On a CPU, so few that they stay cached."""
+    size = max(1, CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
+    for rows, own in zip(logits.split(size), targets.split(size), strict=True):
+        logps = (rows if temperature == 1 else rows / temperature).log_softmax(-1)
+        yield rows, logps, logps.gather(-1, own)
+
+
+def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return torch.cat([chosen for *_, chosen in _pieces(logits, targets, temperature)])
+
+
+class _Chosen(torch.autograd.Function):
+    """The targets' log-probs and the entropy. The logits' memory holds the probabilities, and then their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        probs, parts = logits.detach(), []
+        for rows, logps, chosen in _pieces(probs, targets, temperature):
+            terms = logps.mul_(torch.exp(logps, out=rows))
+            parts.append((chosen, -terms.nansum(-1, keepdim=True)))  # a token ruled out with -inf adds nothing
+        chosen, entropy = (torch.cat(column) for column in zip(*parts, strict=True))  # [tokens, 1] each
+        ctx.save_for_backward(probs, targets)
+        ctx.mark_non_differentiable(entropy)
+        ctx.temperature = temperature
+        return chosen, entropy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        (probs, targets), gradient = ctx.saved_tensors, gradient / ctx.temperature
+        return probs.mul_(-gradient).scatter_add_(-1, targets, gradient), None, None
 
 
 @dataclass(frozen=True)
@@ -46,6 +72,7 @@ class ChunkedHead:
     vocabulary: int
     scale: float
     softcap: float | None
+    keeps_last: bool = True  # chunk for the backward pass. That begins with it, so it adds nothing to the peak
 
     @classmethod
     def measure(cls, lm: Any, ids: Tensor) -> ChunkedHead:
@@ -55,7 +82,7 @@ class ChunkedHead:
         shape = lm(input_ids=ids, use_cache=False).logits.shape
 
         def response(values: Tensor) -> Tensor:
-            with _replaced_forward(layer, lambda _: values.expand(shape).clone()):
+            with replaced_forward(layer, lambda _: values.expand(shape).clone()):
                 return lm(input_ids=ids, use_cache=False).logits[0, -1]
 
         values = torch.linspace(-300, 300, shape[-1], device=ids.device)
@@ -67,8 +94,8 @@ class ChunkedHead:
             raise Unsupported("it does more to its logits than scale and cap them")
         return head
 
-    def score(self, lm: Any, run: Callable[[], Any], predictors: Tensor, targets: Tensor, temperature: float) -> Any:
-        """`score_tokens` for the model's output at `predictors` during `run()`, and what `run()` returned.
+    def score(self, lm: Any, run: Callable[[], Any], predictors: Tensor, targets: Tensor, score: Score) -> Any:
+        """`score` for the model's output at `predictors` during `run()`, and what `run()` returned.
 
         The chunks run as the head layer's own forward, which is when a sharded layer has its weights. The scores are
         taken after the layer's hooks, by which it gets them again in the backward pass.
@@ -78,19 +105,21 @@ class ChunkedHead:
         results = []
 
         def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            return score_tokens(self._finish(project(hidden)), targets, temperature)
+            return score(self._finish(project(hidden)), targets)
 
         def chunks(hidden: Tensor) -> Tensor:
-            pieces = zip(hidden.flatten(0, -2)[predictors].split(size), targets.split(size), strict=True)
-            if torch.is_grad_enabled():  # keep no logits for the backward pass
-                return torch.cat([checkpoint(chunk, *piece, use_reentrant=False) for piece in pieces])
-            return torch.cat([chunk(*piece) for piece in pieces])
+            sizes = [(len(targets) - 1) % size + 1] + [size] * ((len(targets) - 1) // size)
+            *others, last = zip(
+                hidden.flatten(0, -2).index_select(0, predictors).split(sizes), targets.split(sizes), strict=True
+            )
+            forget = partial(checkpoint, chunk, use_reentrant=False) if torch.is_grad_enabled() else chunk
+            return torch.cat([*(forget(*piece) for piece in others), (chunk if self.keeps_last else forget)(*last)])
 
         def keep(module: Any, inputs: Any, scores: Tensor) -> Tensor:
             results.append(scores)
             return scores[None].clone()  # stands in for the logits, which the model may go on to change in place
 
-        with _replaced_forward(layer, chunks), layer.register_forward_hook(keep):
+        with replaced_forward(layer, chunks), layer.register_forward_hook(keep):
             output = run()
         (scores,) = results
         return scores, output

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from sharding.base import Sharder
+from sharding.models.lookup import add_rows_in_place
 from sharding.models.optimizer import apply_gradients, gradients
 from sharding.models.placement import Placement
 from sharding.models.unplaced import Unplaced
@@ -23,6 +24,8 @@ class Replicated(Sharder):
         if trainable:
             self.optimizer = self.make_optimizer(root)
             self.optimizer.zero_grad()
+            if self.options.fast_kernels and self.ranks.device.type == "cpu":
+                self._patched += add_rows_in_place(root.lm)
         return Placement(root)
 
     def backward(self, loss: torch.Tensor) -> None:

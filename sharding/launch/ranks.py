@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from sharding.errors import UserError
 from sharding.launch.alarm import Alarm, Failure
+from sharding.launch.clock import Clock
 from sharding.launch.environment import launched_ranks
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class Ranks:
 
     def __init__(self, use_cpu: bool = False, timeout: int = 1800) -> None:
         self.device = _device(use_cpu)
+        self.clock = Clock(self.device)
         self.rank, self.size = 0, dist.get_world_size() if dist.is_initialized() else launched_ranks()
         self._timeout = timedelta(seconds=timeout)
         self._shared_error: BaseException | None = None

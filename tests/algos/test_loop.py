@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from algos import DPO, GRPO, ReMax
 from sharding import UserError
+from sharding.launch.clock import Clock
 from tests import plain, tiny
 from tests.checkpoints.tools import weights_in
 
@@ -111,6 +112,34 @@ def test_evaluation_by_steps_takes_the_test_split_or_says_what_is_missing(run):
     assert "eval_loss" in run(DPO(), dataset={"train": tiny.PAIRS, "test": tiny.PAIRS}, eval_steps=1).metrics[0]
     with pytest.raises(UserError, match="--eval_dataset, --eval_fraction"):
         run(DPO(), eval_strategy="steps")
+
+
+def test_a_step_logs_its_time_by_phase(run, monkeypatch):
+    """On a clock that only a reward moves."""
+    now = [0.0]
+
+    def slow(completion_ids):
+        now[0] += 5
+        return tiny.spread_reward(completion_ids)
+
+    monkeypatch.setattr(Clock, "_now", lambda _: now[0])
+    others = ("sampling", "reference", "forward_backward", "optimizer", "sync")
+    for row in run(GRPO(beta=0.1), reward_funcs=[slow], max_steps=2, learning_rate=0.01).metrics:
+        times = {name.removesuffix("_time"): x for name, x in row.items() if name.endswith("_time")}
+        assert times == {"step": 5, "rewards": 5} | dict.fromkeys(others, 0)
+
+
+def test_a_phase_within_another_counts_once(monkeypatch):
+    ticks = iter([0, 1, 3, 7, 8, 10])
+    monkeypatch.setattr(Clock, "_now", lambda _: next(ticks))
+    clock = Clock(torch.device("cpu"))
+    with clock.phase("sampling"), clock.phase("sync"):
+        pass
+    assert {name: x for name, x in clock.metrics().items() if x} == {
+        "step_time": 10,
+        "sampling_time": 3,
+        "sync_time": 4,
+    }
 
 
 def test_the_logs(run, tokenizer):

@@ -40,8 +40,9 @@ def test_a5_a_prompt_gives_the_same_log_probs_alone_and_beside_longer_ones(reque
         torch.testing.assert_close(path(policy, groups).logps[-5:], path(policy, groups[1:]).logps, rtol=0, atol=1e-5)
 
 
-def test_a16_saved_vocabulary_wide_activations_do_not_grow(packed):
+def test_a16_saved_vocabulary_wide_activations_do_not_grow(packed, monkeypatch):
     policy, path = packed
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
     weights = {weight.untyped_storage().data_ptr() for weight in policy.lm.parameters()}
 
     def saved(length):
@@ -56,7 +57,9 @@ def test_a16_saved_vocabulary_wide_activations_do_not_grow(packed):
             path(policy, tiny.random_groups([(4, (length, length))]))
         return sum(sizes)
 
-    assert saved(10) == saved(100) == 0
+    assert saved(10) == saved(100) == head.CHUNK_LOGITS
+    path = LogProbPath("single", path.head)
+    assert saved(100) == 0
     path = LogProbPath("packed", head=None)  # the count does see logits where there are some
     assert saved(100) == 10 * saved(10) > 0
 
@@ -95,4 +98,19 @@ def test_microbatches_hold_each_completion_once_within_the_budget(shapes, budget
     assert pairs(pieces) == pairs(groups)
     assert not whole or len(pieces) == len(groups)
     for batch in batches:
-        assert path.cost(batch) <= budget or (len(batch) == 1 and (whole or len(batch[0].completions) == 1))
+        prompt = len(batch[0].prompt_ids)
+        room = prompt + budget // 4 if len(batch) == 1 and prompt >= budget else budget
+        assert path.cost(batch) <= room or (len(batch) == 1 and (whole or len(batch[0].completions) == 1))
+
+
+def test_a_prompt_over_the_budget_is_not_computed_again_for_every_completion():
+    assert len(LogProbPath("packed", None).microbatches(tiny.random_groups([(4000, (64,) * 8)]), 2048, False)) == 1
+
+
+def test_a_microbatch_grows_past_enough_only_to_share_a_start():
+    path, groups = LogProbPath("packed", None), tiny.random_groups([(10, (20, 20))] * 4)
+    assert [len(batch) for batch in path.microbatches(groups, 1000, False, enough=110)] == [2, 2]
+    for group in groups:
+        group.prompt_ids[:0] = range(100)
+    assert [len(batch) for batch in path.microbatches(groups, 1000, False, enough=110)] == [4]
+    assert [len(batch) for batch in path.microbatches(groups, 200, False, enough=110)] == [2, 2]
