@@ -7,6 +7,7 @@ import algos.siblings  # noqa: F401 (before anything imports one of them)
 from algos.api import Result, train
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
+from algos.base.callback import Callback
 from algos.base.online import OnlineAlgorithm
 from algos.config.flags import flag
 from sharding import RunError, UserError
@@ -22,6 +23,7 @@ __all__ = [
     "GRPO",
     "Algorithm",
     "Batch",
+    "Callback",
     "OnlineAlgorithm",
     "ReMax",
     "Result",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from algos.base.algorithm import Algorithm
+from algos.base.callback import Callback
 from algos.config.flags import canonical
 from algos.config.launcher import settings_for_launch
 from algos.config.settings import Settings
@@ -19,7 +21,7 @@ class Result:
     output_dir: Path
 
 
-def train(algorithm: Algorithm, **settings: Any) -> Result:
+def train(algorithm: Algorithm, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
     """Train a model, and save it with its logs in `output_dir`.
 
     The keywords are the command line's flags. `model` may also be a model object, which is trained in place,
@@ -30,6 +32,8 @@ def train(algorithm: Algorithm, **settings: Any) -> Result:
     """
     if not isinstance(algorithm, Algorithm):
         raise UserError(f"train() takes an algorithm such as GRPO(), not {algorithm!r}.")
+    if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
+        raise UserError("`callbacks` takes a list of algos.Callback objects; docs/reports.md has its methods.")
     settings = canonical(settings, type(algorithm), Settings)
     if own := {field.name: settings.pop(field.name) for field in fields(algorithm) if field.name in settings}:
         algorithm = replace(algorithm, **own)
@@ -40,4 +44,4 @@ def train(algorithm: Algorithm, **settings: Any) -> Result:
 
     from algos.loop.start import run
 
-    return Result(*run(algorithm, checked))
+    return Result(*run(algorithm, checked, callbacks))

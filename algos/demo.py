@@ -14,7 +14,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 20
 HELD_OUT = 50
 PROMPTS, STEPS = 4, 30
-SETTINGS = {"num_generations": 8, "num_generations_eval": 4, "max_completion_length": MAX_TOKENS, "learning_rate": 2e-5}
+SETTINGS: dict[str, Any] = {
+    "num_generations": 8,
+    "num_generations_eval": 4,
+    "max_completion_length": MAX_TOKENS,
+    "learning_rate": 2e-5,
+}
 
 
 def sums() -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ def export(source: Path, folder: Path, merge: bool = False, dtype: str = "float3
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Give another.")
 
-    from algos.loop.disk import writing
+    from algos.files.disk import writing
     from algos.loop.terminal import terminal
     from sharding.state import export
     from sharding.state.files import Stored

@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification
 from rewards.attempts import Attempts, Results
 from rewards.names import FORMS
 from sharding import Sharder, UserError
+from sharding.batching import fill
 from sharding.models.loading import load_config, load_tokenizer
 from sharding.models.model import Model
 
@@ -66,11 +67,8 @@ class RewardModel:
     def score(self, model: Model, batch: Sequence[Attempts]) -> Results:
         """Every rank calls it at once."""
         texts = [self.ids(row.prompt, text) for row in batch for text in row.texts]
-        batches: list[list[int]] = []
-        for index in sorted(range(len(texts)), key=lambda index: -len(texts[index])):
-            if not batches or (len(batches[-1]) + 1) * len(texts[batches[-1][0]]) > self.token_budget:
-                batches.append([])
-            batches[-1].append(index)
+        longest_first = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
+        batches = fill(longest_first, lambda part: len(part) * len(texts[part[0]]), self.token_budget)
         found = model.run_apart(lambda lm: [self._pass(lm, [texts[i] for i in part], model.device) for part in batches])
         scores = {i: x for part, xs in zip(batches, found, strict=True) for i, x in zip(part, xs, strict=True)}
         results = Results([scores[index] for index in range(len(texts))], [{} for _ in texts])

@@ -82,6 +82,7 @@ def run(tmp_path, tokenizer):
             "shuffle_dataset": False,
             "use_cpu": True,
             "disable_tqdm": True,
+            "write_report": False,
         }
         if algorithm.needs_rewards:
             settings |= {"dataset": tiny.QUESTIONS, "reward_funcs": [tiny.spread_reward], "max_completion_length": 8}

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from algos.checkpoints.best import best_of, evaluation_metric
 from algos.checkpoints.checkpoint import CONFIG, STATE, Checkpoint, Damaged, checkpoint_folders
 from algos.checkpoints.resume import require_same_model
 from algos.checkpoints.state import State
-from algos.config.settings import Settings
-from algos.loop.disk import flush, remove
-from algos.loop.outputs import Outputs
+from algos.files.disk import flush, remove
+from algos.files.outputs import Outputs
 from sharding import UserError
 from sharding.state.files import Stored
 from sharding.state.training import Tensors
@@ -35,10 +34,8 @@ def _whole(run: Path) -> dict[int, Path]:
 class Keeper:
     """Every rank calls each method at once. `data` and `start` are the run's fingerprints."""
 
-    def __init__(
-        self, outputs: Outputs, settings: Settings, tensors: Tensors, tokenizer: Any, data: str, start: str
-    ) -> None:
-        self.outputs, self.settings, self.tensors, self.tokenizer = outputs, settings, tensors, tokenizer
+    def __init__(self, outputs: Outputs, tensors: Tensors, tokenizer: Any, data: str, start: str) -> None:
+        self.outputs, self.settings, self.tensors, self.tokenizer = outputs, outputs.settings, tensors, tokenizer
         self.ranks = tensors.sharder.ranks
         self.best: tuple[int, float, Path] | None = None  # its step, value and folder
         self._blank = Checkpoint(outputs.folder, 0, outputs.began, {}, tensors.shapes, data, start)
@@ -69,14 +66,10 @@ class Keeper:
             return
         runs = (self.outputs.folder, self.outputs.start.folder.parent)
         whole = self.ranks.on_first(lambda: _whole(runs[1]) | _whole(runs[0]))
-        for row in evaluations:
-            self.is_best(row)
-        overall, self.best = self.best, None
-        for row in evaluations:
-            if row["step"] in whole and self.is_best(row):
-                self.best = row["step"], row[self.metric], whole[row["step"]]
-        if overall and overall[0] not in whole:
-            log.warning("Step %d had the best %s so far, but has no whole checkpoint.", overall[0], self.metric)
+        if kept := self._best_of([row for row in evaluations if row["step"] in whole]):
+            self.best = kept["step"], kept[self.metric], whole[kept["step"]]
+        if (overall := self._best_of(evaluations)) and overall["step"] not in whole:
+            log.warning("Step %d had the best %s so far, but has no whole checkpoint.", overall["step"], self.metric)
 
     def load_best(self) -> None:
         if not (best := self.best):
@@ -104,20 +97,22 @@ class Keeper:
     @property
     def metric(self) -> str | None:
         name = self.settings.metric_for_best_model
-        return name and "eval_" + name.removeprefix("eval_")
+        return name and evaluation_metric(name)
 
     def is_best(self, row: dict[str, Any]) -> bool:
-        """Take note of an evaluation. The model before training is not a candidate."""
+        """Take note of an evaluation."""
         if not self.metric:
             return False
-        if self.metric not in row:
-            raise UserError(f"--metric_for_best_model must be one of: {', '.join(list(row)[1:])}.")
-        greater, value = self.settings.greater_is_better, row[self.metric]
-        sign = 1 if (not self.metric.endswith("loss") if greater is None else greater) else -1
-        if not row["step"] or value is None or math.isnan(value) or (self.best and sign * value <= sign * self.best[1]):
+        before = [{"step": self.best[0], self.metric: self.best[1]}] if self.best else []
+        if self._best_of([*before, row]) is not row:
             return False
-        self.best = row["step"], value, self.folder(row["step"])
+        self.best = row["step"], row[self.metric], self.folder(row["step"])
         return True
+
+    def _best_of(self, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+        if rows and self.metric not in rows[-1]:
+            raise UserError(f"--metric_for_best_model must be one of: {', '.join(list(rows[-1])[1:])}.")
+        return best_of(rows, self.metric or "", self.settings.greater_is_better)
 
     def _publish(self, staged: Path, state: dict[str, Any], sizes: list[dict[str, int]]) -> None:
         self.tokenizer.save_pretrained(staged)

@@ -23,7 +23,6 @@ class State:
     last_update: int = 0
     position: int = 0  # rows drawn
     tokens: int = 0
-    flat_batches: int = 0  # in a row, in which no group's rewards differed
     metrics: dict[str, Any] = field(default_factory=dict)  # of the last step
     collected: dict[str, float] = field(default_factory=dict)  # of `groups`
     sampled_finite: bool = True
@@ -49,7 +48,7 @@ class State:
             ahead = Ahead.done([Request(**x) for x in ahead["requests"]], Sampling(**ahead["sampling"]), results)
         generators = stored["generators"][rank % len(stored["generators"])]
         own: dict[str, Any] = {"groups": groups, "ahead": ahead, "generators": generators}
-        return cls(**stored | own)
+        return cls(**{name: x for name, x in stored.items() if name != "flat_batches"} | own)  # the logs hold that too
 
 
 def _completion_json(completion: Completion) -> dict[str, Any]:

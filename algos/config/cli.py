@@ -9,13 +9,14 @@ import shlex
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from algos.api import train
 from algos.base.algorithm import Algorithm
+from algos.config import trl
 from algos.config.file import IN_MEMORY, read_config
 from algos.config.flags import canonical, field_type
 from algos.config.settings import TRL_STEP_SIZE, Settings
@@ -28,9 +29,11 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. --help lists the flags.")
 
 
-def _add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
+def _add_flags(parser: argparse.ArgumentParser, cls: type, taken: Collection[str] = ()) -> None:
     group = parser.add_argument_group(cls.__name__)
     for item in fields(cls):
+        if item.name in taken:
+            continue
         kind, _ = field_type(cls, item.name)
         is_list = get_origin(kind) is list
         single = get_args(kind)[0] if is_list else kind
@@ -64,20 +67,28 @@ def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE", help="YAML with the same settings; flags override it")
-    for cls in (algorithm, *reversed(Settings.__bases__)):
-        _add_flags(parser, cls)
+    own = {item.name for item in fields(algorithm)}
+    _add_flags(parser, algorithm)
+    for cls in reversed(Settings.__bases__):
+        _add_flags(parser, cls, taken=own)
+    for name in trl.FLAGS:
+        with suppress(argparse.ArgumentError):  # an algorithm may have a flag of that name
+            parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
     namespace, unknown = parser.parse_known_args([_for_argparse(argument) for argument in arguments])
     if unknown:
         canonical({unknown[0].lstrip("-").partition("=")[0]: None}, algorithm, Settings)  # names the nearest flag
         parser.error(f"Unexpected {unknown[0]!r}")
 
-    flags = vars(namespace)
+    flags: dict[str, Any] = {
+        name: (" ".join(x) if x else True) if name in trl.FLAGS and name not in own else x
+        for name, x in vars(namespace).items()
+    }
     values = read_config(flags.pop("config"), algorithm) if "config" in flags else {}
     if flags.keys() & TRL_STEP_SIZE:  # flags override the file's step size, whichever way each gives it
         values.pop("prompts_per_step", None)
     if "prompts_per_step" in flags:
         values = {name: value for name, value in values.items() if name not in TRL_STEP_SIZE}
-    values |= flags
+    values |= canonical(flags, algorithm, Settings)
     for name, value in values.items():
         if IN_MEMORY in (value if isinstance(value, list) else [value]):
             raise UserError(f"That run's {name} was a Python object, which its config cannot hold. Give --{name}.")

@@ -37,7 +37,7 @@ def _stored(name: str, value: Any) -> Any:
 
 
 def config_values(algorithm: Any, settings: Settings) -> dict[str, Any]:
-    parts = (algorithm, settings)
+    parts = (algorithm, settings, algorithm)  # its flags come first, and win over a newer setting of the same name
     values = {item.name: _stored(item.name, getattr(part, item.name)) for part in parts for item in fields(part)}
     return {"algorithm": type(algorithm).__name__, **values, **_ONCE}
 

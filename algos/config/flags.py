@@ -16,6 +16,7 @@ from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from algos.config import trl
 from sharding import UserError
 
 _BOUNDS = {
@@ -128,13 +129,16 @@ def validate(settings: Any) -> None:
 
 
 def canonical(values: Mapping[str, Any], *classes: type) -> dict[str, Any]:
-    """`values` under their fields' own names. A name that no class has is refused."""
+    """`values` under their fields' own names. A name that no class has is refused, unless TRL's and harmless."""
     names = {
         name: item.name for cls in classes for item in fields(cls) for name in (item.name, item.metadata.get("alias"))
     }
     result = {}
     for key, value in values.items():
-        if (name := names.get(str(key).replace("-", "_"))) is None:
+        if (spelled := str(key).replace("-", "_")) not in names and spelled in trl.FLAGS:
+            trl.pass_over(spelled, value)
+            continue
+        if (name := names.get(spelled)) is None:
             nearest = difflib.get_close_matches(str(key), [name for name in names if name], n=1)
             advice = f"Did you mean {nearest[0]}?" if nearest else "--help lists them."
             raise UserError(f"There is no setting {key!r} for {classes[0].__name__}. {advice}")

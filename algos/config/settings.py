@@ -11,7 +11,7 @@ from rollout.options import Options as RolloutOptions
 from sharding import UserError
 from sharding.options import Lora, Options
 
-Schedule = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+SchedulerType = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
 TRL_STEP_SIZE = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
@@ -41,7 +41,7 @@ class Data:
     dataset_train_split: str = flag("train", "The split to train on")
     dataset_test_split: str = flag("test", "The split to evaluate on")
     dataset_encoding: str | None = flag(None, "Of text files; by default UTF-8, UTF-16 or cp1252, as found")
-    prompt_column: str | None = flag(None, "By default prompt, question, problem instruction or messages")
+    prompt_column: str | None = flag(None, "By default prompt, question, problem, instruction or messages")
     answer_column: str | None = flag(None, "The column that rewards get as `answer`")
     skip_bad_rows: bool = flag(False, "Drop and count malformed or empty rows, which otherwise stop the run")
     max_prompt_length: int | None = flag(None, "Drop and count rows whose prompt has more tokens", minimum=1)
@@ -76,7 +76,7 @@ class Training:
     num_train_epochs: float = flag(3.0, "Passes over the data", above=0)
     seed: int = flag(42, "Fixes the data order, the samples and a new adapter", minimum=0, below=2**63)
     learning_rate: float = flag(1e-6, "The peak learning rate", minimum=0)
-    lr_scheduler_type: Schedule = flag("linear", "The learning rate's course")
+    lr_scheduler_type: SchedulerType = flag("linear", "The learning rate's course")
     warmup_steps: float = flag(0.0, "A number of steps, or below 1 a share of the run", minimum=0)
     optim: Literal["adamw", "sgd"] = flag(
         "adamw", "sgd has no momentum", synonyms={"adamw_torch": "adamw", "adamw_torch_fused": "adamw"}
@@ -169,14 +169,29 @@ class Output:
     output_dir: str | None = flag(None, "By default a new folder in runs/")
     overwrite_output_dir: bool = flag(False, "Replace an earlier run in output_dir")
     save_dtype: Literal["float32", "bfloat16", "float16"] = flag("float32", "The final model's type")
-    logging_steps: int = flag(10, "Steps between lines in the terminal. metrics.jsonl has every step", minimum=1)
+    logging_steps: int = flag(10, "Steps between lines in the terminal and trackers. metrics.jsonl has all", minimum=1)
     log_completions: bool = flag(True, "Write completions.jsonl")
     log_completions_steps: int = flag(1, "Write one batch of samples in this many", minimum=1)
     disable_tqdm: bool = flag(False, "Hide the progress bar")
 
 
 @dataclass(kw_only=True)
-class Settings(Output, Checkpoints, Evaluation, Rollouts, Sharding, Compute, Training, Rewards, Data, Reference, Model):
+class Reports:
+    write_report: bool = flag(True, "Keep report.html up to date")
+    report_to: list[Literal["tensorboard", "wandb", "trackio", "mlflow"]] | None = flag(
+        None, "Trackers; by default none"
+    )
+    project: str | None = flag(None, "The trackers' project, by default policy-zoo")
+    run_name: str | None = flag(None, "The run's name in trackers; by default that of output_dir")
+    push_to_hub: bool = flag(False, "Send the final model and its card to the Hugging Face Hub")
+    hub_model_id: str | None = flag(None, "Its repository; by default named as output_dir is")
+    hub_private_repo: bool | None = flag(None, "Whether a new repository is private; by default as the account has it")
+
+
+@dataclass(kw_only=True)
+class Settings(
+    Reports, Output, Checkpoints, Evaluation, Rollouts, Sharding, Compute, Training, Rewards, Data, Reference, Model
+):
     def __post_init__(self) -> None:
         validate(self)
         for name in ("model_name_or_path", "dataset_name"):

@@ -30,6 +30,11 @@ def describe_samples(groups: Sequence[Group]) -> dict[str, float]:
     metrics["frac_reward_zero_std"] = fmean(
         len({c.reward for c in (*group.completions, group.greedy) if c} - {None}) <= 1 for group in groups
     )
+    metrics["frac_identical_samples"] = fmean(
+        len({tuple(c.ids) for c in (*group.completions, group.greedy) if c}) == 1 for group in groups
+    )
+    if advantages := [sample.advantage for sample in samples if sample.advantage is not None]:
+        metrics["frac_zero_advantage"] = fmean(advantage == 0 for advantage in advantages)
     metrics["completions/clipped_ratio"] = fmean(not sample.finished for sample in samples)
     metrics |= _lengths("length", [len(sample.ids) for sample in samples])
     return metrics | _lengths("terminated_length", [len(sample.ids) for sample in samples if sample.finished])

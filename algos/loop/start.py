@@ -6,6 +6,7 @@ import copy
 import logging
 import math
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime
@@ -16,22 +17,26 @@ from tqdm import tqdm
 from transformers import set_seed
 
 from algos.base.algorithm import Algorithm
+from algos.base.callback import Callback
 from algos.checkpoints.checkpoint import Checkpoint
 from algos.checkpoints.keeper import Keeper
 from algos.checkpoints.resume import find_start, require_same_run
 from algos.checkpoints.state import State
 from algos.config.settings import Settings
+from algos.files.outputs import Outputs, default_folder
+from algos.loop.callbacks import open_callbacks
 from algos.loop.check import describe, show, try_rewards
 from algos.loop.data import Data, load_data
-from algos.loop.findings import memory_advice
 from algos.loop.gap import Gap
 from algos.loop.learner import Learner
-from algos.loop.outputs import Outputs, default_folder
+from algos.loop.memory import memory_advice
 from algos.loop.reference import Reference
 from algos.loop.schedule import Schedule
 from algos.loop.step import Stack
 from algos.loop.terminal import terminal
 from algos.loop.training import Training
+from algos.report import hub
+from algos.report.trackers import require_installed
 from rewards import Scorer
 from rollout import Setup
 from rollout.builtin.engine import TorchRollout
@@ -51,7 +56,9 @@ from sharding.state.training import Tensors, fingerprint
 log = logging.getLogger("policy_zoo")
 
 
-def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]], Path]:
+def run(
+    algorithm: Algorithm, settings: Settings, own_callbacks: Sequence[Callback]
+) -> tuple[list[dict[str, Any]], Path]:
     """Train, and return the metrics and the output folder."""
     with (
         ExitStack() as cleanup,
@@ -59,6 +66,7 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         terminal(ranks.rank),
         memory_advice(),
     ):
+        ranks.on_first(lambda: require_installed(settings))
         config, start = load_config(settings.model_name_or_path), ranks.on_first(lambda: find_start(settings))
         settings = _settled(algorithm, settings, start, ranks)
         outputs = cleanup.enter_context(closing(Outputs(algorithm, settings, start, ranks)))
@@ -84,6 +92,7 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
             ranks.on_first(lambda: show(lines))
             return [], outputs.folder
         rollout.check(setup)
+        repository = settings.push_to_hub and ranks.on_first(lambda: hub.make_repository(settings, outputs.folder))
 
         sharder.load_policy(settings.model_name_or_path)
         if settings.fast_kernels and ranks.device.type == "cpu":
@@ -109,8 +118,13 @@ def run(algorithm: Algorithm, settings: Settings) -> tuple[list[dict[str, Any]],
         outputs.begin(
             schedule.steps, needs_checkpoints=0 < settings.save_steps <= schedule.steps or bool(keeper.metric)
         )
-        Training(Stack(data, learner, sampler, scorer, settings.seed), settings, schedule, keeper, state).run()
-        return outputs.logs.metrics(), outputs.folder
+        callbacks = cleanup.enter_context(open_callbacks(own_callbacks, outputs, schedule.steps, ranks))
+        Training(Stack(data, learner, sampler, scorer, settings.seed), schedule, keeper, callbacks, state).run()
+        metrics = outputs.logs.metrics()
+    if repository and ranks.rank == 0:  # with no rank waiting, as it can take longer than --ddp_timeout
+        with terminal(0):
+            hub.push(repository, outputs.folder, outputs.final_files)
+    return metrics, outputs.folder
 
 
 def _settled(algorithm: Algorithm, settings: Settings, start: Checkpoint | None, ranks: Ranks) -> Settings:
@@ -149,7 +163,7 @@ def _make_keeper(sharder: Sharder, settings: Settings, outputs: Outputs, data: D
     """A reference that moves is stored. One that does not is made again from the start, and has to be the same."""
     moving, fixed = (reference, None) if settings.sync_ref_model else (None, reference)
     tensors, start = Tensors(sharder, moving), fingerprint(sharder, fixed)
-    return Keeper(outputs, settings, tensors, data.encoder.tokenizer, data.fingerprint, start)
+    return Keeper(outputs, tensors, data.encoder.tokenizer, data.fingerprint, start)
 
 
 def _make_scorer(algorithm: Algorithm, settings: Settings) -> Scorer:

@@ -38,6 +38,15 @@ class Stack:
             for row in rows
         ]
 
+    def complete(self, number: int, rows: list[Group], sampling: Sampling, count: int, greedy: bool) -> list[Group]:
+        """The rows with their samples, which have a text and no score."""
+        with self.sampler.ranks.clock.phase("sampling"):
+            results = self.sampler.generate(self.requests(number, rows, count, greedy), sampling)
+            for row, completions in zip(rows, results, strict=True):
+                for c in completions:
+                    c.text = self.data.encoder.decode(c.ids[: -1 if c.finished else None], row.prompt_ids)
+        return [replace(row, completions=completions) for row, completions in zip(rows, results, strict=True)]
+
 
 class Step:
     """The whole step, whatever the number of ranks: an algorithm never sees only a share of it."""
@@ -60,11 +69,8 @@ class Step:
     def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
         """Each row with `count` scored samples, and with a scored greedy completion if asked."""
         self.asked.append((sampling, count, greedy))
-        sampler = self._stack.sampler
-        with sampler.ranks.clock.phase("sampling"):
-            results = sampler.generate(self._stack.requests(self.number, rows, count, greedy), sampling)
-        groups = [replace(row, completions=completions) for row, completions in zip(rows, results, strict=True)]
-        with sampler.ranks.clock.phase("rewards"):
+        groups = self._stack.complete(self.number, rows, sampling, count, greedy)
+        with self._stack.sampler.ranks.clock.phase("rewards"):
             self._score(groups)
         for group in groups:
             self.sampled_finite &= all(math.isfinite(sum(c.sampling_logps)) for c in group.completions)
@@ -82,8 +88,6 @@ class Step:
     def _score(self, groups: list[Group]) -> None:
         batch = []
         for group in groups:
-            for c in group.completions:
-                c.text = self._stack.data.encoder.decode(c.ids[: -1 if c.finished else None], group.prompt_ids)
             texts, ids = [c.text for c in group.completions], [c.ids for c in group.completions]
             batch.append(Attempts(group.prompt, group.columns, texts, ids, group.where))
         scores = self._stack.scorer.score(batch, self._progress)

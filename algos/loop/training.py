@@ -12,17 +12,18 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from algos.base.callback import Callback
 from algos.checkpoints.keeper import Keeper
 from algos.checkpoints.state import State, generator_states, restore_generators
-from algos.config.settings import Settings
+from algos.files.disk import WriteError
+from algos.loop.callbacks import Callbacks
 from algos.loop.data import RowStream
-from algos.loop.disk import WriteError
-from algos.loop.findings import count_flat_batches
 from algos.loop.metrics import describe_samples
 from algos.loop.schedule import Schedule
 from algos.loop.signals import stop_requests
 from algos.loop.step import Stack, Step
 from algos.loop.terminal import summary
+from algos.report.record import SHOWN_SAMPLES, first_samples
 from rewards.attempts import Progress
 from rollout import Group, Sampling
 from rollout.probe import probe_groups
@@ -34,15 +35,17 @@ MAX_BAD_STEPS = 3  # in a row, before the run stops
 
 
 class Training:
-    def __init__(self, stack: Stack, settings: Settings, schedule: Schedule, keeper: Keeper, state: State) -> None:
-        self.stack, self.settings, self.schedule, self.keeper = stack, settings, schedule, keeper
+    def __init__(self, stack: Stack, schedule: Schedule, keeper: Keeper, callbacks: Callbacks, state: State) -> None:
+        self.stack, self.schedule, self.keeper, self.callbacks = stack, schedule, keeper, callbacks
+        self.settings = schedule.settings
         self.outputs, self.logs = keeper.outputs, keeper.outputs.logs
         self.algorithm, self.sharder = stack.learner.algorithm, stack.learner.sharder
         self.ranks = self.sharder.ranks
-        self.stream = RowStream(stack.data.train, settings.seed, settings.shuffle_dataset)
+        self.stream = RowStream(stack.data.train, self.settings.seed, self.settings.shuffle_dataset)
         # That of the last whole step. It is replaced as the weights change, so an error in a step leaves it true.
         self.state = state
         self._updating = False
+        self._ends_early = False  # as a callback has asked
 
     def run(self) -> None:
         with stop_requests(self.sharder.policy, self.stack.scorer.stopping) as check:
@@ -50,7 +53,7 @@ class Training:
                 self._pick_up()
                 quiet = self.settings.disable_tqdm or self.ranks.rank > 0
                 with tqdm(total=self.schedule.steps, initial=self.state.step, unit="step", disable=quiet) as bar:
-                    while self.state.step < self.schedule.steps:
+                    while self.state.step < self.schedule.steps and not self._ends_early:
                         check()
                         self._step(check)
                         bar.set_postfix_str(summary(self.state.metrics, self.algorithm.headline), refresh=False)
@@ -68,9 +71,26 @@ class Training:
                     raise
             if self.settings.load_best_model_at_end:
                 self.keeper.load_best()
+                self.stack.sampler.behind = True
             self.outputs.save_final(self.sharder, self.stack.data.encoder.tokenizer)
         self.sharder.hand_back()
-        log.info("The model is in %s.", self.outputs.folder)
+        if self.settings.write_report:
+            self._sample_the_first_prompts()
+        self.callbacks.call(Callback.on_end, self.outputs.folder)
+
+    def _sample_the_first_prompts(self) -> None:
+        """Once more, for the report to show beside their first samples."""
+        if not (first := self.ranks.on_first(lambda: [rows[0] for rows in first_samples(self.outputs.folder)])):
+            return
+        rows = [Group(row["prompt_ids"], prompt=row["prompt"], position=index) for index, row in enumerate(first)]
+        step = self.keeper.best[0] if self.keeper.best and self.settings.load_best_model_at_end else self.state.step
+        try:
+            groups = self.stack.complete(0, rows, self.algorithm.sampling, SHOWN_SAMPLES, greedy=False)
+            self.logs.add_final_completions(step, groups)
+        except Exception as error:
+            if not self.ranks.all_raised(error):
+                raise
+            log.warning("The model is saved, but the report lacks its samples. %s", error)
 
     def _pick_up(self) -> None:
         """Go on from `state`, with whatever its step has not logged yet."""
@@ -82,8 +102,8 @@ class Training:
         self.keeper.recall_best(evaluations)
         if state.step and not any(row["step"] == state.step and "step_time" in row for row in rows):
             self.logs.add_metrics(state.metrics)
-        if not any(row["step"] == state.step for row in evaluations):
-            self._evaluate()
+        if not any(row["step"] == state.step for row in evaluations) and self._evaluate():
+            self.callbacks.call(Callback.on_save, self.keeper.save(self.state))
 
     def _step(self, check: Callable[[], None]) -> None:
         clock = self.ranks.clock
@@ -135,12 +155,10 @@ class Training:
             with self.ranks.clock.phase("sampling"):
                 self._sample_ahead(state.step, groups, *step.asked[0])
         collected = step.reward_metrics | describe_samples(groups) | step.metrics
-        batches = self.schedule.steps // self.schedule.iterations
         return replace(
             state,
             position=self.stream.position,
             tokens=state.tokens + sum(len(g.prompt_ids) + len(c.ids) for g in groups for c in g.completions),
-            flat_batches=count_flat_batches(state.flat_batches, batches, groups, collected),
             collected=collected,
             sampled_finite=step.sampled_finite,
             groups=groups,
@@ -166,17 +184,18 @@ class Training:
         if number % self.settings.logging_steps == 0:
             shown = [*self.algorithm.headline, "grad_norm", "step_time"]
             log.info("Step %d: %s", number, summary(self.state.metrics, shown))
+        self._ends_early = self.callbacks.call(Callback.on_step, self.state.metrics)
         if number - last_update >= min(MAX_BAD_STEPS, self.schedule.steps):
             raise self._diverged(f"Steps {last_update + 1} to {number} all gave NaN or inf")
-        self._evaluate()
-        if self.schedule.saves(number):
-            self.keeper.save(self.state)
+        if self._evaluate() or self.schedule.saves(number):
+            self.callbacks.call(Callback.on_save, self.keeper.save(self.state))
 
     @torch.no_grad()
-    def _evaluate(self) -> None:
+    def _evaluate(self) -> bool:
+        """If this step is due one. Says whether it is the best so far."""
         number, rows = self.state.step, self.stack.data.held_out
-        if not rows or not self.schedule.evaluates(number):
-            return
+        if not rows or not self.schedule.evaluates(self.schedule.steps if self._ends_early else number):
+            return False
         started = time.perf_counter()
         step = Step(self.stack, 0, RowStream(rows, self.settings.seed, shuffle=False), len(rows), self._progress())
         own = self.algorithm.evaluate(step)
@@ -187,8 +206,8 @@ class Training:
         self.logs.add_metrics(row)
         self.state = replace(self.state, generators=generator_states(self.ranks.device))
         log.info("Evaluation at step %d: %s", number, summary(metrics, self.algorithm.headline))
-        if self.keeper.is_best(row):
-            self.keeper.save(self.state)
+        self._ends_early |= self.callbacks.call(Callback.on_evaluate, row)
+        return self.keeper.is_best(row)
 
     @torch.no_grad()
     def _model_works(self) -> bool:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from rollout import attention
 from rollout.base import Request, Rollout, Sampling, Setup
-from rollout.batching import fill
 from rollout.builtin.decoders import Decoder, ModelCache, Uncached
 from rollout.builtin.linear import for_decoding
 from rollout.builtin.replayed import Replayed
@@ -24,6 +23,7 @@ from rollout.builtin.shared import SharedPrompt
 from rollout.builtin.tokens import next_tokens
 from rollout.groups import Completion, Group
 from rollout.probe import objection, plain_logps, probe_groups, require_close
+from sharding.batching import fill
 from sharding.models.model import Model
 
 log = logging.getLogger("policy_zoo")

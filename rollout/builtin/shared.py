@@ -13,10 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rollout import attention
 from rollout.attention import Reach, Scoring
-from rollout.batching import fill
 from rollout.builtin.decoders import Decoder
 from rollout.groups import Group
 from rollout.logprobs.packed import Packed, join
+from sharding.batching import fill
 
 
 class _Prefill(Packed):

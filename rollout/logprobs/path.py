@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.batching import fill
 from rollout.groups import Group
 from rollout.logprobs.head import ChunkedHead, Score, score_tokens
 from rollout.logprobs.packed import Kernel, Packed, by_segment
 from rollout.logprobs.padded import Padded
 from rollout.probe import probe_groups
+from sharding.batching import fill
 from sharding.launch.ranks import Ranks
 from sharding.models.model import Model
 

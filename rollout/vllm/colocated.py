@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import logging
 import os
@@ -25,7 +24,7 @@ from rollout.groups import Completion
 from rollout.vllm.requests import Batch, best_mode, check_sampling
 from sharding import RunError, UserError
 from sharding.errors import first_line
-from sharding.models.stream import streams_tied
+from sharding.models.stream import streamed_config
 
 log = logging.getLogger("policy_zoo")
 
@@ -48,12 +47,8 @@ def _process_kept() -> Iterator[None]:
 
 
 def _config_of(lm: Any) -> Any:
-    """Of the model that the Sharder streams: never quantized, and untied if an adapter sets the two ends apart."""
-    config = copy.deepcopy(lm.config)
-    config.architectures = [type(lm).__name__]
-    vars(config).pop("quantization_config", None)
-    if not streams_tied(lm):
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    config = streamed_config(lm)
+    vars(config).pop("quantization_config", None)  # the stream is never quantized
     return config
 
 

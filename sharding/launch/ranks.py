@@ -6,6 +6,7 @@ import atexit
 import hashlib
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
@@ -121,6 +122,7 @@ class Ranks:
         if self.size == 1:
             return [work()]
         result: Any
+        self._shared_error = self._shared_error if sys.exception() else None  # one that was caught is over
         try:
             result = work()
         except Exception as error:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from sharding.models.model import Model
-from sharding.models.stream import is_adapters, stream_weights, streams_tied
+from sharding.models.stream import is_adapters, stream_weights, streamed_config
 from sharding.models.unplaced import bare, outline
 
 FILE_BYTES = 1 << 30  # a file's weights are in memory at once
@@ -31,11 +31,8 @@ def _save_generation_config(model: Model, folder: Path) -> None:
 
 
 def _save_config(model: Model, folder: Path, dtype: str) -> None:
-    lm = bare(model.outline)
-    config = copy.deepcopy(lm.config)
-    config.dtype, config.architectures = dtype, [type(lm).__name__]
-    if getattr(config, "tie_word_embeddings", False) and not streams_tied(lm):
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    config = streamed_config(bare(model.outline))
+    config.dtype = dtype
     config.save_pretrained(folder)
 
 

@@ -32,6 +32,17 @@ def streams_tied(lm: Any) -> bool:
     return not any(list(end.children()) for end in ends) and ends[0].weight is ends[1].weight
 
 
+def streamed_config(lm: Any) -> Any:
+    """A copy of the config, for the weights as they are streamed."""
+    config = copy.deepcopy(lm.config)
+    config.architectures = [type(lm).__name__]
+    if any(getattr(x, "tie_word_embeddings", False) for x in (config, config.get_text_config())) and not streams_tied(
+        lm
+    ):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config
+
+
 @torch.no_grad()
 def stream_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
     """Each weight once, whole, in float32 and with LoRA merged into a copy. Every rank has to read it to its end.

@@ -60,6 +60,13 @@ def test_flags_are_parsed_before_torch_is_imported(module, flag, status, tmp_pat
     assert "Traceback" not in done.stderr
 
 
+def test_a_script_whose_own_rewards_module_collides_is_told_the_file(tmp_path):
+    (tmp_path / "rewards.py").write_text("def mine(completions): ...\n")
+    (tmp_path / "script.py").write_text("from rewards import mine\nfrom algos import train\n")
+    last = python("script.py", tmp_path).stderr.splitlines()[-1]
+    assert last == f"ImportError: {tmp_path / 'rewards.py'} has the name of policy-zoo's package `rewards`. Rename it."
+
+
 def test_every_spelling_of_a_flag():
     given = parse(
         GRPO, ["--top-k=3", "--mask_truncated_completions", "--dynamic-sampling", "true", "--scale_rewards", "False"]

@@ -33,6 +33,7 @@ def trained(algorithm, model, folder, **overrides):
         "weight_decay": 0.1,
         "eval_fraction": 0.15,
         "eval_steps": 2,
+        "write_report": False,
     }
     settings |= {"reward_funcs": [tiny.spread_reward]} if algorithm.needs_rewards else {}
     return train(algorithm, model=model, output_dir=folder, use_cpu=True, disable_tqdm=True, **settings | overrides)

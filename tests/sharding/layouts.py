@@ -105,6 +105,7 @@ def job(algorithm, model_dir, folder, **overrides):
         "max_tokens_per_microbatch": 90,
         "use_cpu": True,
         "disable_tqdm": True,
+        "write_report": False,
     }
     if algorithm.needs_rewards:
         settings |= {"dataset": tiny.QUESTIONS, "reward_funcs": [tiny.spread_reward], "max_completion_length": 8}

@@ -1,4 +1,4 @@
-"""metrics.jsonl and completions.jsonl, whose rows are in the order of their steps."""
+"""The logs, whose rows are in the order of their steps."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from algos.loop.disk import writing
+from algos.files.disk import writing
 from rollout import Group
-from sharding.launch.ranks import Ranks
 
-METRICS, COMPLETIONS = NAMES = ("metrics.jsonl", "completions.jsonl")
+if TYPE_CHECKING:  # a report is drawn without torch
+    from sharding.launch.ranks import Ranks
+
+METRICS, COMPLETIONS, FINAL_COMPLETIONS = NAMES = ("metrics.jsonl", "completions.jsonl", "final_completions.jsonl")
 
 
 def _finite(row: dict[str, Any]) -> dict[str, Any]:
@@ -22,7 +24,7 @@ def _finite(row: dict[str, Any]) -> dict[str, Any]:
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in row.items()}
 
 
-def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     """Each with the offset of its end. A line that a crash has cut short is left out."""
     if path.is_file():
         with path.open("rb") as file:
@@ -31,7 +33,7 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                     row = json.loads(line)
                 except ValueError:
                     continue
-                if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
+                if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int):
                     yield row, file.tell()
 
 
@@ -46,14 +48,16 @@ class Logs:
         return [self.folder / name for name in NAMES if (self.folder / name).is_file()]
 
     def metrics(self) -> list[dict[str, Any]]:
-        return self._ranks.on_first(lambda: [row for row, _ in _rows(self.folder / METRICS)])
+        return self._ranks.on_first(lambda: [row for row, _ in read_rows(self.folder / METRICS)])
 
     def rewind(self, source: Path, step: int) -> None:
         """Make them the logs in the folder `source`, up to `step`. In the first rank."""
         for name in NAMES:
             if (source / name).is_file():
+                if name == FINAL_COMPLETIONS and not any(read_rows(source / name)):
+                    continue  # a user's own, from before runs wrote one
                 end = 0
-                for row, offset in _rows(source / name):
+                for row, offset in read_rows(source / name):
                     if row["step"] > step:
                         break
                     end = offset
@@ -83,6 +87,10 @@ class Logs:
         ]
         if rows:
             self._append(COMPLETIONS, rows)
+
+    def add_final_completions(self, step: int, groups: Sequence[Group]) -> None:
+        rows = [{"step": step, "prompt": g.prompt, "completion": c.text} for g in groups for c in g.completions]
+        self._append(FINAL_COMPLETIONS, rows)
 
     def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
         def write() -> None:

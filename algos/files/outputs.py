@@ -20,8 +20,8 @@ from algos.checkpoints.checkpoint import CONFIG, MANIFEST, Checkpoint, checkpoin
 from algos.checkpoints.resume import changes
 from algos.config.file import is_written_config, write_config
 from algos.config.settings import Settings
-from algos.loop import logs
-from algos.loop.disk import WriteError, remove, writing
+from algos.files import logs
+from algos.files.disk import WriteError, remove, writing
 from sharding import Sharder, UserError
 from sharding.launch.ranks import Ranks
 
@@ -48,6 +48,7 @@ class Outputs:
         self.logs = logs.Logs(self.folder, ranks)
         self.began = start.began if start else ranks.on_first(lambda: datetime.now().isoformat())
         self.is_shared = True  # among the nodes
+        self.final_files: list[str] = []  # in the first rank, once the model is saved
         self._continues = start is not None and start.folder.parent.resolve() == self.folder.resolve()
         self._lock = FileLock(self.folder / ".lock", timeout=0)
 
@@ -168,7 +169,8 @@ class Outputs:
             tokenizer.save_pretrained(staged)
             for path in self._model_files():  # an earlier adapter or chat template would load with the new model
                 path.unlink()
-            (staged / "README.md").unlink(missing_ok=True)  # peft's blank model card, which could replace the user's
+            (staged / "README.md").unlink(missing_ok=True)  # peft's blank model card
+            self.final_files += [str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()]
             shutil.copytree(staged, self.folder, copy_function=os.replace, dirs_exist_ok=True)
 
         with self.staging() as staged:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -39,6 +40,22 @@ def flush(path: Path) -> int:
         return os.fstat(descriptor).st_size
     finally:
         os.close(descriptor)
+
+
+def is_own(path: Path, mark: str) -> bool:
+    return path.is_file() and mark.encode() in path.read_bytes()
+
+
+def replace_own_file(path: Path, text: str, mark: str) -> None:
+    """Write a file that a reader never sees in part. One that is there without `mark` is the user's, and stays."""
+    if path.exists() and not is_own(path, mark):
+        raise FileExistsError(errno.EEXIST, "A file of your own is there", str(path))
+    staged = path.with_name(f".{path.name}.new")
+    try:
+        staged.write_text(text, encoding="utf-8", errors="replace")
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def remove(folder: Path) -> None:

@@ -1,0 +1,69 @@
+"""Each finding has a real run that brings it about, and one that does not."""
+
+import pytest
+
+from algos import DPO, GRPO
+from algos.report.findings import Watch
+from algos.report.record import Record
+from tests import tiny
+
+
+def low_tokens(completion_ids):
+    """Rewards one habit, which a high learning rate then drives to the exclusion of all else."""
+    return [-sum(ids) / len(ids) / 100 for ids in completion_ids]
+
+
+def unbounded(completion_ids, trainer_state):
+    return [reward * 2**trainer_state.global_step for reward in tiny.spread_reward(completion_ids)]
+
+
+CALM = {"max_steps": 12, "optim": "adamw", "learning_rate": 1e-5, "max_completion_length": 30}
+HASTY = {"learning_rate": 0.05, "reward_funcs": [low_tokens], "max_completion_length": 4}
+CASES = {
+    "Nothing is being learned": (GRPO(), {"reward_funcs": [tiny.listed_reward(1)], "max_steps": 3}, "--check"),
+    "Most samples are cut off": (
+        GRPO(),
+        {"max_completion_length": 2, "max_steps": 3},
+        "--max_completion_length from 2",
+    ),
+    "Entropy has collapsed": (GRPO(), HASTY | {"max_steps": 30}, "--temperature"),
+    "The KL has run away": (GRPO(beta=1e-4), HASTY, "--beta from 0.0001"),
+    "Gradients are exploding": (GRPO(scale_rewards="none"), {"reward_funcs": [unbounded]}, "With --beta 0"),
+    "Both answers are becoming less likely": (DPO(loss_type="apo_down"), {"learning_rate": 0.01}, "sigmoid sft"),
+}
+
+
+def trained(run, algorithm, overrides):
+    settings = {name: x for name, x in CALM.items() if algorithm.needs_rewards or name != "max_completion_length"}
+    return run(algorithm, **settings | {"write_report": True} | overrides).output_dir
+
+
+@pytest.mark.parametrize("title", CASES)
+def test_a_finding_is_given_once_in_the_terminal_and_in_the_report(run, caplog, title):
+    algorithm, overrides, remedy = CASES[title]
+    page = (trained(run, algorithm, overrides) / "report.html").read_text()
+    [said] = [record.getMessage() for record in caplog.records if record.getMessage().startswith(title)]
+    assert remedy in said
+    assert title in page
+    assert remedy in page
+
+
+@pytest.mark.parametrize("algorithm", [GRPO(beta=0.1), GRPO(), DPO()], ids=["grpo with a reference", "grpo", "dpo"])
+def test_a_calm_run_has_none(run, caplog, algorithm):
+    folder = trained(run, algorithm, {})
+    assert not [title for title in CASES if title in caplog.text]
+    assert "No sign of trouble" in (folder / "report.html").read_text()
+
+
+def test_a_resumed_run_counts_the_steps_before_it(run, model_dir, tmp_path, caplog):
+    settings = {"model": model_dir, "output_dir": tmp_path / "run", "save_steps": 1, "resume_from_checkpoint": True}
+    for steps in (1, 2):
+        run(GRPO(), reward_funcs=[tiny.listed_reward(1)], max_steps=steps, **settings)
+    assert caplog.text.count("Nothing is being learned: for 2 steps") == 1
+
+
+def test_nan_is_found_alike_while_it_runs_and_from_the_log(run):
+    config = Record.open(run(GRPO()).output_dir).config
+    for broken in (float("nan"), None):
+        [finding] = Watch(config, 2, [{"step": 1, "grad_norm": 1}, {"step": 2, "grad_norm": broken}]).found.values()
+        assert "1 of 2 steps gave NaN" in finding.text
