@@ -3,7 +3,7 @@ DATA ?= data
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-gpu test-vllm lint bench
+.PHONY: demo test test-gpu test-install test-vllm lint bench
 
 # Train a small model on sums. For example: make demo ARGS="--algorithm remax --seed 1"
 demo: .venv/.runtime
@@ -19,6 +19,9 @@ test-gpu: .venv/.dev
 # Beside TRL, which is fastest with vLLM. For example: make bench DATA=~/gsm8k ARGS="--workloads dpo"
 bench: .venv/.dev .venv-vllm/.tests
 	. .ci/vllm/env.sh && $(BIN)/python -m benchmarks.speed --data $(DATA) --vllm_python .venv-vllm/bin/python $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install.sh
 
 test-vllm: .venv-vllm/.tests
 	. .ci/vllm/env.sh && .venv-vllm/bin/python -m pytest tests/with_vllm $(ARGS)

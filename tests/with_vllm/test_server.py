@@ -14,7 +14,9 @@ from rollout.vllm.client import Client
 from sharding import UserError
 from sharding.options import Lora
 from sharding.options import Options as SharderOptions
-from tests import tiny
+from tests import plain, tiny
+from tests.ranks import free_port
+from tests.recipes import launch, tiny_size
 from tests.sharding.layouts import deepspeed_json, job
 from tests.with_vllm.conftest import ON_CPU
 
@@ -37,6 +39,13 @@ def remote(server, model_dir):
 def passed(url, model, sharding="auto", filters=False, **sharder_options):
     options = Options(vllm_server_base_url=url), sharding, SharderOptions(**sharder_options), filters
     return lambda: len(list(check("vllm-server", str(model), *options)))
+
+
+def test_the_example(model_dir, tmp_path):
+    variables = {"MODEL": str(model_dir), "PORT": str(free_port()), "SERVE_FLAGS": ON_CPU}
+    assert launch("vllm_server.sh", tiny_size(model_dir, tmp_path), **variables).wait(600) == 0
+    assert "Late" in (tmp_path / "run/report.html").read_text()
+    assert plain.read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
 
 
 def test_one_process(server, model_dir):
