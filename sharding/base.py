@@ -21,6 +21,7 @@ from sharding.models.loading import load_frozen, load_trainable
 from sharding.models.model import Model
 from sharding.models.optimizer import adam_state, make_optimizer
 from sharding.models.placement import Piece, Placement
+from sharding.models.products import multiply_with_onednn
 from sharding.models.saving import save_model
 from sharding.models.stream import stream_weights
 from sharding.models.unplaced import Unplaced, outline
@@ -93,7 +94,7 @@ class Sharder(ABC):
         self.policy = self._prepare(model, trainable=True)
         if self.recompute:
             self._patched += checkpoint_layers(self.policy.lm)
-        elif self.options.fast_kernels and self.ranks.device.type == "cpu" and not self.policy.placement.split:
+        elif self._takes_cpu_short_cuts(self.policy):
             self._patched += make_lean(self.policy.lm)
         log.info(
             "Training %s weights on %s in %s, with gradient checkpointing %s.",
@@ -140,6 +141,9 @@ class Sharder(ABC):
     def discard(self, model: Model) -> None:
         """Let go of a frozen model."""
         if model.placement is not self.policy.placement:
+            for module in set(model.module.modules()).intersection(self._patched):
+                self._patched.remove(module)
+                del module.forward
             self._placements.remove(model.placement)
             model.placement.close()
 
@@ -177,10 +181,15 @@ class Sharder(ABC):
             bf16=self.bf16,
             gather=self.options.gather_for_generation,
         )
+        if self._takes_cpu_short_cuts(prepared):
+            self._patched += multiply_with_onednn(prepared.module)
         if prepared.placement.split:
             held, whole = (sum(map(Tensor.numel, x)) for x in (prepared.parts().values(), before.parameters()))
             log.info("A rank holds %.0f%% of %s.", 100 * held / whole, "the policy" if trainable else "a frozen model")
         return prepared
+
+    def _takes_cpu_short_cuts(self, model: Model) -> bool:
+        return self.options.fast_kernels and self.ranks.device.type == "cpu" and not model.placement.split
 
 
 def _shapes(model: Model) -> dict[str, torch.Size]:

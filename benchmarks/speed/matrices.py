@@ -8,15 +8,17 @@ from benchmarks.speed.workloads import Job
 
 
 def matrix_rate(device: str) -> float:
-    """FLOP/s in the best of 20 square products, in the type that the trainers compute in."""
+    """FLOP/s in the best of 20 square products, in the type that the trainers compute in and by either library."""
     import torch
+
+    from sharding.models.products import onednn_is_faster, product
 
     size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    product, seconds = torch.empty_like(matrix), []
-    for _ in range(20):
+    seconds = []
+    for multiply in [torch.mm, product if device == "cpu" and onednn_is_faster() else torch.mm] * 10:
         started = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        multiply(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from rollout.patching import replaced_forward
+from sharding.models.products import is_plain, onednn_is_faster, product
 
 THIN = range(4, 129)  # rows
-TALL = 1024  # outputs, from which oneDNN's cost for a call pays
+TALL = 1024  # outputs, from which oneDNN's cost for a call pays where it is otherwise no faster
 
 
 @contextmanager
@@ -21,14 +22,15 @@ def for_decoding(lm: Any) -> Iterator[None]:
     """The weights must not change meanwhile."""
     with ExitStack() as undo:
         for layer in lm.modules():
-            if type(layer) is nn.Linear and "forward" not in vars(layer) and (forward := _forward(layer, lm.device)):
+            if is_plain(layer) and (forward := _forward(layer, lm.device)):
                 undo.enter_context(replaced_forward(layer, forward))
         yield
 
 
 def _forward(layer: nn.Linear, device: torch.device) -> Callable[[Tensor], Tensor] | None:
     if not torch.is_autocast_enabled(device.type):
-        return partial(_thin, layer) if device.type == "cpu" else None
+        tall = torch.backends.mkldnn.is_available() and layer.out_features >= (0 if onednn_is_faster() else TALL)
+        return partial(_thin, layer, layer.forward, tall) if device.type == "cpu" else None
     if layer.weight.requires_grad or not torch.is_autocast_cache_enabled():
         return None
     # Autocast keeps its copy only of a weight that is trained, and would cast LoRA's base again for every token.
@@ -36,14 +38,10 @@ def _forward(layer: nn.Linear, device: torch.device) -> Callable[[Tensor], Tenso
     return lambda x: nn.functional.linear(x, weight, layer.bias)
 
 
-def _thin(layer: nn.Linear, x: Tensor) -> Tensor:
+def _thin(layer: nn.Linear, usual: Callable[[Tensor], Tensor], tall: bool, x: Tensor) -> Tensor:
     """A CPU's product first repacks one of its factors. With the two swapped, that is the rows and not the weights."""
     rows, weight = x.reshape(-1, x.shape[-1]), layer.weight
     if len(rows) not in THIN:
-        return nn.functional.linear(x, weight, layer.bias)
-    if len(weight) >= TALL and torch.backends.mkldnn.is_available():
-        product = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "")
-    else:
-        product = weight @ rows.T
-    output = product.T.unflatten(0, x.shape[:-1])
+        return usual(x)
+    output = (product(weight, rows) if tall else weight @ rows.T).T.unflatten(0, x.shape[:-1])
     return output if layer.bias is None else output.add_(layer.bias)

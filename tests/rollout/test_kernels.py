@@ -164,6 +164,7 @@ def assert_same_samples(found, expected):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt_neox"])
 def test_the_decoders_linear_layers_give_the_models_log_probs(kind, monkeypatch):
     monkeypatch.setattr(linear, "TALL", 40)  # so that both kinds of product are used
+    monkeypatch.setattr(linear, "onednn_is_faster", lambda: False)
     model = tiny.make_model(kind)
     rollout, samples = sample(model)
     assert rollout.fast_layers
@@ -173,7 +174,7 @@ def test_the_decoders_linear_layers_give_the_models_log_probs(kind, monkeypatch)
 
 
 def test_linear_layers_that_fail_their_check_are_not_used(monkeypatch):
-    monkeypatch.setattr(linear, "_thin", lambda layer, x: 1.01 * x @ layer.weight.T)
+    monkeypatch.setattr(linear, "_thin", lambda layer, usual, tall, x: 1.01 * x @ layer.weight.T)
     assert not sample(tiny.make_model())[0].fast_layers
 
 
