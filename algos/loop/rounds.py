@@ -12,7 +12,7 @@ from rollout import Completion, Group
 from rollout.logprobs.path import LogProbPath
 from sharding import Sharder
 
-ENOUGH_ON_A_CPU = 768  # tokens. More take memory, and multiply no faster
+ENOUGH_ON_A_CPU = 512  # tokens. More take memory, and multiply hardly faster
 
 
 def completions_of(groups: Sequence[Group]) -> list[Completion]:

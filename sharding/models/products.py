@@ -90,7 +90,8 @@ def _passes_its_check() -> bool:
     inputs = [torch.randn(shape, generator=generator, dtype=torch.float32).requires_grad_() for shape in shapes]
 
     def results(linear: Any) -> list[Tensor]:
-        return [output := linear(*inputs), *torch.autograd.grad(output.square().sum() / 100, inputs)]
+        output = linear(*inputs)
+        return [output, *torch.autograd.grad(output.square().sum() / 100, inputs)]
 
     try:
         torch.testing.assert_close(results(_Linear.apply), results(nn.functional.linear), rtol=1e-4, atol=1e-4)

@@ -198,7 +198,7 @@ def test_c5_a_run_that_learns_nothing_says_why(run, caplog, value, settings, cau
     run(GRPO(), max_steps=2, learning_rate=0.01)
     assert "Nothing is being learned" not in caplog.text
     run(GRPO(), reward_funcs=[tiny.listed_reward(value)], max_steps=3, **settings)
-    assert caplog.text.count("Nothing is being learned") == 1
+    assert caplog.text.count("Nothing is being learned:") == 1
     assert cause in caplog.text
 
 
