@@ -8,38 +8,14 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from dataclasses import replace
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 from benchmarks.speed.matrices import matrix_rate, matrix_work
 from benchmarks.speed.process import ROOT, Failed, Run, alone, measure
-from benchmarks.speed.workloads import WORKLOADS, Job, Peer, Workload, add_arguments, make_job
-
-
-def tune(workload: Workload, job: Job, vllm_python: str) -> Peer:
-    """TRL's fastest settings. Sampling and the update are timed apart, so one step tries a choice for each."""
-    samplers = ["generate"] if job.algorithm == "dpo" else ["generate", "continuous", "vllm"]
-    waiting = [Peer(size, sampler or "generate") for size, sampler in zip_longest(workload.microbatches, samplers)]
-    sampling, updating = {}, {}
-    while waiting:
-        peer = waiting.pop(0)
-        try:
-            run = measure(replace(job, steps=1, rows=job.rows[: job.prompts]), peer, vllm_python)
-        except Failed as error:
-            print(f"  TRL, {peer}, is left out. {error}", flush=True)
-            waiting += [Peer(peer.microbatch)] * (peer.sampler != "generate")
-            continue
-        [step] = run.steps
-        sampling[peer.sampler] = sampled = step["sampling_time"]
-        updating[peer.microbatch] = updated = step["step_time"] - sampled
-        print(f"  TRL, {peer}: sampling {sampled:.1f} s, the rest {updated:.1f} s, {run.peak:.1f} GB", flush=True)
-    if not updating:
-        raise Failed("TRL ran with none of its settings.")
-    # Of sizes that are as fast within the noise, the smallest takes the least memory.
-    size = min(size for size, seconds in updating.items() if seconds <= 1.05 * min(updating.values()))
-    return Peer(size, min(sampling, key=sampling.__getitem__))
+from benchmarks.speed.tuning import tune
+from benchmarks.speed.workloads import WORKLOADS, Job, add_arguments, make_job
 
 
 def report(label: str, job: Job, run: Run, rate: float) -> float:
@@ -62,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     add_arguments(parser)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one to warm up")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--tune", action="store_true", help="find TRL's best settings here; always on a GPU")
     parser.add_argument("--vllm_python", default=sys.executable, help="a Python with TRL and vLLM")
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks" / "results.json")
@@ -75,7 +51,8 @@ def main() -> None:
     for name, job in jobs.items():
         rate, workload = alone(matrix_rate, args.device), WORKLOADS[name]
         print(f"{name}, where matrices multiply at {rate / 1e9:.0f} GFLOP/s", flush=True)
-        peer = tune(workload, job, args.vllm_python) if args.tune or args.device != "cpu" else workload.peer
+        tunes = args.tune or args.device != "cpu"
+        peer = tune(job, workload.microbatches, args.vllm_python) if tunes else workload.peer
         ours = measure(job)
         seconds = report("policy-zoo", job, ours, rate)
         theirs = measure(job, peer, args.vllm_python)

@@ -10,7 +10,8 @@ from typing import Any
 
 from algos import demo
 from benchmarks.speed.process import Run, measure
-from benchmarks.speed.workloads import COMMON, WORKLOADS, Job, Row, add_arguments, locate
+from benchmarks.speed.tuning import tune
+from benchmarks.speed.workloads import COMMON, Job, Row, add_arguments, locate
 
 
 def right_and_stopped(
@@ -48,14 +49,17 @@ def main() -> None:
     rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in demo.sums()]
     held_out, rows = rows[: demo.HELD_OUT], rows[demo.HELD_OUT :]
     runs: dict[str, list[Run]] = {"policy-zoo": [], "TRL": []}
+    peer = None
     for seed in args.seeds:
         settings = COMMON | demo.SETTINGS | {"shuffle_dataset": True, "seed": seed}
         rewards = [right_and_stopped]
         job = Job("grpo", locate(args.model), args.device, rows, demo.PROMPTS, demo.STEPS, settings, rewards, held_out)
+        peer = peer or tune(job, (8, 16, 32), args.vllm_python)
         for trainer in runs:
-            run = measure(job, WORKLOADS["grpo-short"].peer if trainer == "TRL" else None, args.vllm_python)
+            run = measure(job, peer if trainer == "TRL" else None, args.vllm_python)
             accuracy, seconds = run.metrics[-1]["eval_reward"], sum(step["step_time"] for step in run.steps)
-            print(f"{trainer}, seed {seed}: {accuracy:.3f} after {seconds:.0f} s", flush=True)
+            label = f"TRL, {peer}" if trainer == "TRL" else trainer
+            print(f"{label}, seed {seed}: {accuracy:.3f} after {seconds:.0f} s", flush=True)
             runs[trainer].append(run)
     if args.plot:
         plot(runs, args.plot)
