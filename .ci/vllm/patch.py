@@ -34,3 +34,7 @@ substitute(
         r"^    if BLOCKS_PER_KV_BLOCK != 1:\n.*": "    block_size = KV_CACHE_BLOCK_SIZE",
     },
 )
+
+# Only the AVX2 kernels are built, so it must not look for others on a CPU that could run them.
+for name in ("platforms/cpu.py", "model_executor/layers/utils.py", "v1/attention/backends/cpu_attn.py"):
+    substitute(package / name, {r"torch\.cpu\._is_(avx512|amx)\w*_supported\(\)": "False"})
