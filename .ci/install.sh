@@ -16,5 +16,5 @@ rm -rf source
 "${install[@]}" wheels/*.whl
 venv/bin/python installed.py
 venv/bin/python -m pip uninstall --quiet --yes policy-zoo
-"${install[@]}" "policy-zoo[deepspeed,bitsandbytes] @ git+file://$root"
+"${install[@]}" "policy-zoo[deepspeed,bitsandbytes] @ git+file://localhost$root" # an older pip insists on a host
 venv/bin/python installed.py --with-extras
