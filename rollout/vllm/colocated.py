@@ -105,7 +105,8 @@ class Colocated(Rollout):
 
     def _engine_options(self) -> dict[str, Any]:
         options, policy = self.setup.options, self.setup.sharder.policy
-        on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
+        # On a CPU, a seeded request ends the engine if its prefill is cut in two.
+        on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES, "enable_chunked_prefill": False}
         return {
             "load_format": "dummy",
             "skip_tokenizer_init": True,

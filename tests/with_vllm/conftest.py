@@ -12,7 +12,7 @@ import pytest
 from rollout.vllm.client import Client
 from tests.ranks import free_port
 
-ON_CPU = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 64M"
+ON_CPU = "--dtype float32 --enforce-eager --no-enable-chunked-prefill --kv-cache-memory-bytes 64M"
 
 
 @pytest.fixture(scope="session")

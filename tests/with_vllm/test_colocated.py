@@ -158,3 +158,9 @@ def test_what_vllm_cannot_do_is_refused(run, model_dir, settings, message):
 @pytest.mark.gpu
 def test_sleep_on_a_gpu(model_dir):
     assert passed(model_dir, Options(vllm_enable_sleep_mode=True))() == 2
+
+
+def test_more_prompt_tokens_than_the_engine_takes_at_once(run, model_dir):
+    rows = [{"prompt": f"{n} " * 35} for n in range(10, 110)]
+    found = run(GRPO(num_generations=2), model=model_dir, dataset=rows, prompts_per_step=100, rollout="vllm")
+    assert len(found.samples) == 200
