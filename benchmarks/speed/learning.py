@@ -6,18 +6,11 @@ import argparse
 import sys
 from itertools import accumulate
 from statistics import fmean
-from typing import Any
 
 from algos import demo
 from benchmarks.speed.process import Run, measure
 from benchmarks.speed.tuning import tune
-from benchmarks.speed.workloads import COMMON, Job, Row, add_arguments, locate
-
-
-def right_and_stopped(
-    completions: list[list[Row]], completion_ids: list[list[int]], answer: list[int], **_: Any
-) -> Any:
-    return demo.right_and_stopped([turns[0]["content"] for turns in completions], completion_ids, answer)
+from benchmarks.speed.workloads import COMMON, Job, add_arguments, locate, right_and_stopped
 
 
 def plot(runs: dict[str, list[Run]], path: str) -> None:
@@ -61,8 +54,8 @@ def main() -> None:
             label = f"TRL, {peer}" if trainer == "TRL" else trainer
             print(f"{label}, seed {seed}: {accuracy:.3f} after {seconds:.0f} s", flush=True)
             runs[trainer].append(run)
-    if args.plot:
-        plot(runs, args.plot)
+        if args.plot:
+            plot(runs, args.plot)
 
 
 if __name__ == "__main__":

@@ -97,6 +97,14 @@ def distinct_characters(completions: list[list[Row]], **_: Any) -> list[float]:
     return [float(len(set(completion[0]["content"]))) for completion in completions]
 
 
+def right_and_stopped(
+    completions: list[list[Row]], completion_ids: list[list[int]], answer: list[int], **_: Any
+) -> Any:
+    from algos import demo
+
+    return demo.right_and_stopped([turns[0]["content"] for turns in completions], completion_ids, answer)
+
+
 def _read(path: Path) -> list[Row]:
     if not path.is_file():
         raise SystemExit(f"There is no {path}. Give its folder with --data; docs/performance.md says what it holds.")
