@@ -55,7 +55,8 @@ def test_d6_unequal_numbers_of_live_samples(same_as_alone, sharding, lengths, sh
     algorithm = Given(lengths=lengths, by_step=((1, -1, 0.5, -0.5, 0)[: len(lengths)],))
     live = tiny.random_groups([(6, lengths[:4])])
     assert [sum(len(group.completions) for group in share_of(live, rank, 2)) for rank in (0, 1)] == shares
-    same_as_alone(algorithm, sharding=sharding, max_tokens_per_microbatch=1, within=1e-6, **GRADIENT)
+    # A lone sample's gradient reaches 3.7, where float32 is itself 4e-6 from float64.
+    same_as_alone(algorithm, sharding=sharding, max_tokens_per_microbatch=1, within=4e-6, **GRADIENT)
 
 
 @pytest.mark.parametrize("sharding", EVERY)
