@@ -81,11 +81,19 @@ class Watch:
 
     def _collapsed(self, recent: list[Line]) -> str | None:
         before, now = values(self._early, "entropy"), values(recent, "entropy")[-3:]
-        if "reward" not in recent[-1] or not before or not now or median(now) >= min(0.1, before[0] / 5):
+        if "reward" not in recent[-1] or not before:
+            return None
+        # Identical samples are skipped, so a sudden collapse leaves no entropy in the log.
+        first, *last = (row.get("frac_identical_samples", 0) for row in (self._early[0], *recent[-3:]))
+        if now and median(now) < min(0.1, before[0] / 5):
+            sign = f"it fell from {before[0]:.2g} to {median(now):.2g} for each token"
+        elif first < 0.5 and min(last) == 1:
+            sign = f"it began at {before[0]:.2g} for each token, and now each prompt's samples are all the same"
+        else:
             return None
         return (
-            f"it fell from {before[0]:.2g} to {median(now):.2g} for each token, so the model has all but stopped "
-            "exploring. If the reward is still too low, lower --learning_rate, or raise --beta or --temperature."
+            f"{sign}, so the model has all but stopped exploring. If the reward is still too low, lower "
+            "--learning_rate, or raise --beta or --temperature."
         )
 
     def _far_from_the_reference(self, recent: list[Line]) -> str | None:

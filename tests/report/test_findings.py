@@ -69,3 +69,11 @@ def test_nan_is_found_alike_while_it_runs_and_from_the_log(run):
     for broken in (float("nan"), None):
         [finding] = Watch(config, 2, [{"step": 1, "grad_norm": 1}, {"step": 2, "grad_norm": broken}]).found.values()
         assert "1 of 2 steps gave NaN" in finding.text
+
+
+@pytest.mark.parametrize(("at_first", "alike_steps", "found"), [(0, 3, True), (0, 2, False), (0.75, 3, False)])
+def test_a_collapse_is_found_when_skipped_samples_leave_no_entropy(at_first, alike_steps, found):
+    varied = [{"entropy": 2, "frac_identical_samples": at_first}] * (10 - alike_steps)
+    rows = varied + [{"frac_identical_samples": 1}] * alike_steps
+    watch = Watch({}, 10, [row | {"step": step, "reward": 0} for step, row in enumerate(rows, 1)])
+    assert ("Entropy has collapsed" in watch.found) == found
