@@ -48,15 +48,17 @@ def test_a9_eight_lengths_in_any_split(same_as_alone, sharding, budget):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "shares"), [((2, 2, 2, 12, 3), [3, 1]), ((9,), [0, 1])], ids=["3 and 1", "0 and 1"]
+    ("lengths", "shares", "within"),
+    # A lone sample's gradient reaches 3.7, where float32 is itself 4e-6 from float64.
+    [((2, 2, 2, 12, 3), [3, 1], 1e-6), ((9,), [0, 1], 4e-6)],
+    ids=["3 and 1", "0 and 1"],
 )
 @pytest.mark.parametrize("sharding", EVERY)
-def test_d6_unequal_numbers_of_live_samples(same_as_alone, sharding, lengths, shares):
+def test_d6_unequal_numbers_of_live_samples(same_as_alone, sharding, lengths, shares, within):
     algorithm = Given(lengths=lengths, by_step=((1, -1, 0.5, -0.5, 0)[: len(lengths)],))
     live = tiny.random_groups([(6, lengths[:4])])
     assert [sum(len(group.completions) for group in share_of(live, rank, 2)) for rank in (0, 1)] == shares
-    # A lone sample's gradient reaches 3.7, where float32 is itself 4e-6 from float64.
-    same_as_alone(algorithm, sharding=sharding, max_tokens_per_microbatch=1, within=4e-6, **GRADIENT)
+    same_as_alone(algorithm, sharding=sharding, max_tokens_per_microbatch=1, within=within, **GRADIENT)
 
 
 @pytest.mark.parametrize("sharding", EVERY)
