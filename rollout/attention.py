@@ -7,7 +7,8 @@ over the whole row is ever built, and no window has to be guessed from a configu
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -44,11 +45,16 @@ class Reach:
 
     layout: Layout
     rule: Callable[..., Tensor]
+    window: int | None = None  # if the rule is causal within so many tokens, the query's own among them
     masks: dict[Any, Any] = field(default_factory=dict)  # for the layout to keep masks from one layer to the next
 
     @property
     def is_causal(self) -> bool:
         return self.rule is causal_mask_function
+
+    def is_causal_within(self, length: int) -> bool:
+        """Whether it is plainly causal for texts of up to this length."""
+        return self.is_causal or (self.window is not None and length <= self.window)
 
     def allowed(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         zero = query_positions.new_zeros(())
@@ -76,6 +82,17 @@ def forward(lm: Any, layout: Layout, ids: Tensor, positions: Tensor, **options: 
         _layout.reset(token)
 
 
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """On Hopper, SDPA prefers cuDNN, which plans anew for each shape. The switch is global, so recomputation obeys."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
 def additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     # Not -inf, which turns a padding token that may see nothing into NaN.
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, torch.finfo(dtype).min)
@@ -90,7 +107,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scori
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=scoring.scale, enable_gqa=not query.is_cuda
         )
-    scores = scoring(query @ key.mT)
+    with torch.autocast(query.device.type, enabled=False):  # large scores lose their differences in bf16
+        scores = scoring(query.float() @ key.float().mT)
     if mask is None:
         mask = additive(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), scores.dtype)
     return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
@@ -101,9 +119,12 @@ def _mask(**arguments: Any) -> Any:
         return sdpa_mask(**arguments | {"allow_is_causal_skip": False})
     if arguments.get("use_vmap"):
         raise Unsupported("its attention mask depends on more than positions")
-    return Reach(layout, arguments["mask_function"])
+    size = arguments.get("local_size")  # of a window, or of a chunk
+    is_sliding = size == getattr(arguments.get("config"), "sliding_window", None)
+    return Reach(layout, arguments["mask_function"], size if is_sliding else None)
 
 
+@torch.compiler.disable  # a layout is Python, and another for each micro-batch
 def _attention(
     module: Any,
     query: Tensor,

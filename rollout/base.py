@@ -51,6 +51,7 @@ class Setup:
     longest: int  # the most tokens in a prompt and a completion
     output_dir: Path
     end_tokens: Collection[int] = ()  # known after `check`
+    longest_prompt: int = 0
 
 
 class Rollout(ABC):

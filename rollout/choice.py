@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from importlib.util import find_spec
 
 import torch
@@ -32,6 +33,9 @@ def find_rollout(name: str, options: Options, device: torch.device) -> type[Roll
         )
     if options.vllm_server_base_url and name in ("torch", "vllm"):
         raise UserError(f"--rollout {name} uses no server. Drop --vllm_server_base_url, or use --rollout vllm-server.")
+    for flag in ("vllm_engine_kwargs", "vllm_max_model_length"):
+        if getattr(options, flag) and name in ("torch", "vllm-server"):
+            warnings.warn(f"--{flag} has no effect with --rollout {name}: it is for --rollout vllm.", stacklevel=4)
     return kind
 
 

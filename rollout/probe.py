@@ -25,11 +25,11 @@ def probe_groups(lm: Any) -> list[Group]:
     return [Group(tokens(prompt), [Completion(tokens(4)), Completion(tokens(2))]) for prompt in (6, 3)]
 
 
-def probe_trees(lm: Any) -> list[list[Group]]:
-    """Micro-batches whose prompts share a start. A GPU's kernel works in blocks, and is built anew at a second size."""
+def probe_tree(lm: Any) -> list[Group]:
+    """A micro-batch whose prompts share a start."""
     tokens = _random_tokens(lm)
-    start, counts = tokens(16), (2, 12, 17) if lm.device.type == "cuda" else (2,)
-    return [[Group(start + tokens(n), [Completion(tokens(n + 5)) for _ in range(c)]) for n in (1, 4)] for c in counts]
+    start = tokens(16)
+    return [Group(start + tokens(n), [Completion(tokens(n + 5)) for _ in range(2)]) for n in (1, 4)]
 
 
 def plain_logps(lm: Any, groups: Sequence[Group]) -> Tensor:

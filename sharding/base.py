@@ -15,13 +15,16 @@ from transformers import AutoModelForCausalLM
 
 from sharding.errors import UserError
 from sharding.launch.ranks import Ranks
-from sharding.models.layers import checkpoint_layers
+from sharding.models.layers import wrap_layers
 from sharding.models.lean import make_lean
-from sharding.models.loading import load_frozen, load_trainable
+from sharding.models.loading import base_weights, load_frozen, load_trainable
 from sharding.models.model import Model
+from sharding.models.norms import fuse_rms_norms
 from sharding.models.optimizer import adam_state, make_optimizer
+from sharding.models.parking import Parking
 from sharding.models.placement import Piece, Placement
 from sharding.models.products import multiply_with_onednn
+from sharding.models.quantized import follow_autocast
 from sharding.models.saving import save_model
 from sharding.models.stream import stream_weights
 from sharding.models.unplaced import Unplaced, outline
@@ -38,8 +41,10 @@ class Sharder(ABC):
 
     supports: ClassVar[frozenset[str]] = frozenset()  # of the flags in `sharding.options.OPTIONAL`
     splits: ClassVar[tuple[str, ...]] = ()  # of "weights", "gradients" and "optimizer", for estimates of memory
+    separate_masters: ClassVar[bool] = False  # the optimizer has its own copy of the weights, for those estimates
     lockstep: ClassVar[bool] = True  # passes involve other ranks, so each rank has to make the same number
     in_place: ClassVar[bool] = False  # `place` leaves a model usable, so a caller's object need not be copied
+    mixed_precision: ClassVar[bool] = False  # with --bf16, `place` can take frozen weights in bf16
     policy: Model
     optimizer: torch.optim.Optimizer
 
@@ -51,10 +56,16 @@ class Sharder(ABC):
         if options.bf16 and cuda and not has_bf16:
             raise UserError("This GPU has no bf16. Drop --bf16.")
         self.bf16 = has_bf16 if options.bf16 is None else options.bf16
-        self.recompute = cuda if options.gradient_checkpointing is None else options.gradient_checkpointing
+        self.recompute = bool(options.gradient_checkpointing)  # a run's memory plan may set it, before `load_policy`
         self._patched: list[Any] = []  # modules with a `forward` of ours
         self._placements: list[Placement] = []
         self._callers_model: Any = None
+        self._callers_base: dict[torch.nn.Parameter, Tensor] = {}  # its values from before they were rounded in place
+
+    @property
+    def holds_bf16(self) -> bool:
+        """Whether frozen models and an adapter's base take 2 bytes a weight."""
+        return self.bf16 and self.mixed_precision
 
     @abstractmethod
     def place(self, model: Unplaced, trainable: bool) -> Placement:
@@ -87,14 +98,18 @@ class Sharder(ABC):
 
     def load_policy(self, source: Any) -> None:
         """Make `self.policy` and its optimizer from a Hub id, a folder or a model object."""
-        model, self._fresh_adapter = load_trainable(source, self.options, self.ranks)
-        if not isinstance(source, str) and not self.in_place:
+        model, self._fresh_adapter = load_trainable(source, self.options, self.ranks, self.holds_bf16)
+        is_object = not isinstance(source, str)
+        if is_object and not self.in_place:
             self._callers_model = model.module
             model = Unplaced.copy_of(model.module, model.module.get_parameter)
+        if self.holds_bf16:
+            base = base_weights(model.module)
+            model.hold_in_bf16(base)
+            if is_object and self.in_place:
+                self._callers_base = {w: w.detach().cpu() for w in base if w.dtype in (torch.float32, torch.float16)}
         self.policy = self._prepare(model, trainable=True)
-        if self.recompute:
-            self._patched += checkpoint_layers(self.policy.lm)
-        elif self._takes_cpu_short_cuts(self.policy):
+        if self._takes_cpu_short_cuts(self.policy) and not self.recompute and not self.bf16:
             self._patched += make_lean(self.policy.lm)
         log.info(
             "Training %s weights on %s in %s, with gradient checkpointing %s.",
@@ -109,34 +124,48 @@ class Sharder(ABC):
 
         Every such model comes through here. `source` is a model, or a name for the transformers class `kind` to load.
         """
-        model = source if isinstance(source, Unplaced) else load_frozen(source, self.options, self.ranks, kind)
+        model = source
+        if not isinstance(source, Unplaced):
+            model = load_frozen(source, self.options, self.ranks, kind, self.holds_bf16)
         model.module.eval().requires_grad_(False)
-        return self._prepare(model, trainable=False)
+        if self.holds_bf16:
+            model.hold_in_bf16(model.module.parameters())
+        prepared = self._prepare(model, trainable=False)
+        if self.options.offload_frozen_models:
+            return replace(prepared, parking=Parking(prepared.parts(), self.ranks.device))
+        return prepared
 
     def reference(self, source: Any = None, moving: bool = False) -> Model:
         """The model `source`, or else the policy as it is now. Only `move` changes it, and only if `moving`."""
         policy = self.policy
-        if source is not None:
-            reference = self.frozen(source)
-            if moving and (policy.has_adapter or _shapes(reference) != _shapes(policy)):
-                raise UserError(
-                    "--sync_ref_model mixes the policy into --ref_model weight by weight, so both have to be of one "
-                    "architecture and size, without LoRA. Drop one of the two flags."
-                )
-            return reference
-        if self._fresh_adapter and not moving:
+        if source is None and self._fresh_adapter and not moving:
             return replace(policy, adapter_off=True)
-        if policy.has_adapter:
+        if source is None and policy.has_adapter:
             return replace(policy, adapter={name: x.clone() for name, x in policy.parts(trainable=True).items()})
-        copy = Unplaced.copy_of(policy.outline, policy.whole)
-        copy.module.set_attn_implementation(policy.lm.config._attn_implementation)
-        return self.frozen(copy)
+        if source is None:
+            source = Unplaced.copy_of(policy.outline, policy.whole)
+            source.module.set_attn_implementation(policy.lm.config._attn_implementation)
+        reference = self.frozen(source)
+        if moving and (policy.has_adapter or _shapes(reference) != _shapes(policy)):
+            raise UserError(
+                "--sync_ref_model mixes the policy into --ref_model weight by weight, so both have to be of one "
+                "architecture and size, without LoRA. Drop one of the two flags."
+            )
+        if moving and self.holds_bf16:  # in bf16, a small move would be rounded away
+            masters = {name: part.to("cpu", torch.float32) for name, part in reference.parts().items()}
+            return replace(reference, masters=masters)
+        return reference
 
     def move(self, reference: Model, share: float) -> None:
-        """Make the reference `share` of the policy and the rest of itself. No weight leaves its rank."""
+        """Make the reference `share` of the policy and the rest of itself."""
         targets = self.policy.parts()
-        for name, part in (reference.adapter or reference.parts()).items():
-            part.lerp_(targets[name], share)
+        is_whole = not reference.adapter and not reference.placement.split
+        for name, part in reference.exact_parts().items():
+            target = self.policy.whole(name) if is_whole else targets[name]
+            if part.shape != target.shape:  # ZeRO-3's shards end in padding, which its master weights leave out
+                part = part[: len(target)]
+            part.lerp_(target.to(part), share)
+        reference.refresh()
 
     def discard(self, model: Model) -> None:
         """Let go of a frozen model."""
@@ -150,6 +179,12 @@ class Sharder(ABC):
     def stream(self) -> Iterator[tuple[str, Tensor]]:
         """The policy's weights, one at a time and whole, under their names in a checkpoint and with LoRA merged."""
         return stream_weights(self.policy)
+
+    def stream_as(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """`stream` with its matrices in `dtype`, which is also what they are gathered in."""
+        if type(self).stream is _OWN_STREAM:
+            return stream_weights(self.policy, dtype)
+        return ((name, x.to(dtype) if x.ndim > 1 and x.is_floating_point() else x) for name, x in self.stream())
 
     def save(self, folder: Path, dtype: str) -> None:
         """Write the policy, or its adapter, from the first rank."""
@@ -168,28 +203,49 @@ class Sharder(ABC):
             del self._patched.pop().forward
         while self._placements:
             self._placements.pop().close()
+        while self._callers_base:
+            weight, values = self._callers_base.popitem()
+            weight.data = values.to(weight.device)
 
     def _prepare(self, model: Unplaced, trainable: bool) -> Model:
         before = outline(model.module)
+        names = {weight: name for name, weight in model.module.named_parameters()}  # `place` may replace the objects
         self._placements.append(self.place(model, trainable))
+        placement = self._placements[-1]
         prepared = Model(
             module=model.module,
             outline=before,
             weights=dict(model.module.named_parameters()),
-            placement=self._placements[-1],
+            placement=placement,
             ranks=self.ranks,
             bf16=self.bf16,
             gather=self.options.gather_for_generation,
+            casts=self.holds_bf16 or (self.bf16 and not placement.split),
+            compiled=self.options.torch_compile,
+            checksums={names[weight]: value for weight, value in model.checksums.items()},
         )
-        if self._takes_cpu_short_cuts(prepared):
-            self._patched += multiply_with_onednn(prepared.module)
+        self._patch(prepared, checkpointing=trainable and self.recompute)
         if prepared.placement.split:
             held, whole = (sum(map(Tensor.numel, x)) for x in (prepared.parts().values(), before.parameters()))
             log.info("A rank holds %.0f%% of %s.", 100 * held / whole, "the policy" if trainable else "a frozen model")
         return prepared
 
+    def _patch(self, model: Model, checkpointing: bool) -> None:
+        if checkpointing or model.casts or model.compiled:
+            self._patched += wrap_layers(model.lm, checkpointing, model.compiled)
+        if self.bf16:
+            self._patched += follow_autocast(model.lm)
+        if self.options.fast_kernels and self.ranks.device.type == "cuda":
+            self._patched += fuse_rms_norms(model.lm)
+        if self._takes_cpu_short_cuts(model):
+            self._patched += multiply_with_onednn(model.module)
+
     def _takes_cpu_short_cuts(self, model: Model) -> bool:
-        return self.options.fast_kernels and self.ranks.device.type == "cpu" and not model.placement.split
+        on_cpu = self.ranks.device.type == "cpu"
+        return self.options.fast_kernels and on_cpu and not model.placement.split and not model.compiled
+
+
+_OWN_STREAM = Sharder.stream  # a plug-in may have another
 
 
 def _shapes(model: Model) -> dict[str, torch.Size]:

@@ -31,6 +31,8 @@ class Options:
     max_grad_norm: float = 0.0
     gather_for_generation: bool = True
     fast_kernels: bool = True
+    torch_compile: bool = False
+    offload_frozen_models: bool = False
     ddp_timeout: int = 1800
     # These are refused unless the Sharder lists them in `supports`.
     load_in_4bit: bool = False

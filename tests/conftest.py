@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 from algos import train
-from tests import plain, tiny
+from tests import gpu_stand_ins, plain, tiny
 from tests.ranks import Pool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -18,9 +18,22 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models only lose by more
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+def pytest_addoption(parser):
+    parser.addoption("--rehearse-gpu", action="store_true", help="without a GPU, run its tests on stand-in kernels")
+
+
+@pytest.fixture(autouse=True)
+def _gpu_or_rehearsal(request):
+    if not request.node.get_closest_marker("gpu") or torch.cuda.is_available():
+        return
+    if not request.config.getoption("--rehearse-gpu"):
         pytest.skip("no CUDA device")
+    request.getfixturevalue("as_on_a_gpu")
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    gpu_stand_ins.install(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The maths in plain torch, one sequence at a time, sharing no code with the library."""
 
 import json
+from itertools import accumulate
 
 import torch
 
@@ -30,5 +31,16 @@ def relative_error(found, expected):
     return float((found - expected).detach().norm() / expected.detach().norm())
 
 
+def without_timings(row):
+    """A row of metrics, less those that differ between two runs of the same work."""
+    return {name: x for name, x in row.items() if not name.endswith("time") and not name.startswith("perf/")}
+
+
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def peak_bytes(profile):
+    """The most that torch's CPU allocator held at once during a profile with `profile_memory`."""
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

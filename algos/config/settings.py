@@ -92,12 +92,22 @@ class Training:
 @dataclass(kw_only=True)
 class Compute:
     use_cpu: bool = flag(False, "Stay on the CPU even if there is a GPU")
-    bf16: bool | None = flag(None, "Compute in bf16 over float32 weights; by default on a GPU that has it")
-    gradient_checkpointing: bool | None = flag(None, "Recompute activations to save memory; by default on a GPU")
-    max_tokens_per_microbatch: int = flag(2048, "Bounds memory in training; never changes the result", minimum=1)
-    max_sequences_in_flight: int = flag(128, "Bounds memory in sampling; never changes the result", minimum=1)
+    bf16: bool | None = flag(None, "Compute in bf16, with float32 master weights; by default on a GPU that has it")
+    gradient_checkpointing: bool | None = flag(
+        None, "Recompute activations to save memory; by default if a GPU needs it"
+    )
+    max_tokens_per_microbatch: int | None = flag(
+        None,
+        "Bounds memory in training, and never changes the result; by default 2048, or sized for the GPU",
+        minimum=1,
+    )
+    max_sequences_in_flight: int | None = flag(
+        None, "Bounds memory in sampling, and never changes the result; by default 128, or sized for the GPU", minimum=1
+    )
     logprob_path: Literal["auto", "packed", "plain"] = flag("auto", "Whether a group's prompt is computed once")
     fast_kernels: bool = flag(True, "Use this device's short cuts for speed; never changes the result")
+    torch_compile: bool = flag(False, "Compile the layers for the update; takes a minute or more at the start")
+    offload_frozen_models: bool = flag(False, "Keep the reference and reward models on the host between uses")
 
 
 @dataclass(kw_only=True)
@@ -119,6 +129,10 @@ class Rollouts:
     vllm_tensor_parallel_size: int = flag(1, "vllm: the ranks that share an engine", minimum=1)
     vllm_gpu_memory_utilization: float = flag(0.3, "vllm: the engine's share of a GPU's memory", above=0, below=1)
     vllm_enable_sleep_mode: bool = flag(False, "vllm: give that memory back while the policy trains")
+    vllm_max_model_length: int | None = flag(None, "vllm: its context; by default the run's longest text", minimum=2)
+    vllm_engine_kwargs: dict[str, Any] | None = flag(
+        None, 'vllm: any arguments of LLM, such as {"enforce_eager": true}'
+    )
     vllm_server_base_url: str | None = flag(None, "vllm-server: its address, such as http://127.0.0.1:8000")
     vllm_server_timeout: float = flag(240.0, "vllm-server: seconds to wait for it to come up", above=0)
     vllm_request_timeout: float = flag(1200.0, "vllm-server: seconds to wait for an answer", above=0)
@@ -230,7 +244,9 @@ class Settings(
         return Lora(self.lora_r, self.lora_alpha, self.lora_target_modules)
 
     def rollout_options(self) -> RolloutOptions:
-        return RolloutOptions(**{item.name: getattr(self, item.name) for item in fields(RolloutOptions)})
+        """A limit that is left open has its default for a CPU here. The memory plan may set another."""
+        values = {item.name: getattr(self, item.name) for item in fields(RolloutOptions)}
+        return RolloutOptions(**{name: value for name, value in values.items() if value is not None})
 
     def sharder_options(self) -> Options:
         use_peft = (self._lora != Lora() or self.load_in_4bit) if self.use_peft is None else self.use_peft

@@ -18,9 +18,9 @@ _HARMLESS = """
     liger_kernel_config local_rank log_level log_level_replica log_multimodal log_on_each_node log_unique_prompts
     logging_dir logging_first_step logging_nan_inf_filter logging_strategy num_completions_to_print pad_to_multiple_of
     pad_token padding_free per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only
-    skip_memory_metrics tf32 torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps
+    skip_memory_metrics tf32 torch_compile_backend torch_compile_mode torch_empty_cache_steps
     transformers_continuous_batching_config use_cache use_liger_kernel use_transformers_continuous_batching
-    use_transformers_paged vllm_max_model_length
+    use_transformers_paged
 """
 # What to use, for flags that change the result. After `=` is a value that asks for what happens here anyway.
 _ADVICE = {

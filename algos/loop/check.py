@@ -5,19 +5,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
-from algos.base.algorithm import Algorithm
-from algos.config.settings import Settings
 from algos.loop.data import Data
+from algos.loop.memory import Memory
 from algos.loop.schedule import Schedule
 from rewards import Scorer
 from rewards.answers import gold_of
 from rewards.attempts import Attempts, Progress
-from sharding import Sharder
-from sharding.models.estimate import estimate_memory
 
 _TRIED_ROWS = 8
 _WRONG = "The answer is 918273645."
@@ -33,9 +29,7 @@ def _percentiles(lengths: Sequence[int]) -> str:
     return ", ".join(f"{name} {x}" for name, x in zip(("min", "p50", "p90", "p99", "max"), values, strict=True))
 
 
-def describe(
-    algorithm: Algorithm, settings: Settings, data: Data, schedule: Schedule, sharder: Sharder, config: Any
-) -> Iterator[str]:
+def describe(data: Data, schedule: Schedule, memory: Memory) -> Iterator[str]:
     for intake in data.intakes:
         yield f"The {intake.what} data: {intake.read} rows read, {len(intake.lengths)} kept."
         yield from (f"  Dropped {report}." for report in intake.drops)
@@ -50,19 +44,12 @@ def describe(
         f"Steps: {schedule.steps}, of {schedule.prompts_per_step} rows each. "
         f"{len(data.train)} rows to train on, {len(data.held_out)} to evaluate on."
     )
-    step = schedule.prompts_per_step * max(algorithm.num_generations, len(first.completions))
-    parts = estimate_memory(
-        config,
-        sharder,
-        reference=algorithm.needs_reference and (settings.ref_model is not None or not sharder.options.lora),
-        tokens=max(data.longest, min(settings.max_tokens_per_microbatch, step * data.longest)),
-        cached_tokens=min(step, settings.max_sequences_in_flight)
-        * data.longest
-        * bool(algorithm.max_completion_length),
-    )
-    listed = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items() if size)
-    total = sum(parts.values()) / 1e9
-    yield f"Memory, a rough estimate for each of {sharder.ranks.size} rank(s): {total:.1f} GB ({listed})."
+    estimate = memory.planner.estimate(memory.plan)
+    names = ("weights", "reference", "gradients", "optimizer", "activations", "sampling")
+    listed = ", ".join(f"{name} {getattr(estimate, name) / 1e9:.2f}" for name in names if getattr(estimate, name))
+    ranks = memory.sharder.ranks.size
+    yield f"Memory, a rough estimate for each of {ranks} rank(s): {estimate.peak / 1e9:.1f} GB ({listed})."
+    yield f"  That is the peak with {memory.flags(memory.plan)}."
 
 
 def try_rewards(data: Data, scorer: Scorer) -> Iterator[str]:

@@ -33,6 +33,10 @@ class Data:
     longest: int  # the most that a sequence of this run can have
 
     @property
+    def longest_prompt(self) -> int:
+        return max(length for intake in self.intakes for length in intake.prompt_lengths)
+
+    @property
     def fingerprint(self) -> str:
         """Of the training data's tokens and columns, in order."""
         return self.intakes[0].digest.hexdigest()

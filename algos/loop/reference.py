@@ -11,7 +11,7 @@ from itertools import islice
 import torch
 
 from algos.config.settings import Settings
-from algos.loop.rounds import Round, completions_of
+from algos.loop.rounds import Round, completions_of, move_scores_to_host
 from rollout import Group
 from rollout.logprobs.choice import choose_path
 from rollout.logprobs.path import LogProbPath
@@ -41,23 +41,25 @@ class Reference:
         return self.sharder.ranks.any(any(c.ref_logps is None for part in rounds for c in part.completions))
 
     @torch.no_grad()
-    def score(self, part: Round) -> None:
-        """Store its log-probs on the round's completions."""
+    def score(self, rounds: Iterable[Round]) -> None:
+        """Store its log-probs on the rounds' completions. They stay on the device."""
         if self.model is None:
             raise UserError(
                 "`collect` made new completions, which need the reference. Drop --precompute_ref_log_probs."
             )
-        scores = self.path(self.model, part.groups, self.temperature, sequences=part.sequences, details=False)
-        for completion, values in zip(part.completions, part.by_completion(scores.logps.cpu()), strict=True):
-            completion.ref_logps = values
+        with self.model.on_device():
+            for part in rounds:
+                scores = self.path(self.model, part.groups, self.temperature, sequences=part.sequences, details=False)
+                for completion, values in zip(part.completions, part.by_completion(scores.logps), strict=True):
+                    completion.ref_logps = values
 
     def with_logps(self, rows: Iterable[Group], rounds_of: Callable[[list[Group]], list[Round]]) -> Iterator[Group]:
         """The rows, with its log-probs on them in every rank."""
         rows = iter(rows)
         while part := list(islice(rows, 64 * self.sharder.ranks.size)):
-            for own_round in rounds_of(part):
-                self.score(own_round)
+            self.score(rounds_of(part))
             completions = completions_of(part)
+            move_scores_to_host(completions)
             own = {index: c.ref_logps.tolist() for index, c in enumerate(completions) if c.ref_logps is not None}
             for share in self.sharder.ranks.gather(own):
                 for index, logps in share.items():

@@ -29,7 +29,7 @@ from algos.loop.check import describe, show, try_rewards
 from algos.loop.data import Data, load_data
 from algos.loop.gap import Gap
 from algos.loop.learner import Learner
-from algos.loop.memory import memory_advice
+from algos.loop.memory import Memory, memory_advice
 from algos.loop.reference import Reference
 from algos.loop.schedule import Schedule
 from algos.loop.step import Stack
@@ -60,11 +60,12 @@ def run(
     algorithm: Algorithm, settings: Settings, own_callbacks: Sequence[Callback]
 ) -> tuple[list[dict[str, Any]], Path]:
     """Train, and return the metrics and the output folder."""
+    memory = None
     with (
         ExitStack() as cleanup,
         Ranks(settings.use_cpu, settings.ddp_timeout) as ranks,
         terminal(ranks.rank),
-        memory_advice(),
+        memory_advice(lambda: memory.advice() if memory else "Give fewer rows, or run where there is more memory."),
     ):
         ranks.on_first(lambda: require_installed(settings))
         config, start = load_config(settings.model_name_or_path), ranks.on_first(lambda: find_start(settings))
@@ -79,16 +80,22 @@ def run(
             require_same_run(start, algorithm, settings, data.fingerprint, schedule.steps)
         options, samples = settings.rollout_options(), algorithm.max_completion_length > 0
         rollout = find_rollout(settings.rollout, options, ranks.device) if samples else TorchRollout
+        memory = Memory(algorithm, settings, data, sharder, config, rollout)
+        plan = memory.plan
+        sharder.recompute = plan.checkpointing
         setup = Setup(
             sharder=sharder,
             config=config,
-            options=options,
+            options=replace(
+                options, max_tokens_per_microbatch=plan.microbatch_tokens, max_sequences_in_flight=plan.rows
+            ),
             sampling=algorithm.sampling,
             longest=data.longest,
+            longest_prompt=data.longest_prompt,
             output_dir=outputs.folder,
         )
         if settings.check:
-            lines = [*describe(algorithm, settings, data, schedule, sharder, config), *try_rewards(data, scorer)]
+            lines = [*describe(data, schedule, memory), *try_rewards(data, scorer)]
             ranks.on_first(lambda: show(lines))
             return [], outputs.folder
         rollout.check(setup)
@@ -107,7 +114,8 @@ def run(
         if algorithm.needs_reference:
             reference = Reference(sharder, settings, path, data.longest, algorithm.temperature)
         keeper = _make_keeper(sharder, settings, outputs, data, reference.model if reference else None)
-        learner = Learner(algorithm, settings, sharder, path, reference, Gap(settings, policy, rollout.foreign))
+        gap = Gap(settings, policy, rollout.foreign)
+        learner = Learner(algorithm, settings, sharder, path, reference, gap, plan.microbatch_tokens)
         if reference and algorithm.precompute_ref_log_probs:
             _precompute(learner, reference, data)
         setup = replace(setup, end_tokens=end_tokens(tokenizer, policy.lm))
@@ -175,7 +183,7 @@ def _make_scorer(algorithm: Algorithm, settings: Settings) -> Scorer:
         kwargs=settings.reward_kwargs,
         model_label=settings.reward_model_label,
         max_completion_length=algorithm.max_completion_length,
-        token_budget=settings.max_tokens_per_microbatch,
+        token_budget=settings.rollout_options().max_tokens_per_microbatch,
     )
 
 

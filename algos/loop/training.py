@@ -23,6 +23,7 @@ from algos.loop.schedule import Schedule
 from algos.loop.signals import stop_requests
 from algos.loop.step import Stack, Step
 from algos.loop.terminal import summary
+from algos.loop.throughput import Throughput
 from algos.report.record import SHOWN_SAMPLES, first_samples
 from rewards.attempts import Progress
 from rollout import Group, Sampling
@@ -41,6 +42,7 @@ class Training:
         self.outputs, self.logs = keeper.outputs, keeper.outputs.logs
         self.algorithm, self.sharder = stack.learner.algorithm, stack.learner.sharder
         self.ranks = self.sharder.ranks
+        self.throughput = Throughput(self.sharder.policy)
         self.stream = RowStream(stack.data.train, self.settings.seed, self.settings.shuffle_dataset)
         # That of the last whole step. It is replaced as the weights change, so an error in a step leaves it true.
         self.state = state
@@ -136,7 +138,9 @@ class Training:
 
         row = {"step": number} | {name: x for name, x in (state.collected | metrics).items() if name != "step"}
         row |= {"learning_rate": learning_rate, "epoch": state.position / len(self.stream.rows)}
-        row |= {"num_tokens": state.tokens} | clock.metrics()
+        times = clock.metrics()
+        row |= {"num_tokens": state.tokens} | times
+        row |= self.throughput.metrics(state.groups, learner.computed(state.groups), times)
         reused = [] if self.schedule.new_rows(number + 1) else state.groups
         self.state = replace(state, metrics=row, groups=reused, generators=generator_states(self.ranks.device))
         self._updating = False
@@ -182,7 +186,7 @@ class Training:
     def _after(self) -> None:
         number, last_update = self.state.step, self.state.last_update
         if number % self.settings.logging_steps == 0:
-            shown = [*self.algorithm.headline, "grad_norm", "step_time"]
+            shown = [*self.algorithm.headline, "grad_norm", "step_time", "perf/tokens_per_second"]
             log.info("Step %d: %s", number, summary(self.state.metrics, shown))
         self._ends_early = self.callbacks.call(Callback.on_step, self.state.metrics)
         if number - last_update >= min(MAX_BAD_STEPS, self.schedule.steps):

@@ -32,6 +32,9 @@ SUBJECTS = (
     ("Gradient norm", r"(grad_norm)", "Before clipping. At 0, that step had nothing to learn from."),
     ("Loss", r"(loss)", "When a model learns from its own samples, this can stay at 0."),
     ("Time by phase", r"(.+)_time", "Seconds in each step."),
+    ("Throughput", r"perf/(tokens_per_second)", "Prompt and completion tokens, over the whole step's time."),
+    ("Matmul rate", r"perf/(mfu)", "The update's share of what the devices can multiply."),
+    ("Peak memory", r"perf/(peak_memory_gb)", "GB in the fullest rank, since the process began."),
 )
 
 

@@ -11,30 +11,35 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from rollout.builtin.cache import Capacity, Seat
 from rollout.logprobs.choice import rope_switch
+from sharding.launch.transfers import upload
 
 
 class Decoder(ABC):
-    """Prefills its prompts when it is made, then continues them one token at a time, as often as asked."""
+    """Holds prompts and their completions in slots, and continues the completions one token at a time."""
 
     description: ClassVar[str]
-    many_prompts: ClassVar[bool] = False  # without padding, only our own attention can mix lengths in a batch
-    stride: ClassVar[int] = 1  # tokens between two looks at which rows have ended, as each look waits for the device
+    # It mixes prompts and lengths in a batch, so a row can start while others go on. Only our own attention can.
+    continuous: ClassVar[bool] = False
+    max_stride = 1  # decode steps between two looks at which rows have ended, as each look waits for the device
+
+    def __init__(self, lm: Any, capacity: Capacity) -> None:
+        self.lm = lm
+        self.device = lm.device
+        self.capacity = capacity
 
     @abstractmethod
-    def __init__(self, lm: Any, prompts: Sequence[list[int]], token_budget: int) -> None: ...
+    def prefill(self, prompts: dict[int, list[int]]) -> Tensor:
+        """Put the prompts, given by their slots, in the cache. Returns their last logits [prompts, vocabulary]."""
 
     @abstractmethod
-    def begin(self, owners: list[int], max_tokens: int) -> Tensor:
-        """Start a row on each of the prompts that `owners` lists. Returns their logits [rows, vocabulary]."""
-
-    @abstractmethod
-    def keep(self, rows: Tensor) -> None:
-        """Drop all rows but these."""
+    def seat(self, seats: Sequence[Seat]) -> None:
+        """Make these the rows of the next steps. A prompt's rows are next to each other."""
 
     @abstractmethod
     def advance(self, tokens: Tensor) -> Tensor:
-        """Append a token to each row. Returns the next logits."""
+        """Append a token to each row, and count it in the row's seat. Returns the next logits [rows, vocabulary]."""
 
 
 class Uncached(Decoder):
@@ -42,22 +47,34 @@ class Uncached(Decoder):
 
     description = "no cache, which is slow"
 
-    def __init__(self, lm: Any, prompts: Sequence[list[int]], token_budget: int) -> None:
-        self.lm = lm
+    def __init__(self, lm: Any, capacity: Capacity) -> None:
+        super().__init__(lm, capacity)
         self.arguments = inspect.signature(lm.forward).parameters
-        self.prompt = torch.tensor(prompts, device=lm.device)  # [1, prompt]
-        self.first_logits = self._whole(self.prompt)
+        self.seats: Sequence[Seat] = ()
 
-    def begin(self, owners: list[int], max_tokens: int) -> Tensor:
-        self.ids = self.prompt[owners]  # [rows, tokens so far]
-        return self.first_logits[owners]
+    def prefill(self, prompts: dict[int, list[int]]) -> Tensor:
+        self.prompt = upload(list(prompts.values()), self.device)  # [1, prompt]
+        return self._whole(self.prompt)
 
-    def keep(self, rows: Tensor) -> None:
-        self.ids = self.ids[rows]
+    def seat(self, seats: Sequence[Seat]) -> None:
+        if seats[0].length == 0:
+            self._begin(len(seats))
+        elif len(seats) < len(self.seats):
+            rows = {seat.slot: row for row, seat in enumerate(self.seats)}
+            self._keep(upload([rows[seat.slot] for seat in seats], self.device))
+        self.seats = seats
 
     def advance(self, tokens: Tensor) -> Tensor:
+        for seat in self.seats:
+            seat.length += 1
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
         return self._next()
+
+    def _begin(self, rows: int) -> None:
+        self.ids = self.prompt.expand(rows, -1)  # [rows, tokens so far]
+
+    def _keep(self, rows: Tensor) -> None:
+        self.ids = self.ids[rows]
 
     def _next(self) -> Tensor:
         return self._whole(self.ids)
@@ -77,18 +94,22 @@ class ModelCache(Uncached):
     description = "the model's own cache, one prompt at a time"
     cache: Any
 
-    def __init__(self, lm: Any, prompts: Sequence[list[int]], token_budget: int) -> None:
-        super().__init__(lm, prompts, token_budget)
-        self.prompt_cache = self.cache
+    def __init__(self, lm: Any, capacity: Capacity) -> None:
+        super().__init__(lm, capacity)
         self.rope_switch = rope_switch(lm.config)
 
-    def begin(self, owners: list[int], max_tokens: int) -> Tensor:
-        self.cache = copy.deepcopy(self.prompt_cache)
-        self.cache.reorder_cache(torch.tensor(owners, device=self.lm.device))
-        return super().begin(owners, max_tokens)
+    def prefill(self, prompts: dict[int, list[int]]) -> Tensor:
+        logits = super().prefill(prompts)
+        self.prompt_cache = self.cache
+        return logits
 
-    def keep(self, rows: Tensor) -> None:
-        super().keep(rows)
+    def _begin(self, rows: int) -> None:
+        super()._begin(rows)
+        self.cache = copy.deepcopy(self.prompt_cache)
+        self.cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self.device))
+
+    def _keep(self, rows: Tensor) -> None:
+        super()._keep(rows)
         self.cache.reorder_cache(rows)
 
     @property

@@ -1,4 +1,4 @@
-"""Linear layers for decoding, where a few rows pass through every weight once for each token."""
+"""Float32 linear layers for decoding on a CPU, where a few rows pass through every weight once for each token."""
 
 from __future__ import annotations
 
@@ -19,23 +19,11 @@ TALL = 1024  # outputs, from which oneDNN's cost for a call pays where it is oth
 
 @contextmanager
 def for_decoding(lm: Any) -> Iterator[None]:
-    """The weights must not change meanwhile."""
     with ExitStack() as undo:
-        for layer in lm.modules():
-            if is_plain(layer) and (forward := _forward(layer, lm.device)):
-                undo.enter_context(replaced_forward(layer, forward))
+        for layer in filter(is_plain, lm.modules()):
+            tall = torch.backends.mkldnn.is_available() and layer.out_features >= (0 if onednn_is_faster() else TALL)
+            undo.enter_context(replaced_forward(layer, partial(_thin, layer, layer.forward, tall)))
         yield
-
-
-def _forward(layer: nn.Linear, device: torch.device) -> Callable[[Tensor], Tensor] | None:
-    if not torch.is_autocast_enabled(device.type):
-        tall = torch.backends.mkldnn.is_available() and layer.out_features >= (0 if onednn_is_faster() else TALL)
-        return partial(_thin, layer, layer.forward, tall) if device.type == "cpu" else None
-    if layer.weight.requires_grad or not torch.is_autocast_cache_enabled():
-        return None
-    # Autocast keeps its copy only of a weight that is trained, and would cast LoRA's base again for every token.
-    weight = layer.weight.to(torch.get_autocast_dtype(device.type))
-    return lambda x: nn.functional.linear(x, weight, layer.bias)
 
 
 def _thin(layer: nn.Linear, usual: Callable[[Tensor], Tensor], tall: bool, x: Tensor) -> Tensor:

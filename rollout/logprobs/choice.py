@@ -17,7 +17,7 @@ from rollout.groups import Completion, Group
 from rollout.logprobs import kernels
 from rollout.logprobs.head import ChunkedHead
 from rollout.logprobs.path import LogProbPath
-from rollout.probe import objection, plain_logps, probe_groups, probe_trees, require_close
+from rollout.probe import objection, plain_logps, probe_groups, probe_tree, require_close
 from sharding import UserError
 from sharding.models.model import Model
 
@@ -48,9 +48,12 @@ def choose_path(
     """Set the model up for sequences of up to `longest` tokens. `request` is `auto`, `packed` or `plain`."""
     original = model.lm.config._attn_implementation
     try:
-        with torch.no_grad():
-            path = _choose(model.in_float32(), longest, request, router_loss)
-        yield _with_kernel(model, path) if fast_kernels and path.layout == "packed" else path
+        with attention.without_cudnn():
+            with torch.no_grad(), model.on_device():
+                path = _choose(model.in_float32(), longest, request, router_loss)
+                if fast_kernels and path.layout == "packed":
+                    path = _with_kernel(model, path)
+            yield path
     finally:
         model.lm.set_attn_implementation(original)
 
@@ -97,9 +100,9 @@ def _choose(model: Model, longest: int, request: str, router_loss: bool) -> LogP
 
 def _with_kernel(model: Model, path: LogProbPath) -> LogProbPath:
     """With the device's own attention, if it gives the plain one's gradients in each layer, at the run's precision."""
-    kernel = kernels.flex if model.device.type == "cuda" else kernels.merged
+    kernel = kernels.for_device(model.device)
     trial = replace(path, kernel=kernels.checked(kernel))
-    reason = objection(lambda: [trial(model, groups, details=False) for groups in probe_trees(model.lm)])
+    reason = objection(lambda: trial(replace(model, compiled=False), probe_tree(model.lm), details=False))
     if reason:
         log.info("Attention: the plain kernel. The %s one does not serve, as %s.", kernel.__name__, reason)
         return path

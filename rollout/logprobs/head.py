@@ -12,11 +12,18 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollout.attention import Unsupported
+from rollout.logprobs.projection import Projection
 from rollout.patching import replaced_forward
+from sharding.models.products import is_plain
 
 CHUNK_LOGITS = 1 << 25  # 128 MiB in float32
+GPU_CHUNK_LOGITS = 1 << 28  # 1,766 tokens of a 152k vocabulary. With far fewer, a matmul waits for the head's weights
 CACHED_LOGITS = 1 << 19
 Score = Callable[[Tensor, Tensor], Tensor]  # from logits and targets
+
+
+def chunk_logits(on_gpu: bool) -> int:
+    return GPU_CHUNK_LOGITS if on_gpu else CHUNK_LOGITS
 
 
 def score_tokens(logits: Tensor, targets: Tensor, temperature: float, details: bool) -> Tensor:
@@ -65,6 +72,10 @@ class _Chosen(torch.autograd.Function):
         return probs.mul_(-gradient).scatter_add_(-1, targets, gradient), None, None
 
 
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     """What a model does to the output of its head layer: multiply by `scale`, then soft-cap."""
@@ -101,13 +112,19 @@ class ChunkedHead:
         taken after the layer's hooks, by which it gets them again in the backward pass.
         """
         layer = lm.get_output_embeddings()
-        project, size = layer.forward, max(1, CHUNK_LOGITS // self.vocabulary)
+        own_forward = layer.forward
+        size = max(1, chunk_logits(targets.is_cuda) // self.vocabulary)
+        sums_gradient = torch.is_grad_enabled() and len(targets) > size and is_plain(layer)
         results = []
 
-        def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            return score(self._finish(project(hidden)), targets)
-
         def chunks(hidden: Tensor) -> Tensor:
+            project = own_forward
+            if sums_gradient and layer.weight.requires_grad and layer.weight.dtype == _compute_dtype(hidden):
+                project = Projection(layer)
+
+            def chunk(hidden: Tensor, targets: Tensor) -> Tensor:
+                return score(self._finish(project(hidden)), targets)
+
             sizes = [(len(targets) - 1) % size + 1] + [size] * ((len(targets) - 1) // size)
             *others, last = zip(
                 hidden.flatten(0, -2).index_select(0, predictors).split(sizes), targets.split(sizes), strict=True

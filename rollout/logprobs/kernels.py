@@ -1,25 +1,30 @@
-"""Attention over a packed row that copies no prompt's keys. `by_segment` is what each has to agree with."""
+"""Each device's fast attention over a packed row. `by_segment` is what they have to agree with."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from rollout import flash
 from rollout.attention import Reach, Scoring, Unsupported
 from rollout.logprobs.packed import Kernel, Packed, by_segment
+from sharding.launch.transfers import upload
 
-BLOCK = 128  # tokens on each side of a block of flex attention
+
+def for_device(device: torch.device) -> Kernel:
+    return varlen if device.type == "cuda" else merged
 
 
 def merged(row: Packed, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
     """For a CPU. All of a prompt's completions read it in one call, and log-sum-exps merge that with the rest."""
     if scoring.softcap or not reach.is_causal:
         return by_segment(row, query, key, value, reach, scoring)
+    query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))  # as it assumes
     return _Merged.apply(query, key, value, row, scoring.scale).transpose(1, 2)
 
 
@@ -67,63 +72,79 @@ class _Merged(torch.autograd.Function):
         return *sums, None, None
 
 
-@cache
-def _compiled_flex() -> Any:
-    return torch.compile(flex_attention)
+def varlen(row: Packed, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
+    """For a GPU. One FlashAttention call, in which each segment is a sequence that ends its own text."""
+    if not flash.takes(query, value, scoring) or not (reach.is_causal or reach.window):
+        return by_segment(row, query, key, value, reach, scoring)
+    if "sequences" not in reach.masks:
+        reach.masks["sequences"] = _sequences(row), row.places_of_texts(row.segments)
+    sequences, key_places = reach.masks["sequences"]
+    query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))  # [tokens, heads, dim]
+    return _Varlen.apply(query, key, value, sequences, key_places, scoring.scale, reach.window)[None]
 
 
-def block_mask(row: Packed, reach: Reach) -> BlockMask:
-    """Which blocks of scores to compute, and the rule within them. torch's own way takes a mask of the whole row."""
-    positions, rule, count = row.positions, reach.rule, -(-len(row.positions) // BLOCK)
-    reaches = positions.new_tensor([s.reach for s in row.segments for _ in range(s.start, s.stop)])
-
-    def sees(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return (k <= q) & (q < reaches[k]) & rule(batch, head, positions[q], positions[k])
-
-    furthest = torch.nn.functional.pad(reaches, (0, count * BLOCK - len(reaches))).view(count, BLOCK).amax(-1)
-    starts = torch.arange(count, device=positions.device) * BLOCK
-    needed = (starts[:, None] < furthest).tril().int()[None, None]  # [1, 1, blocks of queries, blocks of keys]
-    order = needed.argsort(dim=-1, descending=True, stable=True).int()
-    return BlockMask.from_kv_blocks(
-        needed.sum(-1).int(), order, BLOCK_SIZE=BLOCK, mask_mod=sees, seq_lengths=(len(positions), len(positions))
-    )
+def _sequences(row: Packed) -> flash.Sequences:
+    text_lengths = [sum(row.lengths[index] for index in segment.line) for segment in row.segments]
+    starts = upload([[0, *accumulate(row.lengths)], [0, *accumulate(text_lengths)]], row.ids.device, torch.int32)
+    return flash.Sequences(starts[0], starts[1], max(row.lengths), max(text_lengths))
 
 
-def flex(row: Packed, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-    """For a GPU. One launch serves the whole row, with any window or cap."""
-    if "blocks" not in reach.masks:
-        reach.masks["blocks"] = block_mask(row, reach)
-    cap = scoring.softcap
-    # It is compiled for each rule, with and without gradients, and for short rows. Past the limit it would run unfused.
-    with torch._dynamo.config.patch(recompile_limit=64), torch.autocast(query.device.type, enabled=False):
-        return _compiled_flex()(
-            query,
-            key,
-            value,
-            score_mod=(lambda score, batch, head, q, k: (score / cap).tanh() * cap) if cap else None,
-            block_mask=reach.masks["blocks"],
-            scale=scoring.scale,
-            enable_gqa=True,
-            kernel_options={"BACKEND": "TRITON"},  # or a short row would get another kernel, which nothing has checked
-        ).transpose(1, 2)
+class _Varlen(torch.autograd.Function):
+    """The kernel wants a copy of the prompt's keys for each completion. That is made again in backward, not kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sequences: flash.Sequences,
+        key_places: Tensor,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        copies = (key.index_select(0, key_places), value.index_select(0, key_places))
+        result = flash.forward(query, *copies, sequences, scale, causal=True, window=window)
+        ctx.save_for_backward(query, key, value, key_places, *result)
+        ctx.arguments = (sequences, scale, window)
+        return result.output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, key_places, *result = ctx.saved_tensors
+        copies = (key.index_select(0, key_places), value.index_select(0, key_places))
+        of_query, *of_copies = flash.backward(gradient, query, *copies, flash.Result(*result), *ctx.arguments)
+        of_key, of_value = (
+            torch.zeros_like(key, dtype=torch.float32).index_add_(0, key_places, shares.float()).to(key.dtype)
+            for shares in of_copies
+        )
+        return of_query, of_key, of_value, None, None, None, None
 
 
 def checked(kernel: Kernel) -> Kernel:
     """A kernel that raises unless `kernel` gives the output and the gradients of `by_segment`."""
 
     def attend(row: Packed, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-        def results(kernel: Kernel) -> list[Tensor]:
+        def results(kernel: Kernel, dtype: torch.dtype) -> list[Tensor]:
+            own_reach = replace(reach, masks={})  # a mask has a dtype
             with torch.enable_grad(), torch.autocast(query.device.type, enabled=False):
-                inputs = [x.detach().requires_grad_() for x in (query, key, value)]
-                output = kernel(row, inputs[0], inputs[1], inputs[2], reach, scoring)
+                inputs = [x.detach().to(dtype).requires_grad_() for x in (query, key, value)]
+                output = kernel(row, inputs[0], inputs[1], inputs[2], own_reach, scoring)
                 signs = torch.arange(output.numel(), device=output.device).sin().view(output.shape)
                 return [x.detach().float() for x in (output, *torch.autograd.grad(output, inputs, signs.to(output)))]
 
-        expected = results(by_segment)
+        exact = results(by_segment, torch.float32)
+        plain = exact if value.dtype == torch.float32 else results(by_segment, value.dtype)
         limit = 1e-3 if value.dtype == torch.float32 else 0.1
-        for found, wanted in zip(results(kernel), expected, strict=True):
-            if not (error := float((found - wanted).norm() / (wanted.norm() + 1e-12))) <= limit:
+        for found, rounded, wanted in zip(results(kernel, value.dtype), plain, exact, strict=True):
+            error = _relative_error(found, wanted)
+            # With large keys, as Qwen2's, the queries' gradient is mostly rounding in any bf16 kernel.
+            if not error <= max(limit, 3 * _relative_error(rounded, wanted)):
                 raise Unsupported(f"its output or gradient was off by {error:.1g}")
-        return expected[0].to(value.dtype)
+        return plain[0].to(value.dtype)
 
     return attend
+
+
+def _relative_error(found: Tensor, wanted: Tensor) -> float:
+    return float((found - wanted).norm() / (wanted.norm() + 1e-12))

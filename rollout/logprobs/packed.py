@@ -12,6 +12,7 @@ from torch import Tensor
 from rollout import attention
 from rollout.attention import Reach, Scoring
 from rollout.groups import Group
+from sharding.launch.transfers import upload
 
 SHORTEST_PREFIX = 16  # a shorter one saves less than one more segment costs
 
@@ -90,16 +91,21 @@ class Packed:
                 add(completion.ids[:-1], len(group.prompt_ids), line)
 
         self.lengths = [segment.stop - segment.start for segment in self.segments]
-        self.ids = torch.tensor(ids, device=device)  # [row]
-        self.positions = torch.tensor(positions, device=device)  # [row]
+        self.ids = upload(ids, device)  # [row]
+        self.positions = upload(positions, device)  # [row]
         # [completion tokens]: for each, the place in the row whose output predicts it
-        self.predictors = torch.tensor(predictors, dtype=torch.long, device=device)
+        self.predictors = upload(predictors, device, torch.long)
 
     @staticmethod
     def cost(groups: Sequence[Group]) -> int:
         prompts = [group.prompt_ids for group in groups]
         answers = sum(len(completion.ids) for group in groups for completion in group.completions)
         return sum(map(len, prompts)) - shared_prefix(prompts) * (len(prompts) - 1) + answers
+
+    def places_of_texts(self, segments: Sequence[Segment]) -> Tensor:
+        """For each of the segments in turn, the places in the row of its ancestors' tokens and of its own."""
+        runs = [self.segments[index] for segment in segments for index in segment.line]
+        return upload(torch.cat([torch.arange(run.start, run.stop) for run in runs]), self.ids.device)
 
     def forward(self, lm: Any, **options: Any) -> Any:
         return attention.forward(lm, self, self.ids, self.positions, **options)

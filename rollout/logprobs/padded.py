@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rollout.groups import Group
+from sharding.launch.transfers import upload
 
 
 class Padded:
@@ -23,9 +24,9 @@ class Padded:
             ids.append(prompt + completion + completion[-1:] * (width - length))
             mask.append([1] * length + [0] * (width - length))
             predictors.extend(range(row * width + len(prompt) - 1, row * width + length - 1))
-        self.ids = torch.tensor(ids, device=device)  # [sequences, width]
-        self.mask = torch.tensor(mask, device=device)
-        self.predictors = torch.tensor(predictors, device=device)  # [completion tokens], into the flattened rows
+        self.ids = upload(ids, device)  # [sequences, width]
+        self.mask = upload(mask, device)
+        self.predictors = upload(predictors, device)  # [completion tokens], into the flattened rows
 
     def forward(self, lm: Any, **options: Any) -> Any:
         return lm(input_ids=self.ids, attention_mask=self.mask, use_cache=False, **options)

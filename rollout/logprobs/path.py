@@ -18,6 +18,7 @@ from rollout.logprobs.padded import Padded
 from rollout.probe import probe_groups
 from sharding.batching import fill
 from sharding.launch.ranks import Ranks
+from sharding.launch.transfers import upload
 from sharding.models.model import Model
 
 
@@ -67,7 +68,7 @@ class LogProbPath:
         self, lm: Any, groups: Sequence[Group], device: torch.device, score: Score, options: dict[str, bool]
     ) -> tuple[Tensor, Any]:
         inputs = Packed(groups, device, self.kernel) if self.layout == "packed" else Padded(groups, device)
-        targets = torch.tensor([token for g in groups for c in g.completions for token in c.ids], device=device)
+        targets = upload([token for g in groups for c in g.completions for token in c.ids], device)
         if self.head:
             head = replace(self.head, keeps_last=self.layout != "single")  # which has many passes to one backward
             scores, output = head.score(lm, lambda: inputs.forward(lm, **options), inputs.predictors, targets, score)

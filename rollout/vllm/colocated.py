@@ -6,14 +6,13 @@ import gc
 import logging
 import os
 import random
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,20 +20,20 @@ from accelerate.utils import patch_environment
 
 from rollout.base import Request, Rollout, Sampling, Setup
 from rollout.groups import Completion
+from rollout.vllm.arguments import check_arguments, context_length, engine_arguments
 from rollout.vllm.requests import Batch, best_mode, check_sampling
 from sharding import RunError, UserError
 from sharding.errors import first_line
-from sharding.models.stream import streamed_config
 
 log = logging.getLogger("policy_zoo")
 
 CHECKED_VERSIONS = ("0.32.0", "0.35.0")
-CPU_CACHE_BYTES = 512 << 20
 
 
 @contextmanager
 def _process_kept() -> Iterator[None]:
-    """On its way up, vLLM reseeds every generator. On a CPU it also changes a variable and a function of torch's."""
+    """On its way up, vLLM reseeds every generator and sets torch's threads. On a CPU it also replaces that setter."""
+    threads = torch.get_num_threads()
     python, numpy, set_num_threads = random.getstate(), np.random.get_state(), torch.set_num_threads
     devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
     try:
@@ -44,12 +43,15 @@ def _process_kept() -> Iterator[None]:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_num_threads = set_num_threads
+        torch.set_num_threads(threads)
 
 
-def _config_of(lm: Any) -> Any:
-    config = streamed_config(lm)
-    vars(config).pop("quantization_config", None)  # the stream is never quantized
-    return config
+def _set_environment() -> None:
+    """Before vLLM is imported."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that tensors reach the engine as they are
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # at which it names the weights that a sync left out
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.reduce_op`", FutureWarning)  # vLLM's own use
 
 
 class Colocated(Rollout):
@@ -69,14 +71,13 @@ class Colocated(Rollout):
                 f"--vllm_tensor_parallel_size {size} does not divide the {ranks} rank(s). Give one that does."
             )
         check_sampling(setup.sampling, best_mode(setup.sampling))
+        _set_environment()
+        check_arguments(setup)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.ranks, self.mode, self.asleep = setup.sharder.ranks, best_mode(setup.sampling), False
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that tensors reach the engine as they are
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        warnings.filterwarnings("ignore", r"`torch\.distributed\.reduce_op`", FutureWarning)  # vLLM's own use
+        _set_environment()
         from vllm import LLM
         from vllm.platforms import current_platform
 
@@ -90,43 +91,24 @@ class Colocated(Rollout):
             log.warning("--vllm_enable_sleep_mode has no effect, as vLLM cannot sleep on a %s.", self.ranks.device.type)
         self.ranks.join()  # or vLLM would make the default process group, and take it away when it ends
         torch.cuda.empty_cache()
-        self._folder = tempfile.TemporaryDirectory()
-        _config_of(setup.sharder.policy.lm).save_pretrained(self._folder.name)
         try:
             with _process_kept():
-                self.llm = LLM(self._folder.name, **self._engine_options())
+                self.llm = LLM(**engine_arguments(setup, self.mode, self.sleeps))
         except ValueError as error:
             cause = "; ".join(item["msg"] for item in error.errors()) if hasattr(error, "errors") else first_line(error)
             raise UserError(
-                f"vLLM cannot start: {cause[:500]}\nCheck --vllm_gpu_memory_utilization, or use --rollout torch."
+                f"vLLM cannot start: {cause[:500]}\n"
+                "Check --vllm_gpu_memory_utilization, --vllm_max_model_length and --vllm_engine_kwargs, "
+                "or use --rollout torch."
             ) from error
         self.llm.llm_engine.engine_core._finalizer.detach()  # it would also destroy the default process group
         log.info("Rollout: vLLM %s in each rank, in %s.", version("vllm"), self.llm.model_config.dtype)
-
-    def _engine_options(self) -> dict[str, Any]:
-        options, policy = self.setup.options, self.setup.sharder.policy
-        # On a CPU, a seeded request ends the engine if its prefill is cut in two.
-        on_cpu = {"enforce_eager": True, "kv_cache_memory_bytes": CPU_CACHE_BYTES, "enable_chunked_prefill": False}
-        return {
-            "load_format": "dummy",
-            "skip_tokenizer_init": True,
-            "language_model_only": True,
-            "generation_config": "vllm",
-            "logprobs_mode": self.mode,
-            "dtype": "bfloat16" if policy.bf16 else "float32",
-            "max_model_len": self.setup.longest,
-            "max_num_seqs": options.max_sequences_in_flight * options.vllm_tensor_parallel_size,
-            "distributed_executor_backend": "external_launcher" if self.ranks.size > 1 else "uni",
-            "tensor_parallel_size": options.vllm_tensor_parallel_size,
-            "gpu_memory_utilization": options.vllm_gpu_memory_utilization,
-            "enable_sleep_mode": self.sleeps,
-        } | (on_cpu if self.ranks.device.type == "cpu" else {})
 
     def sync(self) -> None:
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["weights"])
-        weights = self.setup.sharder.stream()
+        weights = self.setup.sharder.stream_as(self.llm.model_config.dtype)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         for _ in weights:  # the other ranks need this one to the end, even if vLLM has no use for the rest
             pass
@@ -150,7 +132,12 @@ class Colocated(Rollout):
         size = self.setup.options.vllm_tensor_parallel_size
         engine, place = divmod(self.ranks.rank, size)
         shares = self.ranks.gather(requests)[engine * size :][:size] if size > 1 else [requests]
-        batch = Batch(list(chain.from_iterable(shares)), sampling, self.setup.end_tokens, self.mode)
+        context = context_length(self.setup)
+        fitting = [
+            replace(request, max_tokens=min(request.max_tokens, context - len(request.prompt_ids)))
+            for request in chain.from_iterable(shares)
+        ]
+        batch = Batch(fitting, sampling, self.setup.end_tokens, self.mode)
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in batch.jobs]
         parameters = [SamplingParams(**values, detokenize=False) for _, values in batch.jobs]
         outputs = [job.outputs[0] for job in self.llm.generate(prompts, parameters, use_tqdm=False)] if prompts else []
@@ -166,5 +153,4 @@ class Colocated(Rollout):
         self.llm.llm_engine.model_executor.shutdown()
         del self.llm
         destroy_model_parallel()
-        self._folder.cleanup()
         gc.collect()

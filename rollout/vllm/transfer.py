@@ -47,9 +47,7 @@ class Transfer(ABC):
             client.post(route, body, repeatable=False)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Matrices in the server's type. It keeps some of the small weights in float32."""
-        for name, value in self.setup.sharder.stream():
-            yield name, value.to(self.dtype) if value.ndim > 1 and value.is_floating_point() else value
+        return self.setup.sharder.stream_as(self.dtype)
 
     def _new_folder(self) -> Path:
         parent = Path(self.setup.options.vllm_shared_dir or self.setup.output_dir).expanduser().resolve()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from sharding.base import Sharder
 from sharding.errors import UserError
@@ -34,7 +34,10 @@ class _Units(Placement):
         self.release()
 
     def whole(self, weight: Any) -> Tensor:
-        return weight.detach().to(self._device).full_tensor()
+        return self.whole_as(weight, weight.dtype)
+
+    def whole_as(self, weight: Any, dtype: torch.dtype) -> Tensor:
+        return weight.detach().to(self._device, dtype).full_tensor()
 
     def local(self, weight: Any) -> Tensor:
         return weight.detach().to_local()
@@ -63,10 +66,11 @@ class _Units(Placement):
 
 
 class FSDP2(Sharder):
-    """Weights travel in float32 and autocast makes them bf16, so the arithmetic is that of one process."""
+    """In bf16 a shard stays float32, and is cast before it is gathered. Gradients are reduced in float32."""
 
     supports = frozenset({"cpu_offload", "shard_group_size", "reshard_after_forward"})
     splits = ("optimizer", "gradients", "weights")
+    mixed_precision = True
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)
@@ -78,13 +82,20 @@ class FSDP2(Sharder):
         self.replicas = ranks.size // size
         shape = {"replicate": self.replicas, "shard": size} if self.replicas > 1 else {"shard": size}
         self.mesh = init_device_mesh(ranks.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        for group in self.mesh.get_all_groups():
+            ranks.apply_timeout(group)
 
     def place(self, model: Unplaced, trainable: bool) -> Placement:
         device = self.ranks.device
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if self.options.cpu_offload else OffloadPolicy()
         reshard = not trainable or self.options.reshard_after_forward is not False
+        precision = MixedPrecisionPolicy()
+        if self.bf16:  # a layer's inputs are bf16 already, but for those that a model wants in float32
+            precision = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
         units = [
-            fully_shard(unit, mesh=self.mesh, reshard_after_forward=reshard, offload_policy=offload)
+            fully_shard(
+                unit, mesh=self.mesh, reshard_after_forward=reshard, offload_policy=offload, mp_policy=precision
+            )
             for unit in model.units(device)
         ]
         if trainable:
@@ -97,6 +108,8 @@ class FSDP2(Sharder):
     def step(self, learning_rate: float) -> float:
         sharded: list[Any] = gradients(self.optimizer)
         parts = [gradient.to_local() for gradient in sharded]
-        norm = math.hypot(*self.ranks.gather(float(torch.nn.utils.get_total_norm(parts)))) / math.sqrt(self.replicas)
-        apply_gradients(self.optimizer, parts, norm, self.options.max_grad_norm, learning_rate)
-        return norm
+        own_norm = torch.nn.utils.get_total_norm(parts)
+        squares = own_norm.to(self.ranks.device, torch.float64).square()
+        torch.distributed.all_reduce(squares)
+        norm = (squares / self.replicas).sqrt().to(own_norm)
+        return apply_gradients(self.optimizer, parts, norm, self.options.max_grad_norm, learning_rate)

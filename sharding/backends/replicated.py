@@ -18,13 +18,14 @@ class Replicated(Sharder):
     supports = frozenset({"load_in_4bit"})
     lockstep = False
     in_place = True
+    mixed_precision = True
 
     def place(self, model: Unplaced, trainable: bool) -> Placement:
         root = model.whole(self.ranks.device)
         if trainable:
             self.optimizer = self.make_optimizer(root)
             self.optimizer.zero_grad()
-            if self.options.fast_kernels and self.ranks.device.type == "cpu":
+            if self.options.fast_kernels and self.ranks.device.type == "cpu" and not self.bf16:
                 self._patched += add_rows_in_place(root.lm)
         return Placement(root)
 
@@ -36,6 +37,5 @@ class Replicated(Sharder):
         if self.ranks.size > 1:
             for sending in [dist.all_reduce(part, async_op=True) for part in parts]:
                 sending.wait()
-        norm = float(torch.nn.utils.get_total_norm(parts))
-        apply_gradients(self.optimizer, parts, norm, self.options.max_grad_norm, learning_rate)
-        return norm
+        norm = torch.nn.utils.get_total_norm(parts)
+        return apply_gradients(self.optimizer, parts, norm, self.options.max_grad_norm, learning_rate)

@@ -19,6 +19,7 @@ from sharding.errors import UserError
 from sharding.launch.deepspeed_json import for_engine, read_json
 from sharding.launch.environment import deepspeed_offloads
 from sharding.launch.ranks import Ranks
+from sharding.models.layers import separable_layers
 from sharding.models.optimizer import adam_state, set_learning_rate
 from sharding.models.placement import Piece, Placement
 from sharding.models.unplaced import Unplaced
@@ -38,6 +39,7 @@ def _start_deepspeed(ranks: Ranks) -> Any:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     deepspeed.init_distributed(torch.distributed.get_backend())
+    ranks.apply_timeout(deepspeed.utils.groups._clone_world_group())
     return deepspeed
 
 
@@ -60,23 +62,58 @@ def engine_config(stage: int, options: Options) -> dict[str, Any]:
     }
 
 
+_MIXED_PRECISION = {
+    "bf16": {"enabled": True},
+    "communication_data_type": "fp32",
+    "data_types": {"grad_accum_dtype": "fp32", "keep_in_fp32_modules": []},
+}
+
+
+def scaled_buckets(lm: Any) -> dict[str, int]:
+    """Bucket sizes, in weights, of about one layer. DeepSpeed's own are fixed, and hold all of a small model."""
+    total = sum(weight.numel() for weight in lm.parameters())
+    layers = [sum(weight.numel() for weight in layer.parameters()) for layer in separable_layers(lm)]
+    layer = min(max(layers, default=total), 500_000_000)
+    return {
+        "reduce_bucket_size": layer,
+        "stage3_prefetch_bucket_size": layer,
+        "stage3_max_live_parameters": 2 * layer,
+        "stage3_max_reuse_distance": 2 * layer,
+        "stage3_param_persistence_threshold": min(layer // 1000, 100_000),
+        "sub_group_size": layer,
+    }
+
+
 class _Zero(Sharder):
     supports = frozenset({"cpu_offload", "deepspeed"})
+    mixed_precision = True
+    separate_masters = True
     stage: ClassVar[int]
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)
         self.config = engine_config(self.stage, options)
+        if self.bf16:
+            self.config |= _MIXED_PRECISION
         self.deepspeed = _start_deepspeed(ranks)
         try:
             self.deepspeed.DeepSpeedConfig(copy.deepcopy(self.config))
         except (AssertionError, TypeError, ValueError) as error:
             raise UserError(f"DeepSpeed refuses its config: {error}\nMend {options.deepspeed}.") from error
 
-    def _engine(self, root: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> Any:
+    def _config_for(self, lm: Any) -> dict[str, Any]:
+        """The config with buckets for this model, where the user's file gives none."""
+        config = copy.deepcopy(self.config)
+        zero = config["zero_optimization"]
+        for name, size in scaled_buckets(lm).items():
+            if name.removeprefix("stage3_") not in zero:  # DeepSpeed takes both spellings
+                zero.setdefault(name, size)
+        return config
+
+    def _engine(self, root: torch.nn.Module, optimizer: torch.optim.Optimizer | None, config: dict[str, Any]) -> Any:
         if optimizer:
             optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
-        engine, *_ = self.deepspeed.initialize(model=root, optimizer=optimizer, config=copy.deepcopy(self.config))
+        engine, *_ = self.deepspeed.initialize(model=root, optimizer=optimizer, config=config)
         if optimizer:
             self.engine, self.optimizer = engine, optimizer
         return engine
@@ -85,7 +122,33 @@ class _Zero(Sharder):
         from sharding.backends.partitioned import Engine
 
         root = model.whole(self.ranks.device)
-        return Engine(self._engine(root, self.make_optimizer(root))) if trainable else Placement(root)
+        if not trainable:
+            return Placement(root)
+        exact = {}
+        for weight in self._weights_to_round(root):
+            exact[weight] = Piece(0, weight.detach().flatten()) if weight.requires_grad else self._own_shard(weight)
+        engine = self._engine(root, self.make_optimizer(root), self._config_for(root.lm))
+        return Engine(engine, self._masters(exact))
+
+    def _weights_to_round(self, module: torch.nn.Module) -> list[torch.nn.Parameter]:
+        return [weight for weight in module.parameters() if self.bf16 and weight.dtype == torch.float32]
+
+    def _own_shard(self, weight: Tensor) -> Piece:
+        """A copy on the host of the run of the weight that ZeRO-3 gives this rank, without padding."""
+        length = math.ceil(weight.numel() / self.ranks.size)
+        start = self.ranks.rank * length
+        return Piece(start, weight.detach().flatten()[start : start + length].to("cpu", copy=True))
+
+    def _masters(self, exact: dict[torch.nn.Parameter, Piece]) -> dict[torch.nn.Parameter, Piece]:
+        """This rank's float32 shards. DeepSpeed makes its own from the rounded weights, so they get `exact` values."""
+        if not exact:
+            return {}
+        masters = dict(exact)
+        for flat, weight, start, span in self._own_runs():
+            known = exact[weight]
+            masters[weight] = Piece(start, flat.detach()[span])
+            masters[weight].values.copy_(known.values[start - known.start :][: span.stop - span.start])
+        return masters
 
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.ranks.size)  # DeepSpeed takes the ranks' mean
@@ -96,29 +159,35 @@ class _Zero(Sharder):
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.nan
 
     def moments(self, name: str) -> dict[torch.nn.Parameter, Piece]:
-        pieces = {}
-        for flat, weight, size, offset, start, length in self._partitions():
-            low, high = max(0, start), min(size, start + length)
-            if low < high:
-                values = adam_state(self.optimizer, flat)[name]
-                pieces[weight] = Piece(low, values[offset + low - start : offset + high - start])
-        return pieces
+        return {
+            weight: Piece(start, adam_state(self.optimizer, flat)[name][span])
+            for flat, weight, start, span in self._own_runs()
+            if span.start < span.stop
+        }
 
-    def _partitions(self) -> Iterator[tuple[Tensor, Any, int, int, int, int]]:
-        """`flat[offset:][:length]` stands for `weight.flatten()[start:][:length]`, where that lies within its `size`.
+    def _own_runs(self) -> Iterator[tuple[Tensor, Any, int, slice]]:
+        """(flat, weight, start, span) for each trained weight: `flat[span]` is this rank's run of it from `start`.
 
-        As (flat, weight, size, offset, start, length). Here a group's weights lie end to end, and a rank has one run.
+        `flat` is one of the optimizer's float32 tensors. The span is empty where other ranks hold all of the weight.
+        Here a group's weights lie end to end, and a rank has one run of the group.
         """
         zero = self.engine.optimizer
-        groups = zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, zero.bit16_groups_flat, strict=True)
-        for index, (flat, weights, whole) in enumerate(groups):
-            own = self.ranks.rank * int(zero.partition_size[index]) + whole.storage_offset()
+        if hasattr(zero, "bf16_groups"):  # stage 1 in bf16 has an optimizer class of its own
+            groups = zip(zero.fp32_groups_flat_partition, zero.bf16_groups, zero.bf16_groups_flat, strict=True)
+        else:
+            groups = zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, zero.bit16_groups_flat, strict=True)
+        for flat, weights, whole in groups:
+            own_start = whole.storage_offset() + self.ranks.rank * (len(whole) // self.ranks.size)
             for weight in weights:
-                yield flat, weight, weight.numel(), 0, own - weight.storage_offset(), len(flat)
+                offset = weight.storage_offset() - own_start  # where the weight begins, counted from the start of flat
+                first = min(max(offset, 0), len(flat))
+                last = min(max(offset + weight.numel(), 0), len(flat))
+                yield flat, weight, max(first - offset, 0), slice(first, last)
 
     def restored(self, updates: int) -> None:
         super().restored(updates)
-        self.engine.optimizer.refresh_fp32_params()
+        if not self.bf16:  # in bf16 the checkpoint has gone straight into the masters
+            self.engine.optimizer.refresh_fp32_params()
 
 
 class Zero1(_Zero):
@@ -142,20 +211,30 @@ class Zero3(_Zero):
     def place(self, model: Unplaced, trainable: bool) -> Placement:
         from sharding.backends.partitioned import Partitioned
 
-        optimizer = self.make_optimizer(model.root) if trainable else None  # while the weights have their shapes
+        # These two need the weights' shapes, which partitioning takes away.
+        optimizer = self.make_optimizer(model.root) if trainable else None
+        config = self._config_for(model.root.lm)
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        exact = {}
         for unit in model.units(self.ranks.device):
-            self.deepspeed.zero.Init(module=unit, config_dict_or_path=copy.deepcopy(self.config), dtype=torch.float32)
-        return Partitioned(self._engine(model.root, optimizer))
+            for weight in self._weights_to_round(unit):
+                exact[weight] = self._own_shard(weight)
+                weight.data = weight.data.to(dtype)
+            self.deepspeed.zero.Init(module=unit, config_dict_or_path=copy.deepcopy(config), dtype=dtype)
+        engine = self._engine(model.root, optimizer, config)
+        return Partitioned(engine, self._masters(exact))
 
-    def _partitions(self) -> Iterator[tuple[Tensor, Any, int, int, int, int]]:
-        """Here the rank's parts of a group's weights lie end to end."""
+    def _own_runs(self) -> Iterator[tuple[Tensor, Any, int, slice]]:
+        """Here the rank's shards of a group's weights lie end to end, each padded to the other ranks' length."""
         zero = self.engine.optimizer
         for flat, weights in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
             offset = 0
             for weight in weights:
-                length = weight.ds_tensor.numel()
-                yield flat, weight, weight.ds_numel, offset, self.ranks.rank * length, length
-                offset += length
+                padded = weight.ds_tensor.numel()
+                start = self.ranks.rank * padded
+                length = min(max(weight.ds_numel - start, 0), padded)
+                yield flat, weight, start, slice(offset, offset + length)
+                offset += padded
 
     def close(self) -> None:
         super().close()

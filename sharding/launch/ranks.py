@@ -91,6 +91,10 @@ class Ranks:
         dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=self._timeout, **where)
         atexit.register(_leave)
 
+    def apply_timeout(self, group: dist.ProcessGroup) -> None:
+        """Give the run's timeout to a group that a library has made. It would keep NCCL's 10 minutes."""
+        dist.distributed_c10d._set_pg_timeout(self._timeout, group)
+
     def gather(self, value: T) -> list[T]:
         """Each rank's value, in every rank."""
         values = [value] * self.size

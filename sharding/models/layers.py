@@ -1,8 +1,11 @@
-"""A model's layers, which are the units of sharding and of gradient checkpointing."""
+"""A model's layers, which are the units of sharding, casting, compiling and gradient checkpointing."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -11,6 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sharding.errors import UserError
+from sharding.models.precision import weight_owners, weights_as
+
+# The running pass's compute dtype, and whether it takes the compiled layers.
+_pass: ContextVar[tuple[torch.dtype | None, bool]] = ContextVar("pass", default=(None, False))
 
 
 def find_layers(lm: Any) -> list[Any]:
@@ -29,20 +36,55 @@ def separable_layers(lm: Any) -> list[Any]:
     return [layer for layer in layers if layer not in inner and uses(layer).items() <= everywhere.items()]
 
 
-def _forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    def forward(*args: Any) -> Any:
-        return type(layer).forward(layer, *args, **kwargs)
+def has_forward_of(module: Any, known: Any) -> bool:
+    """Whether the module's code is that of the class `known`. Most families copy Llama's under their own names."""
+    code = getattr(type(module).forward, "__code__", None)
+    wanted = known.forward.__code__
+    return code is not None and (code.co_code, code.co_names) == (wanted.co_code, wanted.co_names)
 
-    return checkpoint(forward, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args)
+
+@contextmanager
+def layer_settings(dtype: torch.dtype | None, compiled: bool) -> Iterator[None]:
+    """How the layers that `wrap_layers` has prepared compute, within this."""
+    token = _pass.set((dtype, compiled))
+    try:
+        yield
+    finally:
+        _pass.reset(token)
 
 
-def checkpoint_layers(lm: Any) -> list[Any]:
-    """Make each layer recompute its activations in the backward pass. `del layer.forward` undoes it.
+def wrap_layers(lm: Any, checkpointing: bool, compiling: bool) -> list[Any]:
+    """Make each layer follow `layer_settings`, and recompute its activations in backward if `checkpointing`.
 
-    Hugging Face's own way needs training mode, which brings dropout.
+    Hugging Face's own checkpointing needs training mode, which brings dropout.
+    Returns the modules for which `del module.forward` undoes it.
     """
-    if not (layers := find_layers(lm)):
-        raise UserError(f"{type(lm).__name__} names no layers to checkpoint. Pass --gradient_checkpointing false.")
+    layers = find_layers(lm)
+    for flag, asked in (("gradient_checkpointing", checkpointing), ("torch_compile", compiling)):
+        if asked and not layers:
+            raise UserError(f"{type(lm).__name__} names no layers, which --{flag} needs. Pass --{flag} false.")
     for layer in layers:
-        layer.forward = MethodType(_forward, layer)
+        layer.forward = MethodType(_wrapped_forward(layer, checkpointing, compiling), layer)
     return layers
+
+
+def _wrapped_forward(layer: Any, checkpointing: bool, compiling: bool) -> Any:
+    owners = weight_owners(layer)
+    eager = type(layer).forward
+    compiled = eager
+    if compiling:
+        # Every micro-batch has another length. Rounding as eager does keeps the policy and the reference equal.
+        compiled = torch.compile(eager, dynamic=True, options={"emulate_precision_casts": True})
+
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        dtype, is_compiled = _pass.get()  # read here, as a recomputation comes later and in another thread
+
+        def compute(*args: Any) -> Any:
+            with weights_as(owners, dtype):
+                return (compiled if is_compiled else eager)(layer, *args, **kwargs)
+
+        if checkpointing and torch.is_grad_enabled():
+            return checkpoint(compute, *args, use_reentrant=False)
+        return compute(*args)
+
+    return forward

@@ -12,25 +12,20 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from sharding.models.layers import find_layers
+from sharding.models.layers import find_layers, has_forward_of
 
 
 def make_lean(lm: Any) -> list[Any]:
-    """For a model whose weights are always at hand. Returns the modules for which `del module.forward` undoes it."""
+    """For float32 weights that are always at hand. Returns the modules for which `del module.forward` undoes it."""
     forwards: dict[Any, Callable[..., Any]] = {}
     for layer in find_layers(lm):
         forwards |= {module: _norm for module in layer.modules() if type(module).__name__.endswith("RMSNorm")}
-        forwards |= {module: _gated for module in layer.modules() if _is_gated(module)} | {layer: _layer}
+        forwards |= {module: _gated for module in layer.modules() if has_forward_of(module, LlamaMLP)}
+        forwards[layer] = _layer
     modules = [module for module in forwards if "forward" not in vars(module)]
     for module in modules:
         module.forward = MethodType(forwards[module], module)
     return modules
-
-
-def _is_gated(module: Any) -> bool:
-    """Whether its code is that of Llama's MLP, which most families copy."""
-    code, known = getattr(type(module).forward, "__code__", None), LlamaMLP.forward.__code__
-    return code is not None and (code.co_code, code.co_names) == (known.co_code, known.co_names)
 
 
 def _layer(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +48,7 @@ def _redone(function: Callable[..., Any], *inputs: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*inputs)
     output = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-    if isinstance(output, Tensor) and not torch.is_autocast_enabled(output.device.type):
+    if isinstance(output, Tensor):
         output.redo = cache(torch.no_grad()(lambda: function(*inputs)))  # type: ignore[attr-defined]
     return output
 

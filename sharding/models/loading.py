@@ -1,4 +1,4 @@
-"""From a Hub id, a folder or an object to a float32 model that a Sharder can place."""
+"""From a Hub id, a folder or an object to a model that a Sharder can place."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from transformers.utils import find_adapter_config_file
 from sharding.errors import UserError, first_line
 from sharding.launch.ranks import Ranks
 from sharding.models import quantized
+from sharding.models.stream import is_adapters
 from sharding.models.unplaced import Fetchers, Unplaced, in_pieces
 from sharding.options import Lora, Options
 
@@ -79,7 +80,8 @@ def load_tokenizer(source: Any, model: Any) -> Any:
         return tokenizer
 
 
-def _load_weights(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any) -> tuple[Any, Fetchers]:
+def _load_weights(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> tuple[Any, Fetchers]:
+    """With `bf16`, for weights that are frozen, each matrix is rounded as it is read."""
     with _loading("a causal language model" if kind is AutoModelForCausalLM else "a model", name, "that it is whole"):
         adapter, base = _adapter_config(name), _base_name(name)
         # An adapter records its base's name, which has to hold from any working directory.
@@ -89,11 +91,15 @@ def _load_weights(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any) -> tup
         if is_quantized and not load_in_4bit:
             raise UserError(_QUANTIZED)
         split = ranks.size > 1 and not load_in_4bit
-        if split and (init := getattr(adapter, "init_lora_weights", True)) not in (True, False, "gaussian"):
+        init = getattr(adapter, "init_lora_weights", True)
+        rewrites_base = init not in (True, False, "gaussian")
+        if split and rewrites_base:
             raise UserError(f"A {init} adapter rewrites its base, which no rank holds whole. Merge it first.")
         options = quantized.loading_options(ranks.device) if load_in_4bit else {}
         vocabulary = getattr(config.get_text_config(), "vocab_size", None)
-        reading: Any = in_pieces(ranks, vocabulary) if split else nullcontext({})
+        needs_values = load_in_4bit or rewrites_base or getattr(adapter, "modules_to_save", None)
+        rounds = bf16 and not needs_values
+        reading: Any = in_pieces(ranks, vocabulary, rounds) if split or rounds else nullcontext({})
         # With this from accelerate's config, transformers would leave all ranks but the first with zeros.
         with reading as fetchers, patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
             model = kind.from_pretrained(base, dtype=torch.float32, trust_remote_code=False, **options)
@@ -104,9 +110,9 @@ def _load_weights(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any) -> tup
         return PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu"), fetchers
 
 
-def _load(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any = AutoModelForCausalLM) -> tuple[Any, Fetchers]:
+def _load(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> tuple[Any, Fetchers]:
     if isinstance(source, str):
-        return _load_weights(source, ranks, load_in_4bit, kind)
+        return _load_weights(source, ranks, load_in_4bit, kind, bf16)
     if getattr(source, "is_quantized", False) and not load_in_4bit:
         raise UserError(_QUANTIZED)
     for tensor in (*source.parameters(), *source.buffers()):
@@ -114,9 +120,12 @@ def _load(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any = AutoModelFo
     return source, {}
 
 
-def _settle(model: Any, load_in_4bit: bool) -> None:
+def _settle(model: Any, load_in_4bit: bool, bf16: bool) -> None:
     if load_in_4bit:
         quantized.prepare_4bit(model)
+    elif bf16:  # each weight gets its dtype as it is placed, so a bf16 object is never widened as a whole
+        for buffer in model.buffers():
+            buffer.data = buffer.float() if buffer.is_floating_point() else buffer
     else:
         model.to(torch.float32)  # a step of 1e-6 is smaller than the gap between bf16 numbers
     if hasattr(model.config, "rescale_every"):
@@ -160,11 +169,15 @@ def _continue_adapter(model: Any, lora: Lora | None) -> None:
     log.info("Training continues the model's LoRA adapter.")
 
 
-def load_trainable(source: Any, options: Options, ranks: Ranks) -> tuple[Unplaced, bool]:
-    """The model to train, and whether it got a new adapter. A model object is used in place."""
+def load_trainable(source: Any, options: Options, ranks: Ranks, bf16: bool) -> tuple[Unplaced, bool]:
+    """The model to train, and whether it got a new adapter. A model object is used in place.
+
+    With `bf16`, an adapter's base is read in bf16.
+    """
     torch.manual_seed(options.seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
-    model, fetchers = _load(source, ranks, options.load_in_4bit)
-    _settle(model, options.load_in_4bit)
+    bf16_base = bf16 and bool(options.lora or adapter_of(source))
+    model, fetchers = _load(source, ranks, options.load_in_4bit, AutoModelForCausalLM, bf16_base)
+    _settle(model, options.load_in_4bit, bf16_base)
 
     lora, has_adapter = options.lora, bool(getattr(model, "peft_config", None))
     if has_adapter:
@@ -175,15 +188,37 @@ def load_trainable(source: Any, options: Options, ranks: Ranks) -> tuple[Unplace
             log.warning("Only the adapter is saved. If the model was changed in memory, save it as the base first.")
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("All of the model's weights are frozen. Call model.requires_grad_(True), or use LoRA.")
+    for weight in model.parameters():
+        if weight.requires_grad and weight.dtype != torch.float32:  # in an object whose base stays in bf16
+            weight.data = weight.float()
     # Eval mode throughout is what switches off every kind of dropout and router noise.
     return Unplaced(model.eval(), fetchers), bool(lora) and not has_adapter
 
 
-def load_frozen(source: Any, options: Options, ranks: Ranks, kind: Any) -> Unplaced:
+def adapter_of(source: Any) -> Lora | None:
+    """The rank of the adapter that a model already has, which training continues."""
+    if isinstance(source, str):
+        with _loading("a model", source, "--model_name_or_path"):
+            config = _adapter_config(source)
+    else:
+        config = next(iter(getattr(source, "peft_config", {}).values()), None)
+    return None if config is None else Lora(r=getattr(config, "r", None))
+
+
+def base_weights(model: Any) -> list[torch.nn.Parameter]:
+    """The frozen weights under an adapter, which no checkpoint stores. A model without an adapter has none."""
+    if not getattr(model, "peft_config", None):
+        return []
+    return [
+        weight for name, weight in model.named_parameters() if not weight.requires_grad and not is_adapters(name, model)
+    ]
+
+
+def load_frozen(source: Any, options: Options, ranks: Ranks, kind: Any, bf16: bool) -> Unplaced:
     """A model to read from. A model object is copied, and one that is named is quantized if the policy is."""
     torch.manual_seed(options.seed)
     load_in_4bit = options.load_in_4bit and isinstance(source, str)
-    model, fetchers = _load(source, ranks, load_in_4bit, kind)
+    model, fetchers = _load(source, ranks, load_in_4bit, kind, bf16)
     unplaced = Unplaced(model, fetchers) if isinstance(source, str) else Unplaced.copy_of(model, model.get_parameter)
-    _settle(unplaced.module, load_in_4bit)
+    _settle(unplaced.module, load_in_4bit, bf16)
     return unplaced

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -46,12 +46,21 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) ->
 
 
 def apply_gradients(
-    optimizer: torch.optim.Optimizer, parts: list[torch.Tensor], norm: float, max_norm: float, learning_rate: float
-) -> None:
-    """`parts` are this rank's parts of the gradients, and `norm` is that of the whole."""
-    if math.isfinite(norm):
-        if max_norm and (scale := max_norm / (norm + 1e-6)) < 1:
-            torch._foreach_mul_(parts, scale)
-        set_learning_rate(optimizer, learning_rate)
+    optimizer: Any, parts: list[torch.Tensor], norm: torch.Tensor, max_norm: float, learning_rate: float
+) -> float:
+    """Clip, apply and clear the gradient, and return its norm. `parts` are this rank's, and `norm` is of the whole.
+
+    Fused AdamW clips, and skips a gradient that is not finite, on the device. So the norm is read only afterwards.
+    """
+    set_learning_rate(optimizer, learning_rate)
+    excess = ((norm + 1e-6) / max_norm).clamp(min=1) if max_norm else None  # what the gradient is divided by
+    if optimizer.defaults.get("fused"):
+        optimizer.grad_scale = excess
+        optimizer.found_inf = (~norm.isfinite()).float()
+        optimizer.step()
+    elif norm.isfinite():
+        if excess is not None:
+            torch._foreach_div_(parts, excess)
         optimizer.step()
     optimizer.zero_grad()
+    return float(norm)

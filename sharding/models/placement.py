@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 
@@ -28,6 +29,10 @@ class Placement:
         """The weight's values, for reading. Every rank asks at once."""
         return weight.detach()
 
+    def whole_as(self, weight: nn.Parameter, dtype: torch.dtype) -> Tensor:
+        """`whole` in `dtype`. A layout that gathers can cast first, and send less."""
+        return self.whole(weight).to(dtype)
+
     def local(self, weight: nn.Parameter) -> Tensor:
         """This rank's own part of the weight, for writing."""
         return weight.detach()
@@ -35,6 +40,9 @@ class Placement:
     def start(self, weight: nn.Parameter) -> int:
         """Where that part begins in the flattened weight. It has to be one run of it, and may end in padding."""
         return 0
+
+    def refresh(self) -> None:
+        """The `local` parts have been written to. A layout that keeps bf16 copies of them makes these anew."""
 
     def release(self) -> None:
         """Drop whatever has been gathered or is on its way, after a pass with no backward, or one that raised."""

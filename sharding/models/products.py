@@ -50,6 +50,25 @@ def is_plain(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and getattr(layer.forward, "__func__", None) in (nn.Linear.forward, _forward)
 
 
+def uses_onednn(layer: nn.Module) -> bool:
+    """Whether this plain layer would multiply with oneDNN now."""
+    return getattr(layer.forward, "__func__", None) is _forward and not torch.is_autocast_enabled("cpu")
+
+
+def matmul(x: Tensor, y: Tensor, onednn: bool) -> Tensor:
+    """x @ y.T"""
+    return product(x, y) if onednn else x @ y.T
+
+
+def add_weight_gradient(total: Tensor, gradient: Tensor, x: Tensor, onednn: bool) -> None:
+    """total += gradient.T @ x, with no second matrix of that size."""
+    if not onednn:
+        total.addmm_(gradient.T, x)
+        return
+    for rows, columns in zip(total.split(BLOCK), gradient.split(BLOCK, dim=1), strict=True):
+        rows.add_(product(columns.T, x.T))
+
+
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
     if torch.is_autocast_enabled("cpu") or not (x.dtype == layer.weight.dtype == torch.float32 and x.numel()):
         return nn.Linear.forward(layer, x)

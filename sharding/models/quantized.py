@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib.util import find_spec
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,8 +38,26 @@ def prepare_4bit(model: Any) -> None:
         if tensor.is_floating_point() and not is_4bit(tensor):
             tensor.data = tensor.float()
     for layer in layers:
-        layer.compute_dtype, layer.compute_type_is_set = torch.float32, True  # --bf16 is applied by autocast
+        layer.compute_dtype = None  # that of its input
+        layer.compute_type_is_set = True
         layer.support_avx512bf16_for_cpu = False  # in eval mode it would repack them for a kernel with no backward
+
+
+def follow_autocast(lm: Any) -> list[Any]:
+    """A 4-bit layer returns the dtype of its input, which after a LayerNorm is float32 even under autocast.
+
+    Returns the modules for which `del module.forward` undoes it.
+    """
+    layers = [module for module in lm.modules() if is_4bit(module) and "forward" not in vars(module)]
+    for layer in layers:
+        layer.forward = MethodType(_forward, layer)
+    return layers
+
+
+def _forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return type(layer).forward(layer, x)
 
 
 def dequantized(weight: Any) -> torch.Tensor:

@@ -102,7 +102,7 @@ def _save_adapter(model: Model, folder: Path, dtype: str) -> None:
         if weight.requires_grad or is_adapters(name, model.module) or weight in embeddings:
             whole = model.whole(name)
             if model.ranks.rank == 0:
-                values[weight] = whole.to("cpu", getattr(torch, dtype) if weight.requires_grad else None)
+                values[weight] = whole.to("cpu", getattr(torch, dtype) if weight.requires_grad else torch.float32)
 
     def write() -> None:
         state = {name: values.get(x, x).detach() for name, x in model.outline.state_dict(keep_vars=True).items()}

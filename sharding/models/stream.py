@@ -44,17 +44,20 @@ def streamed_config(lm: Any) -> Any:
 
 
 @torch.no_grad()
-def stream_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Each weight once, whole, in float32 and with LoRA merged into a copy. Every rank has to read it to its end.
+def stream_weights(model: Model, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
+    """Each weight once, whole, with LoRA merged into a float32 copy. Every rank has to read it to its end.
 
+    Matrices come in `dtype`. Vectors stay float32, as an engine keeps some of them so.
     A tensor may be the model's own, so it is only for reading, and only until the next step.
     """
     lm = bare(model.outline)
     names = {id(weight): name for name, weight in model.outline.named_parameters()}
 
-    def whole(stand_in: Tensor) -> Tensor:
-        name = names[id(stand_in)]
-        return dequantized(model.weights[name]) if is_4bit(model.weights[name]) else model.whole(name)
+    def whole(stand_in: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        weight = model.weights[names[id(stand_in)]]
+        if is_4bit(weight):
+            return dequantized(weight).to(dtype)
+        return model.placement.whole_as(weight, dtype if weight.is_floating_point() else weight.dtype)
 
     @lru_cache(maxsize=1)
     def merged(layer_name: str) -> dict[str, Tensor]:
@@ -63,9 +66,10 @@ def stream_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
 
     def read(name: str) -> Tensor:
         layer, *inside = _WRAPPED.split(name)
+        wanted = dtype if state[name].ndim > 1 else torch.float32
         if inside:
-            return merged(layer)[inside[-1][1:]]
-        return whole(state[name]) if id(state[name]) in names else state[name]
+            return merged(layer)[inside[-1][1:]].to(wanted)
+        return whole(state[name], wanted) if id(state[name]) in names else state[name]
 
     state = _own_state(lm, model.module)
     # transformers holds some weights in another form than its files do, such as all experts in one tensor.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from sharding.launch.ranks import Ranks
 from sharding.models.layers import separable_layers
+from sharding.models.precision import checksum
 
 Fetchers = dict[nn.Parameter, Callable[[], Tensor]]  # for each stand-in, what gives its values
 
@@ -34,11 +36,26 @@ def outline(module: Any) -> Any:
     return copy.deepcopy(module, shared | {id(weight): _stand_in(weight) for weight in module.parameters()})
 
 
+@dataclass(frozen=True)
+class _Shard:
+    """This rank's flat piece of a matrix. Calling it, in every rank at once, gives the whole matrix."""
+
+    ranks: Ranks
+    values: Tensor
+    shape: torch.Size
+    checksum: int | None  # of the whole matrix before it was rounded, if it was
+
+    def __call__(self) -> Tensor:
+        flat = self.ranks.concatenate(self.values) if self.ranks.size > 1 else self.values
+        return flat[: self.shape.numel()].view(self.shape)
+
+
 @contextmanager
-def in_pieces(ranks: Ranks, vocabulary: int | None) -> Iterator[Fetchers]:
+def in_pieces(ranks: Ranks, vocabulary: int | None, bf16: bool) -> Iterator[Fetchers]:
     """Within this, `from_pretrained` keeps just this rank's piece of each matrix, as soon as it has read it.
 
-    Embeddings and the head stay whole, as transformers compares them and peft may overwrite them.
+    With `bf16` that piece is rounded at once. Embeddings and the head stay whole and float32 for now, as transformers
+    compares them and peft may overwrite them.
     """
     fetchers: Fetchers = {}
 
@@ -46,21 +63,17 @@ def in_pieces(ranks: Ranks, vocabulary: int | None) -> Iterator[Fetchers]:
         is_loaded = getattr(weight, "_is_hf_initialized", False) and not weight.is_meta
         if not is_loaded or weight in fetchers or weight.ndim < 2 or len(weight) == vocabulary:
             return None
-        piece = weight.new_zeros(-(-weight.numel() // ranks.size))
+        piece = weight.new_zeros(-(-weight.numel() // ranks.size), dtype=torch.bfloat16 if bf16 else weight.dtype)
         values = weight.detach().flatten()[ranks.rank * len(piece) :][: len(piece)]
         piece[: len(values)] = values
         stand_in: Any = _stand_in(weight)
         stand_in._is_hf_initialized = True
-        fetchers[stand_in] = partial(_join, ranks, piece, weight.shape)
+        fetchers[stand_in] = _Shard(ranks, piece, weight.shape, checksum(weight) if bf16 else None)
         return stand_in
 
     hook = nn.modules.module.register_module_parameter_registration_hook(keep_piece)
     with hook, patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1):  # or its threads read the whole model ahead
         yield fetchers
-
-
-def _join(ranks: Ranks, piece: Tensor, shape: torch.Size) -> Tensor:
-    return ranks.concatenate(piece)[: shape.numel()].view(shape)
 
 
 class Root(nn.Module):
@@ -81,6 +94,12 @@ class Unplaced:
         self.module = module
         self.root = Root(bare(module))
         self._fetchers = fetchers or {}
+        self._held_in_bf16: set[nn.Parameter] = set()
+        self.checksums: dict[nn.Parameter, int] = {}  # of those weights before rounding, once `units` has come to them
+
+    def hold_in_bf16(self, weights: Iterable[nn.Parameter]) -> None:
+        """Have `units` give these frozen weights in bf16. All others come in float32."""
+        self._held_in_bf16.update(weight for weight in weights if weight.is_floating_point())
 
     @classmethod
     def copy_of(cls, module: Any, values: Callable[[str], Tensor]) -> Unplaced:
@@ -101,7 +120,7 @@ class Unplaced:
             for weight in unit.parameters():
                 if weight in waiting:
                     waiting.remove(weight)
-                    weight.data = self._fetchers.pop(weight, weight.detach)().to(device)
+                    weight.data = self._fetch(weight, device)
             yield unit
 
     def whole(self, device: torch.device) -> Root:
@@ -109,3 +128,12 @@ class Unplaced:
         for _ in self.units(device):
             pass
         return self.root
+
+    def _fetch(self, weight: nn.Parameter, device: torch.device) -> Tensor:
+        fetch = self._fetchers.pop(weight, weight.detach)
+        values = fetch()
+        if weight not in self._held_in_bf16:
+            return values.to(device, torch.float32 if values.is_floating_point() else None)
+        known = fetch.checksum if isinstance(fetch, _Shard) else None
+        self.checksums[weight] = checksum(values) if known is None else known
+        return values.to(device, torch.bfloat16)

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
+from typing import TypeVar
 
 from sharding.base import Sharder
 from sharding.models.model import Model
 from sharding.models.optimizer import MOMENTS
 from sharding.models.placement import Piece
+from sharding.models.precision import checksum
 from sharding.models.quantized import is_4bit
 from sharding.models.saving import save_configs
 from sharding.models.stream import is_adapters
@@ -22,9 +22,10 @@ from sharding.models.unplaced import bare
 from sharding.state.files import Stored, own_share, write_pieces
 
 PEFT_PREFIX = "base_model.model."  # which the stored names are without
+T = TypeVar("T")
 
 
-def _keyed(kind: str, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+def _keyed(kind: str, pieces: Mapping[str, T]) -> dict[str, T]:
     return {f"{kind}/{name.removeprefix(PEFT_PREFIX)}": piece for name, piece in pieces.items()}
 
 
@@ -36,23 +37,24 @@ def _stored_names(policy: Model) -> list[str]:
     ]
 
 
-def _checksum(values: torch.Tensor) -> int:
-    """A sum of whole numbers is the same in any order. It is taken in parts, as torch widens a copy first."""
-    return int(sum(part.sum() for part in values.reshape(-1).view(torch.int32).split(1 << 22)))
-
-
 def fingerprint(sharder: Sharder, reference: Model | None) -> str:
-    """Of the weights that a checkpoint leaves out: an adapter's base, and this reference. It is free of the layout."""
+    """Of the weights that a checkpoint leaves out: an adapter's base, and this reference.
+
+    It is free of the layout and of --bf16, as it is taken from the values that were loaded.
+    """
     policy, stored = sharder.policy, set(_stored_names(sharder.policy))
     base = {name: x for name, x in policy.pieces().items() if name not in stored and not is_4bit(policy.weights[name])}
     pieces = _keyed("base", base)
+    known = _keyed("base", policy.checksums)
     if reference and not reference.adapter_off:
         pieces |= _keyed(
             "reference", {name: x for name, x in reference.pieces().items() if x.values.is_floating_point()}
         )
-    sums: Counter[str] = Counter()
-    own = own_share(pieces, sharder.ranks)
-    for share in sharder.ranks.gather({name: _checksum(x.values) for name, x in own.items()}):
+        if not reference.adapter:
+            known |= _keyed("reference", reference.checksums)
+    sums: Counter[str] = Counter(known)
+    own = own_share({name: piece for name, piece in pieces.items() if name not in known}, sharder.ranks)
+    for share in sharder.ranks.gather({name: checksum(x.values) for name, x in own.items()}):
         sums.update(share)
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
@@ -82,6 +84,9 @@ class Tensors:
         """`updates` are the optimizer's steps so far. Without them, the policy's weights alone are read."""
         pieces = self._weights() | ({} if updates is None else self._rest())
         self.sharder.ranks.together(lambda: len([stored.read_into(name, piece) for name, piece in pieces.items()]))
+        self.sharder.policy.refresh()
+        if self.moving_reference:
+            self.moving_reference.refresh()
         self.sharder.restored(updates or 0)
 
     def _weights(self) -> dict[str, Piece]:

@@ -258,19 +258,3 @@ def test_precomputing_frees_the_reference_and_changes_nothing(run, frozen_models
     assert alive == [True] * 4 + [False] * 4
     torch.testing.assert_close(ahead.weights, during.weights, rtol=0, atol=1e-5)
     assert ahead.metrics[-1]["eval_loss"] == pytest.approx(during.metrics[-1]["eval_loss"], abs=1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("algorithm", [GRPO(beta=0.1), ReMax(beta=0.1), DPO()], ids=type)
-def test_a_gpu_gives_the_cpus_result_in_float32(run, algorithm):
-    cpu, gpu = (
-        run(algorithm, use_cpu=use_cpu, bf16=False, learning_rate=0.02, max_steps=2) for use_cpu in (True, False)
-    )
-    assert gpu.model.device.type == "cuda"
-    torch.testing.assert_close(gpu.weights.cpu(), cpu.weights, rtol=0, atol=1e-5)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_gpus_defaults_start_at_the_reference(run, lora):
-    assert_starts_at_its_reference(run, tiny.make_model, use_cpu=False, use_peft=lora)

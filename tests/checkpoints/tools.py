@@ -44,7 +44,7 @@ def outcome(folder):
     rows = plain.read_lines(folder / "metrics.jsonl")
     return {
         "weights": {name: x.tolist() for path in folder.glob("*.safetensors") for name, x in load_file(path).items()},
-        "metrics": [{name: x for name, x in row.items() if not name.endswith("time")} for row in rows],
+        "metrics": [plain.without_timings(row) for row in rows],
         "samples": [plain.read_lines(path) for path in folder.glob("completions.jsonl")],
     }
 

@@ -43,7 +43,7 @@ def assert_sampling(model, truth, prompts):
         for completion in completions:
             expected = plain.logps(truth, prompt, completion.ids, 0.7)
             assert completion.sampling_logps == pytest.approx(expected.tolist(), rel=1e-4, abs=1e-4)
-    return rollout.decoder
+    return rollout.decoding.kind
 
 
 @pytest.mark.parametrize("kind", KINDS)

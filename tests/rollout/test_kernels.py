@@ -1,28 +1,24 @@
-"""The short cuts for speed give the plain forward pass's numbers. A GPU's run here as far as a CPU can run them."""
+"""The short cuts for speed give the plain forward pass's numbers."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from algos import GRPO
 from rollout import Completion, Group
-from rollout.attention import Reach
 from rollout.base import Request, Sampling
-from rollout.builtin import linear, replayed
+from rollout.builtin import kernels as decode_kernels
+from rollout.builtin import linear
 from rollout.builtin.engine import TorchRollout
-from rollout.builtin.replayed import Replayed
-from rollout.logprobs import kernels
+from rollout.logprobs import head, kernels
 from rollout.logprobs.choice import PACKED_MODEL_TYPES, choose_path
 from rollout.logprobs.packed import Packed, by_segment
 from rollout.logprobs.path import LogProbPath
 from tests import plain, tiny
 
 START = list(range(200, 220))
-gpu = pytest.mark.gpu
 
 
 def with_a_common_start(shapes=((13, (9, 1, 4)), (2, (12, 7)), (0, (3,)), (0, (1,)))):
@@ -72,28 +68,6 @@ def test_the_merged_kernels_blocks_let_each_token_see_its_own_text_once(shapes):
     assert [row.ids.repeat_interleave(sees[place]).tolist() for place in row.predictors] == texts
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "mistral", "gpt2"])
-def test_flex_attention_without_its_compiler(kind, monkeypatch):
-    monkeypatch.setattr(kernels, "_compiled_flex", lambda: flex_attention.flex_attention)
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)  # only the compiled backward needs a GPU
-    assert assert_parity(kind, kernels.flex, shapes=((3, (20,) * 5), (9, (30, 30)))) is kernels.flex
-
-
-@given(st.lists(st.tuples(st.integers(0, 200), st.lists(st.integers(1, 150), max_size=4)), min_size=1, max_size=4))
-def test_flex_attention_computes_just_the_blocks_that_hold_a_score(shapes):
-    row = Packed(with_a_common_start(shapes), "cpu")
-    mask, size = kernels.block_mask(row, Reach(row, lambda batch, head, q, k: k <= q)), len(row.ids)
-    expected = flex_attention.create_block_mask(mask.mask_mod, None, None, size, size, "cpu")
-    assert mask.to_dense().tolist() == expected.to_dense().tolist()
-
-
-@gpu
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "mistral"])
-def test_flex_attention_is_chosen_on_a_gpu(kind):
-    assert assert_parity(kind, use_cpu=False, shapes=((3, (20,) * 9), (9, (30, 30))), head_dim=32) is kernels.flex
-
-
 def wrong_gradient(row, query, *others):
     return by_segment(row, 2 * query - query.detach(), *others)
 
@@ -114,7 +88,11 @@ def test_fast_kernels_can_be_switched_off():
     policy = tiny.prepared(tiny.make_model())
     with choose_path(policy, 64, fast_kernels=False) as path:
         rollout = TorchRollout(tiny.setup_of(policy, fast_kernels=False))
-    assert (path.kernel, rollout.fast_layers) == (by_segment, False)
+    assert (path.kernel, rollout.decoding.kernel, rollout.decoding.fast_layers) == (
+        by_segment,
+        decode_kernels.padded,
+        False,
+    )
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
@@ -143,14 +121,13 @@ def test_a_run_leaves_the_callers_model_as_it_was_built(run):
     assert not any("forward" in vars(module) for module in run(GRPO()).model.modules())
 
 
-def sample(model, decoder=None, use_cpu=True, sampling=None, end_tokens=tiny.END_TOKENS[:9], **options):
-    policy = tiny.prepared(model, use_cpu, bf16=False)
+def sample(model, use_cpu=True, sampling=None, end_tokens=tiny.END_TOKENS[:9], bf16=False, **options):
+    policy = tiny.prepared(model, use_cpu, bf16=bf16)
     limits = (40, 3, 25, 33)  # the first prompt's samples can fill a context of 73 tokens
     requests = [Request(g.prompt_ids, [1, None, 2, 3], n) for g, n in zip(with_a_common_start(), limits, strict=True)]
     requests.append(Request(START * 3 + START[:11], [4], 2))
     with choose_path(policy, 73):
         rollout = TorchRollout(tiny.setup_of(policy, end_tokens, **options))
-        rollout.decoder = decoder or rollout.decoder
         results = rollout.generate(requests, sampling or Sampling())
     return rollout, [(r.prompt_ids, c) for r, group in zip(requests, results, strict=True) for c in group]
 
@@ -167,7 +144,7 @@ def test_the_decoders_linear_layers_give_the_models_log_probs(kind, monkeypatch)
     monkeypatch.setattr(linear, "onednn_is_faster", lambda: False)
     model = tiny.make_model(kind)
     rollout, samples = sample(model)
-    assert rollout.fast_layers
+    assert rollout.decoding.fast_layers
     assert not any("forward" in vars(module) for module in model.modules() if type(module) is torch.nn.Linear)
     for prompt, completion in samples:
         assert completion.sampling_logps == pytest.approx(plain.logps(model, prompt, completion.ids).tolist(), abs=1e-4)
@@ -175,7 +152,7 @@ def test_the_decoders_linear_layers_give_the_models_log_probs(kind, monkeypatch)
 
 def test_linear_layers_that_fail_their_check_are_not_used(monkeypatch):
     monkeypatch.setattr(linear, "_thin", lambda layer, usual, tall, x: 1.01 * x @ layer.weight.T)
-    assert not sample(tiny.make_model())[0].fast_layers
+    assert not sample(tiny.make_model())[0].decoding.fast_layers
 
 
 class Calls(TorchDispatchMode):
@@ -188,9 +165,9 @@ class Calls(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-def test_a_frozen_weight_is_cast_to_bf16_once_for_all_tokens():
-    policy = tiny.prepared(tiny.make_model().requires_grad_(True), bf16=True)
-    weight = policy.lm.model.layers[0].mlp.up_proj.weight.requires_grad_(False)
+def test_a_weight_is_cast_to_bf16_once_for_all_tokens():
+    policy = tiny.prepared(tiny.make_model(), bf16=True)
+    weight = policy.lm.model.layers[0].mlp.up_proj.weight
     with choose_path(policy, 64):
         rollout = TorchRollout(tiny.setup_of(policy, ()))
         with Calls() as calls:
@@ -198,34 +175,35 @@ def test_a_frozen_weight_is_cast_to_bf16_once_for_all_tokens():
     assert sum(name.startswith("_to_copy") and args[0] is weight for name, args in calls.seen) == 1
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(repetition_penalty=2.0, top_p=0.9)])
-def test_a_recorded_step_gives_the_same_samples(kind, sampling, monkeypatch):
-    """A trace stands in for the CUDA graph: it too repeats the operators alone, and cannot read a tensor's value."""
-    monkeypatch.setattr(replayed, "capture", lambda step: make_fx(step)())
-    _, expected = sample(tiny.make_model(kind, max_position_embeddings=73), sampling=sampling)
-    _, found = sample(tiny.make_model(kind, max_position_embeddings=73), Replayed, sampling=sampling)
-    assert len({len(completion.ids) for _, completion in expected}) > 4
-    assert_same_samples(found, expected)
+def test_a_decode_kernel_that_fails_its_check_is_not_used(monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr(decode_kernels, "_merge", lambda own, *_: own)
+    assert sample(tiny.make_model())[0].decoding.kernel is decode_kernels.padded
+    assert "output was off" in caplog.text
 
 
-def test_the_host_reads_from_the_device_only_once_in_a_stride(monkeypatch):
-    monkeypatch.setattr(replayed, "capture", lambda step: step)
-    policy, reads, tolist = tiny.prepared(tiny.make_model()), [], torch.Tensor.tolist
-    sampling = Sampling(top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.2)
-    with choose_path(policy, 100):
-        rollout = TorchRollout(tiny.setup_of(policy, ()))
-        rollout.decoder = Replayed
-        monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x))
-        with Calls() as calls:
-            rollout.generate([Request(START, [1, None], 3 * Replayed.stride)], sampling)
-    assert len(reads) == 3 * 2  # tokens, and log-probs
-    assert not [name for name, _ in calls.seen if name.startswith(("_local_scalar", "nonzero", "masked_select"))]
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_heads_chunks_add_into_one_gradient(monkeypatch, bf16, tied):
+    def gradient_and_head_sized_results(chunk_tokens):
+        monkeypatch.setattr(head, "CHUNK_LOGITS", chunk_tokens * tiny.VOCABULARY)
+        model = tiny.make_model(tie_word_embeddings=tied)
+        policy, shape = tiny.prepared(model, bf16=bf16), model.lm_head.weight.shape
+        made = []
 
+        class NewMatrices(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                result = function(*args, **kwargs or {})
+                is_new = not function.is_view and not function._schema.is_mutable
+                if is_new and isinstance(result, torch.Tensor) and result.shape in (shape, shape[::-1]):
+                    made.append(function)
+                return result
 
-@gpu
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
-def test_a_cuda_graph_gives_the_cpus_samples(kind):
-    rollout, found = sample(tiny.make_model(kind), use_cpu=False)
-    assert rollout.decoder is Replayed
-    assert_same_samples(found, sample(tiny.make_model(kind))[1])
+        with choose_path(policy, 64) as path, NewMatrices():
+            gradient = plain.gradient(model, path(policy, tiny.random_groups()).logps.sum())
+        return gradient, len(made)
+
+    whole, made_for_one = gradient_and_head_sized_results(100)
+    chunked, made_for_twelve = gradient_and_head_sized_results(3)
+    assert plain.relative_error(chunked, whole) < (0.02 if bf16 else 1e-5)
+    assert made_for_twelve <= made_for_one

@@ -77,7 +77,7 @@ class Outcome:
     @property
     def metrics(self):
         rows = plain.read_lines(self.folder / "metrics.jsonl")
-        return [{name: x for name, x in row.items() if not name.endswith("time") and x is not None} for row in rows]
+        return [{name: x for name, x in plain.without_timings(row).items() if x is not None} for row in rows]
 
     @property
     def samples(self):
