@@ -23,10 +23,11 @@ def matrix_rate(device: str) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def matrix_work(job: Job, tokens: list[int]) -> list[float]:
+def matrix_work(job: Job, tokens: list[int], passes: int | None = None) -> list[float]:
     """FLOP in each step's linear layers, if every prompt, and the start that they all share, is computed once.
 
-    `tokens` are each step's, with the prompt counted for each completion.
+    `tokens` are each step's, with the prompt counted for each completion. `passes` over them are by default those of
+    a whole step.
     """
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -38,7 +39,8 @@ def matrix_work(job: Job, tokens: list[int]) -> list[float]:
     head = model.get_output_embeddings().weight.numel()
     body = model.num_parameters(exclude_embeddings=True) - head * (not model.config.tie_word_embeddings)
     tokenizer, work = AutoTokenizer.from_pretrained(job.model), []
-    passes = 4 if job.algorithm == "dpo" else 5  # sampling, reference, forward, and backward, which is two
+    if passes is None:
+        passes = 4 if job.algorithm == "dpo" else 5  # sampling, reference, forward, and backward, which is two
     for step, total in enumerate(tokens):
         rows = job.rows[step * job.prompts :][: job.prompts]
         prompts = [tokenizer.apply_chat_template(r["prompt"], add_generation_prompt=True)["input_ids"] for r in rows]

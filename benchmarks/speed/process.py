@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +19,15 @@ from benchmarks.speed.trainers import run_ours, run_trl
 from benchmarks.speed.workloads import Job, Peer, Row
 
 ROOT = Path(__file__).parents[2]
+GRACE = 3  # seconds that a process gets to end its own children, before it is killed
 
 
 class Failed(Exception):
     """The process ended without a result."""
+
+
+class OutOfTime(Failed):
+    """The process was ended at its timeout."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +40,44 @@ class Run:
         return [row for row in self.metrics if "step_time" in row]
 
 
-def alone(function: Callable[..., Any], *arguments: Any, python: str = sys.executable) -> Any:
+def execute(command: Sequence[str], timeout: float | None = None, log: Path | None = None) -> None:
+    """Run a command in the repository's root. It is ended after `timeout` seconds, and its output is added to `log`."""
+    # A file and not a pipe, which a grandchild could hold open past the timeout.
+    with log.open("a+b") if log else tempfile.TemporaryFile() as output:
+        start = output.tell()
+        process = subprocess.Popen(
+            command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, process_group=0
+        )
+        try:
+            status = process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise OutOfTime(f"It was ended after {timeout:.0f} s.") from None
+        finally:
+            _end_group(process)
+        if status:
+            output.seek(start)
+            raise Failed(f"It ended with status {status}:\n{output.read().decode(errors='replace')[-1500:]}")
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    for request in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, request)
+            process.wait(GRACE)
+
+
+def alone(
+    function: Callable[..., Any],
+    *arguments: Any,
+    python: str = sys.executable,
+    timeout: float | None = None,
+    log: Path | None = None,
+) -> Any:
+    """The function's result, from a new process of `python`. `timeout` and `log` are as for `execute`."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "call")
         file.write_bytes(pickle.dumps((function, arguments)))
-        command = [python, "-c", f"from {__name__} import serve; serve()", str(file)]
-        ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        if ended.returncode:
-            raise Failed(f"It ended with status {ended.returncode}:\n{ended.stdout[-1500:]}")
+        execute([python, "-c", f"from {__name__} import serve; serve()", str(file)], timeout, log)
         return pickle.loads(file.read_bytes())
 
 
@@ -57,8 +95,13 @@ def measure(job: Job, peer: Peer | None = None, vllm_python: str = sys.executabl
 def _train(job: Job, peer: Peer | None) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         metrics = run_trl(job, folder, peer) if peer else run_ours(job, folder)
-    if job.device == "cpu":
-        return Run(metrics, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)  # Linux counts in KiB
+    return Run(metrics, peak_memory(job.device))
+
+
+def peak_memory(device: str) -> float:
+    """This process's, in GB."""
+    if device == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts in KiB
     import torch
 
-    return Run(metrics, torch.cuda.max_memory_allocated() / 1e9)
+    return torch.cuda.max_memory_allocated() / 1e9

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.speed.workloads import Job, Peer, Row
 
 
-def run_ours(job: Job, folder: str) -> list[Row]:
+def run_ours(job: Job, folder: str, callbacks: Sequence[Any] = ()) -> list[Row]:
     from algos import DPO, GRPO, ReMax, train
 
     class ShortWarmUp(GRPO):
@@ -24,12 +25,15 @@ def run_ours(job: Job, folder: str) -> list[Row]:
         reward_funcs=job.rewards,
         prompts_per_step=job.prompts,
         output_dir=folder,
+        callbacks=callbacks,
         **job.keywords,
     ).metrics
 
 
-def run_trl(job: Job, folder: str, peer: Peer) -> list[Row]:
+def run_trl(job: Job, folder: str, peer: Peer, grpo_trainer: type | None = None) -> list[Row]:
+    """`grpo_trainer` is a subclass to use in place of TRL's GRPOTrainer."""
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import PrinterCallback, TrainerCallback
     from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
@@ -37,36 +41,42 @@ def run_trl(job: Job, folder: str, peer: Peer) -> list[Row]:
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            clocks.append({"step_time": -_now(), "sampling_time": 0.0})
+            clocks.append({"step_time": -now(), "sampling_time": 0.0})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            clocks[-1]["step_time"] += _now()
+            clocks[-1]["step_time"] += now()
 
-    class TimedSampling(GRPOTrainer):
+    class TimedSampling(grpo_trainer or GRPOTrainer):
         def _generate(self, *args: Any, **kwargs: Any) -> Any:
-            started, result = _now(), super()._generate(*args, **kwargs)
-            clocks[-1]["sampling_time"] += (_now() - started) * self.model.training
+            started, result = now(), super()._generate(*args, **kwargs)
+            clocks[-1]["sampling_time"] += (now() - started) * self.model.training
             return result
 
     settings = job.keywords | {
         "output_dir": folder,
         "per_device_train_batch_size": peer.microbatch,
         "gradient_accumulation_steps": job.prompts * job.settings.get("num_generations", 1) // peer.microbatch,
-        "model_init_kwargs": {"dtype": "float32"},
+        "model_init_kwargs": {"dtype": peer.dtype},
+        "gradient_checkpointing": peer.checkpointing,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
     }
     if job.device == "cpu":
         settings["pad_to_multiple_of"] = None  # its default suits a GPU's kernels
+    adapter = None
+    if "lora_r" in settings:
+        rank = settings.pop("lora_r")
+        alpha = settings.pop("lora_alpha")
+        adapter = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
     rows = Dataset.from_list(job.rows)
     if job.algorithm == "dpo":
         del settings["shuffle_dataset"]
         config = DPOConfig(**settings, train_sampling_strategy="sequential")
-        trainer = DPOTrainer(job.model, args=config, train_dataset=rows, callbacks=[Clock()])
+        trainer = DPOTrainer(job.model, args=config, train_dataset=rows, callbacks=[Clock()], peft_config=adapter)
     else:
         config = GRPOConfig(**settings, **_sampler_settings(job, peer), per_device_eval_batch_size=40)
-        trainer = TimedSampling(job.model, job.rewards, config, rows, callbacks=[Clock()])
+        trainer = TimedSampling(job.model, job.rewards, config, rows, callbacks=[Clock()], peft_config=adapter)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     metrics = [row | clock for row, clock in zip(trainer.state.log_history[: job.steps], clocks, strict=True)]
@@ -91,7 +101,8 @@ def _sampler_settings(job: Job, peer: Peer) -> dict[str, Any]:
     return {"use_vllm": True, "vllm_max_model_length": 1024, "vllm_importance_sampling_correction": False}
 
 
-def _now() -> float:
+def now() -> float:
+    """The time once the GPU has done all that it was given."""
     import torch
 
     if torch.cuda.is_initialized():

@@ -35,13 +35,22 @@ class Job:
 
 @dataclass(frozen=True)
 class Peer:
-    """TRL's choices that change its speed and not its result."""
+    """TRL's choices that change its speed, and its result only by rounding."""
 
     microbatch: int  # samples, or pairs
     sampler: str = "generate"  # or "continuous" for continuous batching, or "vllm"
+    checkpointing: bool = False
+    dtype: str = "float32"  # of its weights
 
     def __str__(self) -> str:
-        return f"micro-batches of {self.microbatch}" + ("" if self.sampler == "generate" else f", {self.sampler}")
+        choices = [f"micro-batches of {self.microbatch}"]
+        if self.sampler != "generate":
+            choices.append(self.sampler)
+        if self.checkpointing:
+            choices.append("gradient checkpointing")
+        if self.dtype != "float32":
+            choices.append(f"{self.dtype} weights")
+        return ", ".join(choices)
 
 
 @dataclass(frozen=True)
@@ -55,9 +64,9 @@ class Workload:
 
     def rows(self, data: Path, steps: int) -> list[Row]:
         if self.algorithm == "dpo":
-            pairs = _read(data / "gsm8k_pairs.jsonl")[: self.prompts]
+            pairs = read_rows(data / "gsm8k_pairs.jsonl")[: self.prompts]
             return [{name: pair[name] for name in ("prompt", "chosen", "rejected")} for pair in pairs] * steps
-        problems = _read(data / "gsm8k_train.jsonl")
+        problems = read_rows(data / "gsm8k_train.jsonl")
         shown = [
             {"role": role, "content": problem[column]}
             for problem in problems[len(problems) - self.solved :]
@@ -105,7 +114,7 @@ def right_and_stopped(
     return demo.right_and_stopped([turns[0]["content"] for turns in completions], completion_ids, answer)
 
 
-def _read(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[Row]:
     if not path.is_file():
         raise SystemExit(f"There is no {path}. Give its folder with --data; docs/performance.md says what it holds.")
     with path.open(encoding="utf-8") as lines:
