@@ -2,8 +2,9 @@ PYTHON ?= python3
 DATA ?= data
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+PYTHON_AT_HAND := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: demo test test-gpu test-install test-vllm lint bench
+.PHONY: demo test test-gpu test-install test-vllm lint bench gpu-check gpu-wheels
 
 # Train a small model on sums. For example: make demo ARGS="--algorithm remax --seed 1"
 demo: .venv/.runtime
@@ -19,6 +20,15 @@ test-gpu: .venv/.dev
 # Beside TRL, which is fastest with vLLM. For example: make bench DATA=~/gsm8k ARGS="--workloads dpo"
 bench: .venv/.dev .venv-vllm/.tests
 	. .ci/vllm/env.sh && $(BIN)/python -m benchmarks.speed --data $(DATA) --vllm_python .venv-vllm/bin/python $(ARGS)
+
+# The GPU tests, the GPU workloads beside TRL, and a profile. It installs nothing. Without a GPU: ARGS=--rehearse
+gpu-check:
+	$(PYTHON_AT_HAND) -m benchmarks.gpu --data $(DATA) $(ARGS)
+
+# What a bare PyTorch image lacks, to bring to a machine without a network.
+gpu-wheels:
+	$(PYTHON_AT_HAND) -m pip download --no-deps --only-binary :all: --python-version 3.12 \
+		--requirement benchmarks/gpu/wheels.txt --dest benchmarks/gpu/wheels
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install.sh
