@@ -127,6 +127,7 @@ def main() -> None:
     workloads = {name: WORKLOADS[name].tiny() if args.rehearse else WORKLOADS[name] for name in args.workloads}
     output = (args.output or ROOT / "benchmarks/gpu/results" / args.device).absolute()
     output.mkdir(parents=True, exist_ok=True)
+    (output / "summary.txt").unlink(missing_ok=True)  # a run that is stopped writes none
     results = Results(output, card)
 
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:

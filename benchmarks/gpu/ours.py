@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
+from unittest import mock
 
 from algos import Callback
 from benchmarks.gpu.card import Card
@@ -31,15 +33,27 @@ class Recorder(Callback):
         self.peak_gb = 0.0
 
     def run(self, folder: str, rollout: str = "torch") -> None:
+        import torch
+
+        plain_reset = torch.cuda.reset_peak_memory_stats
+
+        def reset(*args: Any, **kwargs: Any) -> None:
+            """A reset for one step's peak would hide an earlier peak, such as that of loading."""
+            self._note_peak()
+            plain_reset(*args, **kwargs)
+
         settings = self.job.settings | {"rollout": rollout, "save_steps": 0, "write_report": False}
-        with suppress(_Finished):
+        with mock.patch.object(torch.cuda, "reset_peak_memory_stats", reset), suppress(_Finished):
             run_ours(replace(self.job, settings=settings), folder, [self])
 
     def on_step(self, metrics: Row) -> None:
         self.steps.append(metrics)
-        self.peak_gb = max(self.peak_gb, peak_memory(self.job.device))  # a step may reset the allocator's peak
+        self._note_peak()
         if len(self.steps) == self.job.steps:
             raise _Finished
+
+    def _note_peak(self) -> None:
+        self.peak_gb = max(self.peak_gb, peak_memory(self.job.device))
 
 
 def measure_ours(job: Job, card: Card, folder: str) -> Row:
