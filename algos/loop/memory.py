@@ -76,12 +76,13 @@ class Memory:
     def advice(self) -> str:
         """For the phase in which memory has just run out, the most promising change first."""
         phase = self.sharder.ranks.clock.current
-        changes = []
         if phase == "sampling":
-            changes += self._less_sampling()
+            changes = [*self._less_sampling(), *self._smaller_models()]
         elif phase in ("forward_backward", "reference", "rewards"):
-            changes += self._smaller_microbatches()
-        changes += self._smaller_models()
+            changes = [*self._smaller_microbatches(), *self._smaller_models()]
+        else:
+            changes = [*self._smaller_models(), *self._smaller_microbatches()]
+        changes.append("shorter texts or a smaller model")
         where = f"It ran out in the {phase} phase. " if phase else ""
         return f"{where}Try these, in this order:" + "".join(f"\n  {change}" for change in changes)
 
@@ -127,15 +128,16 @@ class Memory:
             yield "--vllm_enable_sleep_mode true"
         if on_gpu and has_reference and not settings.offload_frozen_models:
             yield "--offload_frozen_models true"
-        if not settings.load_in_4bit:
-            yield "more ranks" if "weights" in self.sharder.splits else "--sharding fsdp2, on several ranks"
+        if "weights" in self.sharder.splits or settings.load_in_4bit:
+            yield f"more than {self.sharder.ranks.size} rank(s)"
+        else:
+            yield "--sharding fsdp2, on several ranks"
         if on_gpu and not settings.cpu_offload and "cpu_offload" in self.sharder.supports:
             yield "--cpu_offload true"
         if not has_lora:
             yield "--use_peft true, which changes the result"
         elif not settings.load_in_4bit:
             yield "--load_in_4bit true, which changes the result"
-        yield "shorter texts or a smaller model"
 
 
 @contextmanager

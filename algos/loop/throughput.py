@@ -19,7 +19,7 @@ from sharding.models.quantized import is_4bit
 
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s in the best of a few square matmuls. Their size doubles until one takes 5 ms, so this is quick anywhere."""
+    """FLOP/s in the best of a few square matmuls. Their size doubles until one takes 5 ms, to keep this quick."""
     generator = torch.Generator(device).manual_seed(0)  # the run's own random numbers stay as they are
     onednn = device.type == "cpu" and dtype == torch.float32 and onednn_is_faster()
     best = 0.0

@@ -9,7 +9,6 @@ num_generations: 3 # and a greedy one
 num_generations_eval: 1
 max_completion_length: 512
 prompts_per_step: 32
-max_tokens_per_microbatch: 8192
 learning_rate: 2.0e-6
 max_steps: 400
 eval_steps: 100

@@ -4,7 +4,6 @@ model: Qwen/Qwen2.5-1.5B-Instruct
 dataset: trl-lib/ultrafeedback_binarized
 skip_bad_rows: true
 prompts_per_step: 64
-max_tokens_per_microbatch: 8192
 learning_rate: 5.0e-7
 warmup_steps: 0.1
 num_train_epochs: 1

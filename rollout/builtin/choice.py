@@ -71,7 +71,8 @@ def choose_decoding(model: Model, fast_kernels: bool) -> Decoding:
 def _choose_decoder(model: Model) -> Decoding:
     """Only float32 shows a small error, and only the run's own precision shows what fails in that."""
     is_packed = model.lm.config._attn_implementation == attention.NAME
-    for kind in [SharedPrompt, ModelCache] if is_packed else [ModelCache]:
+    kinds: list[type[Decoder]] = [SharedPrompt, ModelCache] if is_packed else [ModelCache]
+    for kind in kinds:
         trial = Decoding(kind)
         reason = objection(partial(model.in_float32().run_apart, partial(_require_exact, decoding=trial)))
         if model.bf16 and not reason:

@@ -46,6 +46,7 @@ class Uncached(Decoder):
     """Runs the whole text for every token, which suits any model."""
 
     description = "no cache, which is slow"
+    ids: Tensor  # [rows, tokens so far]
 
     def __init__(self, lm: Any, capacity: Capacity) -> None:
         super().__init__(lm, capacity)
@@ -71,7 +72,7 @@ class Uncached(Decoder):
         return self._next()
 
     def _begin(self, rows: int) -> None:
-        self.ids = self.prompt.expand(rows, -1)  # [rows, tokens so far]
+        self.ids = self.prompt.expand(rows, -1)
 
     def _keep(self, rows: Tensor) -> None:
         self.ids = self.ids[rows]

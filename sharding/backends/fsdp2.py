@@ -34,10 +34,12 @@ class _Units(Placement):
         self.release()
 
     def whole(self, weight: Any) -> Tensor:
-        return self.whole_as(weight, weight.dtype)
+        return weight.detach().to(self._device).full_tensor()
 
     def whole_as(self, weight: Any, dtype: torch.dtype) -> Tensor:
-        return weight.detach().to(self._device, dtype).full_tensor()
+        if dtype.itemsize < weight.dtype.itemsize:  # gather in the narrower of the two
+            weight = weight.detach().to(dtype)
+        return self.whole(weight).to(dtype)
 
     def local(self, weight: Any) -> Tensor:
         return weight.detach().to_local()

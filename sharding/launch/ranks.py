@@ -103,9 +103,10 @@ class Ranks:
         return values
 
     def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return bool(flag)
         count = torch.tensor(int(flag))
-        if self.size > 1:
-            dist.all_reduce(count, group=self._host)
+        dist.all_reduce(count, group=self._host)
         return bool(count)
 
     def concatenate(self, piece: torch.Tensor) -> torch.Tensor:

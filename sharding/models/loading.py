@@ -169,7 +169,7 @@ def _continue_adapter(model: Any, lora: Lora | None) -> None:
     log.info("Training continues the model's LoRA adapter.")
 
 
-def load_trainable(source: Any, options: Options, ranks: Ranks, bf16: bool) -> tuple[Unplaced, bool]:
+def load_trainable(source: Any, options: Options, ranks: Ranks, bf16: bool = False) -> tuple[Unplaced, bool]:
     """The model to train, and whether it got a new adapter. A model object is used in place.
 
     With `bf16`, an adapter's base is read in bf16.

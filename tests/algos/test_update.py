@@ -16,7 +16,7 @@ from tests.waits import HostWaits
 
 
 def waits_in_a_step(run, monkeypatch, algorithm, **settings):
-    """The number of micro-batches, the waits until the last backward, and those from there to the optimizer's step."""
+    """The number of micro-batches, the waits until the last backward, and the fetches that follow it."""
     waits, marks = HostWaits(), []
     learn, backward, fetch = Learner.run, Replicated.backward, learner.move_scores_to_host
     fetches = []
@@ -53,7 +53,7 @@ def test_the_host_waits_once_however_many_micro_batches_there_are(run, monkeypat
         for tokens in (1000, 20)
     )
     assert many[0] >= 3 * few[0]
-    assert few[1:] == many[1:] == (["__bool__"] * bool(algorithm.beta), 1)  # that one reads a host tensor: `ranks.any`
+    assert few[1:] == many[1:] == ([], 1)
 
 
 def test_adamw_is_fused_and_its_norm_is_read_only_after_its_step(run, monkeypatch):
@@ -92,7 +92,7 @@ def test_measuring_the_matmul_rate_draws_none_of_the_runs_random_numbers():
 def test_the_gap_limit_holds_for_the_built_in_sampler(run, monkeypatch):
     next_tokens = scheduler.next_tokens
     monkeypatch.setattr(scheduler, "next_tokens", lambda logits, *rest: next_tokens(logits.roll(1, -1), *rest))
-    with pytest.raises(RunError, match="both have the same weights.*--bf16 false"):
+    with pytest.raises(RunError, match=r"both have the same weights.*--bf16 false"):
         run(GRPO())
     assert run(GRPO(), max_sampling_logp_difference=0).metrics[0]["sampling/sampling_logp_difference/mean"] > 0.2
 

@@ -216,4 +216,4 @@ def test_check_estimates_memory(checked, jsonl, tmp_path, tokenizer):
     tokenizer.save_pretrained(tmp_path / "7b")
     flags = (DPO, jsonl(tiny.PAIRS), "--model", tmp_path / "7b")
     assert "weights 26.95, reference 26.95, gradients 26.95, optimizer 53.91" in checked(*flags)
-    assert "weights 26.95, gradients 0.16, optimizer 0.32" in checked(*flags, "--use_peft")
+    assert "weights 27.11, gradients 0.16, optimizer 0.32" in checked(*flags, "--use_peft")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from algos import DPO
 from algos.config.launcher import settings_for_launch
@@ -170,6 +171,10 @@ def test_what_cannot_be_met_is_refused(launched, variables, config, message):
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "zero1", "zero2", "zero3"])
 def test_a_sharder_on_every_gpu_of_the_node(name, model_dir, tmp_path, jsonl):
     """The conformance check in float32, and then a GPU's defaults, with and without offload."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("tests/gpu has the Sharders on one GPU")
+    if name.startswith("zero"):
+        pytest.importorskip("deepspeed")
 
     def on_gpus(command):
         torchrun = f"torch.distributed.run --master-addr 127.0.0.1 --master-port {free_port()} --nproc-per-node gpu"
