@@ -45,6 +45,7 @@ class Sharder(ABC):
     lockstep: ClassVar[bool] = True  # passes involve other ranks, so each rank has to make the same number
     in_place: ClassVar[bool] = False  # `place` leaves a model usable, so a caller's object need not be copied
     mixed_precision: ClassVar[bool] = False  # with --bf16, `place` can take frozen weights in bf16
+    compiles: ClassVar[bool] = True  # its hooks stay outside the layers, so --torch_compile can trace those
     policy: Model
     optimizer: torch.optim.Optimizer
 
@@ -142,7 +143,8 @@ class Sharder(ABC):
             return replace(policy, adapter_off=True)
         if source is None and policy.has_adapter:
             return replace(policy, adapter={name: x.clone() for name, x in policy.parts(trainable=True).items()})
-        if source is None:
+        is_copy = source is None
+        if is_copy:
             source = Unplaced.copy_of(policy.outline, policy.whole)
             source.module.set_attn_implementation(policy.lm.config._attn_implementation)
         reference = self.frozen(source)
@@ -153,7 +155,9 @@ class Sharder(ABC):
             )
         if moving and self.holds_bf16:  # in bf16, a small move would be rounded away
             masters = {name: part.to("cpu", torch.float32) for name, part in reference.parts().items()}
-            return replace(reference, masters=masters)
+            reference = replace(reference, masters=masters)
+            if is_copy:
+                self.move(reference, 1.0)  # so that they begin unrounded
         return reference
 
     def move(self, reference: Model, share: float) -> None:
@@ -221,7 +225,7 @@ class Sharder(ABC):
             bf16=self.bf16,
             gather=self.options.gather_for_generation,
             casts=self.holds_bf16 or (self.bf16 and not placement.split),
-            compiled=self.options.torch_compile,
+            compiled=self.options.torch_compile and self.compiles,
             checksums={names[weight]: value for weight, value in model.checksums.items()},
         )
         self._patch(prepared, checkpointing=trainable and self.recompute)

@@ -39,6 +39,10 @@ def make_sharder(name: str, options: Options, ranks: Ranks) -> Sharder:
         if flag not in kind.supports:
             able = [other for other in _BUILT_IN if flag in find_sharder(other).supports]
             raise UserError(f"--{flag} does not work with --sharding {chosen}. Drop it, or use {' or '.join(able)}.")
+    if options.torch_compile and not kind.compiles:
+        log.warning(
+            "--torch_compile has no effect with --sharding %s, which gathers inside a layer. Use fsdp2.", chosen
+        )
     if options.load_in_4bit:
         require_bitsandbytes()
     sharder = kind(options, ranks)

@@ -18,7 +18,9 @@ from algos.loop import plan as planning
 from algos.loop.data import Data
 from algos.loop.plan import MemoryPlan, Planner, Workload
 from rollout import Rollout
-from sharding import RunError, Sharder
+from rollout.logprobs.choice import PACKED_MODEL_TYPES
+from rollout.vllm.colocated import Colocated
+from sharding import RunError, Sharder, UserError
 from sharding.errors import first_line
 from sharding.models.estimate import Layout, ModelSize
 from sharding.models.loading import adapter_of, load_config
@@ -51,15 +53,23 @@ class Memory:
     @cached_property
     def plan(self) -> MemoryPlan:
         settings = self.settings
-        asked = (settings.max_tokens_per_microbatch, settings.gradient_checkpointing, settings.max_sequences_in_flight)
+        tokens = settings.max_tokens_per_microbatch
+        checkpointing = settings.gradient_checkpointing
+        rows = settings.max_sequences_in_flight
         card = planning.device_memory(self.sharder.ranks)
         if card is None:
-            return planning.cpu_plan(*asked)
+            return planning.default_plan(tokens, checkpointing, rows)
+        try:
+            planner = self.planner
+        except UserError as error:  # such as a model object of the user's own class. Loading finds any real fault
+            plan = planning.default_plan(tokens, checkpointing is not False, rows)
+            log.warning("The run takes %s, as it has no memory estimate. %s", self.flags(plan), first_line(error))
+            return plan
         budget = planning.USABLE_SHARE * card
-        if self.rollout.foreign and not self.rollout.remote and not settings.vllm_enable_sleep_mode:
+        if self._shares_the_card:
             budget -= settings.vllm_gpu_memory_utilization * card
-        plan = self.planner.choose(budget, *asked)
-        peak = self.planner.estimate(plan).peak
+        plan = planner.choose(budget, tokens, checkpointing, rows)
+        peak = planner.estimate(plan).peak
         log.info("Memory: about %.0f of %.0f GB, with %s.", peak / 1e9, card / 1e9, self.flags(plan))
         if peak > budget:
             log.warning("The run may not fit. These take less: %s.", "; ".join(self._smaller_models()))
@@ -86,6 +96,17 @@ class Memory:
         where = f"It ran out in the {phase} phase. " if phase else ""
         return f"{where}Try these, in this order:" + "".join(f"\n  {change}" for change in changes)
 
+    @property
+    def _shares_the_card(self) -> bool:
+        """Whether vLLM keeps its part of the card during the update."""
+        return issubclass(self.rollout, Colocated) and not self.settings.vllm_enable_sleep_mode
+
+    def _has_fused_attention(self) -> bool:
+        text = self.config.get_text_config()
+        is_packed = self.config.model_type in PACKED_MODEL_TYPES and self.settings.logprob_path != "plain"
+        has_kernel = self.settings.fast_kernels and (self.sharder.bf16 or self.sharder.ranks.device.type == "cpu")
+        return is_packed and has_kernel and not getattr(text, "attn_logit_softcapping", None)
+
     def _workload(self) -> Workload:
         algorithm = self.algorithm
         prompt_tokens = self.data.longest_prompt
@@ -94,18 +115,25 @@ class Memory:
             for intake in self.data.intakes
             for length, prompt in zip(intake.lengths, intake.prompt_lengths, strict=True)
         ]
+        ranks = self.sharder.ranks.size
+        samples = algorithm.num_generations
+        if getattr(algorithm, "needs_greedy", False):
+            samples += 1
         return Workload(
-            prompts=math.ceil((self.settings.prompts_per_step or 1) / self.sharder.ranks.size),
-            group_size=max(algorithm.num_generations, len(self.data.train[0].completions)),
+            prompts=math.ceil((self.settings.prompts_per_step or 1) / ranks),
+            group_size=max(samples, len(self.data.train[0].completions)),
             prompt_tokens=prompt_tokens,
             completion_tokens=max(min(algorithm.max_completion_length, self.data.longest), *answers),
             longest=self.data.longest,
             samples=algorithm.max_completion_length > 0 and not self.rollout.foreign,
+            eval_prompts=math.ceil(len(self.data.held_out) / ranks),
+            eval_group_size=getattr(algorithm, "num_generations_eval", None) or algorithm.num_generations,
+            fused_attention=self._has_fused_attention(),
         )
 
     def _less_sampling(self) -> Iterator[str]:
         work = self._workload()
-        rows = min(self.plan.rows, work.prompts * work.group_size)
+        rows = work.cache(self.plan.rows).rows if work.samples else self.plan.rows
         if rows > 1:
             yield f"--max_sequences_in_flight {rows // 2} (it was {self.plan.rows})"
         if "weights" in self.sharder.splits and self.settings.gather_for_generation and work.samples:
@@ -124,7 +152,7 @@ class Memory:
         on_gpu = self.sharder.ranks.device.type == "cuda"
         has_lora = self.sharder.options.lora is not None
         has_reference = self.algorithm.needs_reference and (settings.ref_model is not None or not has_lora)
-        if on_gpu and self.rollout.foreign and not self.rollout.remote and not settings.vllm_enable_sleep_mode:
+        if on_gpu and self._shares_the_card:
             yield "--vllm_enable_sleep_mode true"
         if on_gpu and has_reference and not settings.offload_frozen_models:
             yield "--offload_frozen_models true"

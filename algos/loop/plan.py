@@ -32,10 +32,19 @@ class Workload:
     completion_tokens: int
     longest: int  # prompt and completion together
     samples: bool  # with the built-in sampler
+    eval_prompts: int = 0  # an evaluation samples for all of its rows in one call
+    eval_group_size: int = 1
+    fused_attention: bool = True
 
     @property
     def group_tokens(self) -> int:
         return max(self.longest, self.prompt_tokens + self.group_size * self.completion_tokens)
+
+    def cache(self, rows: int) -> Capacity:
+        """The larger of a step's KV cache and an evaluation's, with so many rows in flight."""
+        calls = [(self.prompts, self.group_size), (max(1, self.eval_prompts), self.eval_group_size)]
+        caches = [Capacity.of(*call, self.prompt_tokens, self.completion_tokens, rows) for call in calls]
+        return max(caches, key=lambda cache: cache.tokens)
 
 
 @dataclass(frozen=True)
@@ -63,9 +72,14 @@ class Planner:
         completion_share = work.group_size * work.completion_tokens / work.group_tokens
         chunk = max(1, chunk_logits(self.layout.on_gpu) // self.model.vocabulary)
         scored_tokens = min(math.ceil(tokens * completion_share), chunk)
-        load = Load(tokens=tokens, scored_tokens=scored_tokens, checkpointing=plan.checkpointing)
+        load = Load(
+            tokens=tokens,
+            scored_tokens=scored_tokens,
+            checkpointing=plan.checkpointing,
+            kept_scores=0 if work.fused_attention else work.longest,
+        )
         if work.samples:
-            cache = Capacity.of(work.prompts, work.group_size, work.prompt_tokens, work.completion_tokens, plan.rows)
+            cache = work.cache(plan.rows)
             load = replace(load, rows=cache.rows, cached_tokens=cache.tokens)
         return estimate_memory(self.model, self.reference, self.layout, load)
 
@@ -99,7 +113,8 @@ class Planner:
         return list(range(1024 * math.ceil(largest / 1024), 0, -1024))
 
 
-def cpu_plan(tokens: int | None, checkpointing: bool | None, rows: int | None) -> MemoryPlan:
+def default_plan(tokens: int | None, checkpointing: bool | None, rows: int | None) -> MemoryPlan:
+    """Without an estimate."""
     defaults = RolloutOptions()
     return MemoryPlan(
         tokens or defaults.max_tokens_per_microbatch, bool(checkpointing), rows or defaults.max_sequences_in_flight

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from rollout.attention import Unsupported
 from rollout.logprobs.projection import Projection
 from rollout.patching import replaced_forward
+from sharding.models.layers import pass_dtype
+from sharding.models.precision import weight_owners, weights_as
 from sharding.models.products import is_plain
 
 CHUNK_LOGITS = 1 << 25  # 128 MiB in float32
@@ -72,6 +74,18 @@ class _Chosen(torch.autograd.Function):
         return probs.mul_(-gradient).scatter_add_(-1, targets, gradient), None, None
 
 
+def _with_this_pass_weights(layer: Any, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A chunk is recomputed after the pass has ended, when the layer has its stored weights again."""
+    dtype = pass_dtype()
+    owners = weight_owners(layer)
+
+    def project(hidden: Tensor) -> Tensor:
+        with weights_as(owners, dtype):
+            return forward(hidden)
+
+    return project
+
+
 def _compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
 
@@ -118,7 +132,7 @@ class ChunkedHead:
         results = []
 
         def chunks(hidden: Tensor) -> Tensor:
-            project = own_forward
+            project = _with_this_pass_weights(layer, own_forward)
             if sums_gradient and layer.weight.requires_grad and layer.weight.dtype == _compute_dtype(hidden):
                 project = Projection(layer)
 

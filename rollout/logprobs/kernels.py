@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollout import flash
 from rollout.attention import Reach, Scoring, Unsupported
-from rollout.logprobs.packed import Kernel, Packed, by_segment
+from rollout.logprobs.packed import Kernel, Packed, Segment, by_segment
 from sharding.launch.transfers import upload
+
+KEYS_IN_A_CALL = 1 << 16  # with their gradients, 1 to 3 GB
 
 
 def for_device(device: torch.device) -> Kernel:
@@ -73,52 +75,85 @@ class _Merged(torch.autograd.Function):
 
 
 def varlen(row: Packed, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-    """For a GPU. One FlashAttention call, in which each segment is a sequence that ends its own text."""
+    """For a GPU. FlashAttention over the whole row, in which each segment is a sequence that ends its own text."""
     if not flash.takes(query, value, scoring) or not (reach.is_causal or reach.window):
         return by_segment(row, query, key, value, reach, scoring)
-    if "sequences" not in reach.masks:
-        reach.masks["sequences"] = _sequences(row), row.places_of_texts(row.segments)
-    sequences, key_places = reach.masks["sequences"]
+    if "calls" not in reach.masks:
+        reach.masks["calls"] = list(_calls(row))
     query, key, value = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))  # [tokens, heads, dim]
-    return _Varlen.apply(query, key, value, sequences, key_places, scoring.scale, reach.window)[None]
+    return _Varlen.apply(query, key, value, reach.masks["calls"], scoring.scale, reach.window)[None]
 
 
-def _sequences(row: Packed) -> flash.Sequences:
-    text_lengths = [sum(row.lengths[index] for index in segment.line) for segment in row.segments]
-    starts = upload([[0, *accumulate(row.lengths)], [0, *accumulate(text_lengths)]], row.ids.device, torch.int32)
-    return flash.Sequences(starts[0], starts[1], max(row.lengths), max(text_lengths))
+class _Call(NamedTuple):
+    """Consecutive segments. The kernel wants each one's whole text, so a prompt's keys are copied for each."""
+
+    queries: slice
+    key_places: Tensor
+    sequences: flash.Sequences
+
+    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return query[self.queries], key.index_select(0, self.key_places), value.index_select(0, self.key_places)
+
+
+def _calls(row: Packed) -> Iterator[_Call]:
+    """Usually one. Many short completions of a long prompt take more, which bounds the memory of those copies."""
+    runs: list[list[Segment]] = [[]]
+    keys = 0
+    for segment in row.segments:
+        keys += _text_length(row, segment)
+        if keys > KEYS_IN_A_CALL and runs[-1]:
+            runs.append([])
+            keys = _text_length(row, segment)
+        runs[-1].append(segment)
+    for segments in runs:
+        query_counts = [segment.stop - segment.start for segment in segments]
+        key_counts = [_text_length(row, segment) for segment in segments]
+        starts = upload([[0, *accumulate(query_counts)], [0, *accumulate(key_counts)]], row.ids.device, torch.int32)
+        sequences = flash.Sequences(starts[0], starts[1], max(query_counts), max(key_counts))
+        yield _Call(slice(segments[0].start, segments[-1].stop), row.places_of_texts(segments), sequences)
+
+
+def _text_length(row: Packed, segment: Segment) -> int:
+    return sum(row.lengths[index] for index in segment.line)
 
 
 class _Varlen(torch.autograd.Function):
-    """The kernel wants a copy of the prompt's keys for each completion. That is made again in backward, not kept."""
+    """The copies of keys and values are made again in backward, and not kept."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sequences: flash.Sequences,
-        key_places: Tensor,
-        scale: float,
-        window: int | None,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[_Call], scale: float, window: int | None
     ) -> Tensor:
-        copies = (key.index_select(0, key_places), value.index_select(0, key_places))
-        result = flash.forward(query, *copies, sequences, scale, causal=True, window=window)
-        ctx.save_for_backward(query, key, value, key_places, *result)
-        ctx.arguments = (sequences, scale, window)
-        return result.output
+        results = [
+            flash.forward(*call.inputs(query, key, value), call.sequences, scale, causal=True, window=window)
+            for call in calls
+        ]
+        output = _concatenated([result.output for result in results])
+        ctx.save_for_backward(query, key, value, output, *(result.logsumexp for result in results))
+        ctx.rng = (results[0].rng_state, results[0].rng_offset)
+        ctx.calls = calls
+        ctx.scale = scale
+        ctx.window = window
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, key_places, *result = ctx.saved_tensors
-        copies = (key.index_select(0, key_places), value.index_select(0, key_places))
-        of_query, *of_copies = flash.backward(gradient, query, *copies, flash.Result(*result), *ctx.arguments)
-        of_key, of_value = (
-            torch.zeros_like(key, dtype=torch.float32).index_add_(0, key_places, shares.float()).to(key.dtype)
-            for shares in of_copies
-        )
-        return of_query, of_key, of_value, None, None, None, None
+        query, key, value, output, *logsumexps = ctx.saved_tensors
+        of_queries = []
+        of_key = torch.zeros_like(key, dtype=torch.float32)
+        of_value = torch.zeros_like(value, dtype=torch.float32)
+        for call, logsumexp in zip(ctx.calls, logsumexps, strict=True):
+            result = flash.Result(output[call.queries], logsumexp, *ctx.rng)
+            inputs = call.inputs(query, key, value)
+            shares = flash.backward(gradient[call.queries], *inputs, result, call.sequences, ctx.scale, ctx.window)
+            of_queries.append(shares[0])
+            of_key.index_add_(0, call.key_places, shares[1].float())
+            of_value.index_add_(0, call.key_places, shares[2].float())
+        return _concatenated(of_queries), of_key.to(key.dtype), of_value.to(value.dtype), None, None, None
+
+
+def _concatenated(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def checked(kernel: Kernel) -> Kernel:

@@ -203,6 +203,7 @@ class Zero2(_Zero):
 class Zero3(_Zero):
     stage = 3
     splits = ("optimizer", "gradients", "weights")
+    compiles = False
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)

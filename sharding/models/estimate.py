@@ -32,6 +32,7 @@ class ModelSize:
     vocabulary: int
     width: int
     mlp_width: int  # of all the experts that a token goes through
+    heads: int
     query_width: int
     key_width: int
     has_qk_norm: bool
@@ -44,19 +45,22 @@ class ModelSize:
         except ValueError as error:
             raise UserError(f"That is no causal language model: {first_line(error)}\nCheck --model.") from error
         text = config.get_text_config()
-        heads = getattr(text, "num_attention_heads", 1)
-        head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
-        dense_width = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-        experts = getattr(text, "num_experts_per_tok", None)
+        heads = _largest(text, "num_attention_heads") or 1
+        head_dim = _largest(text, "head_dim") or text.hidden_size // heads
+        mlp_width = _largest(text, "intermediate_size") or 4 * text.hidden_size
+        experts = _largest(text, "num_experts_per_tok")
+        if experts:
+            mlp_width = experts * (_largest(text, "moe_intermediate_size") or mlp_width)
         sizes = {
             "weights": model.num_parameters(),
             "in_layers": sum(x.numel() for x in {x for layer in find_layers(model) for x in layer.parameters()}),
             "layers": getattr(text, "num_hidden_layers", 1),
             "vocabulary": text.vocab_size,
             "width": text.hidden_size,
-            "mlp_width": experts * getattr(text, "moe_intermediate_size", dense_width) if experts else dense_width,
+            "mlp_width": mlp_width,
+            "heads": heads,
             "query_width": heads * head_dim,
-            "key_width": (getattr(text, "num_key_value_heads", None) or heads) * head_dim,
+            "key_width": (_largest(text, "num_key_value_heads") or heads) * head_dim,
             "has_qk_norm": any(name.endswith("q_norm") for name, _ in model.named_modules()),
         }
         if lora:
@@ -64,6 +68,13 @@ class ModelSize:
                 model = add_adapter(model, lora)
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         return cls(**sizes, trained=trained, has_adapter=bool(lora))
+
+
+def _largest(config: Any, name: str) -> int:
+    """A size that may differ from layer to layer, or 0 if the config has none."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = [getattr(layer, name, None) or 0 for layer in layers]
+    return max(max(value) if isinstance(value, list | tuple) else value for value in values)
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,7 @@ class Load:
     tokens: int  # in a micro-batch
     scored_tokens: int  # those of them that go through the head at once
     checkpointing: bool
+    kept_scores: int = 0  # for each token and head, by attention that no fused kernel takes
     rows: int = 0  # in flight in the built-in sampler
     cached_tokens: int = 0
 
@@ -200,8 +212,10 @@ def _activations(model: ModelSize, layout: Layout, load: Load) -> float:
     layer = size * (normed + 2 * model.width + attention + 4 * model.mlp_width)
     if not (layout.on_gpu and layout.options.fast_kernels):  # a norm that is not fused also keeps a float32 copy
         layer += 4 * normed
+    scores = 12 * model.heads * load.kept_scores  # before and after the softmax
+    layer += scores
     is_lean = layout.options.fast_kernels and not (layout.on_gpu or layout.bf16 or layout.is_split)
-    kept = size * (normed + attention + 2 * model.mlp_width) if is_lean else layer
+    kept = size * (normed + attention + 2 * model.mlp_width) + scores if is_lean else layer
     backward = 2 * size * model.mlp_width
     if load.checkpointing:
         kept = size * model.width

@@ -53,6 +53,11 @@ def layer_settings(dtype: torch.dtype | None, compiled: bool) -> Iterator[None]:
         _pass.reset(token)
 
 
+def pass_dtype() -> torch.dtype | None:
+    """What the running pass casts weights to. A recomputation has to cast them again."""
+    return _pass.get()[0]
+
+
 def wrap_layers(lm: Any, checkpointing: bool, compiling: bool) -> list[Any]:
     """Make each layer follow `layer_settings`, and recompute its activations in backward if `checkpointing`.
 

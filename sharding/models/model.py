@@ -170,7 +170,10 @@ class Model:
     def _swap_adapters(self) -> None:
         """Two adapters share one base, which no Sharder could do for two models."""
         if self.adapter:
-            for name, part in self.parts(trainable=True).items():
+            parts = self.parts(trainable=True)
+            if self.device.type == "cuda" and any(part.is_cpu for part in parts.values()):
+                torch.cuda.synchronize(self.device)  # queued passes have yet to read these offloaded shards
+            for name, part in parts.items():
                 held = part.clone()
                 part.copy_(self.adapter[name])
                 self.adapter[name] = held

@@ -37,13 +37,19 @@ def weights_as(owners: Iterable[Any], dtype: torch.dtype | None) -> Iterator[Non
                 if weight is None or weight.dtype == dtype or not weight.is_floating_point():
                     continue
                 if weight not in casts:
-                    casts[weight] = weight.to(dtype)
+                    casts[weight] = _cast(weight, dtype)
                 replaced.append((owner, name, weight))
                 owner._parameters[name] = casts[weight]
         yield
     finally:
         for owner, name, weight in replaced:
             owner._parameters[name] = weight
+
+
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A Parameter where it can be one. peft's LoRA on experts would register a plain tensor as a buffer."""
+    cast = weight.to(dtype)
+    return cast if cast.requires_grad else nn.Parameter(cast, requires_grad=False)
 
 
 def checksum(values: Tensor) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import Qwen3Config
+from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM, Qwen3Config
 
 from algos import DPO, GRPO, RunError
 from algos.loop import plan as planning
@@ -85,6 +85,32 @@ def test_what_the_user_gave_stays(qwen3):
 def test_a_long_prompt_keeps_its_group_in_one_micro_batch(qwen3):
     work = replace(qwen3.workload, prompts=8, prompt_tokens=8000, completion_tokens=512, longest=8512)
     assert replace(qwen3, workload=work).choose(72e9, None, None, None).microbatch_tokens >= 8000 + 8 * 512
+
+
+def test_an_evaluation_that_samples_more_than_a_step_sets_the_rows(qwen3):
+    step = replace(qwen3.workload, prompts=8, prompt_tokens=512, completion_tokens=2048, longest=2560)
+    assert replace(qwen3, workload=step).choose(72e9, None, None, None).rows == 256  # of which a step uses 64
+    rows = replace(qwen3, workload=replace(step, eval_prompts=1000)).choose(72e9, None, None, None).rows
+    bytes_a_token = 2 * 2 * 28 * 8 * 128
+    assert 35e9 < rows * 2560 * bytes_a_token < 72e9 - 14 * qwen3.model.weights
+
+
+@pytest.mark.parametrize("kind", ["gemma3n_text", "gemma4_text", "qwen3_moe", "gpt_oss", "mamba", "lfm2", "bloom"])
+def test_a_model_whose_layers_differ_has_an_estimate(qwen3, kind):
+    planner = replace(qwen3, model=ModelSize.of(AutoConfig.for_model(kind)))
+    assert planner.estimate(MemoryPlan(2048, False, 8)).peak > 16 * planner.model.weights
+
+
+def test_a_model_without_an_estimate_gets_a_careful_plan_and_a_warning(run, monkeypatch, caplog):
+    class OwnConfig(LlamaConfig):
+        model_type = "own"
+
+    monkeypatch.setattr(planning, "device_memory", lambda _: 80e9)
+    run(
+        DPO(),
+        model=LlamaForCausalLM(OwnConfig(vocab_size=320, hidden_size=32, num_hidden_layers=1, intermediate_size=8)),
+    )
+    assert "--max_tokens_per_microbatch 2048 --gradient_checkpointing true, as it has no memory estimate" in caplog.text
 
 
 def test_sharding_and_lora_hold_less(qwen3):

@@ -53,6 +53,11 @@ def test_d1_d3_amid_reused_samples_and_with_a_moving_reference(model_dir, tmp_pa
     assert_resumes(REUSING, model_dir, tmp_path, **settings)
 
 
+@pytest.mark.parametrize("settings", [MOVING | {"offload_frozen_models": True}, {"use_peft": True}], ids=str)
+def test_in_bf16(model_dir, tmp_path, settings):
+    assert_resumes(REUSING, model_dir, tmp_path, bf16=True, **settings)
+
+
 def test_d3_precomputed_log_probs_and_a_trained_adapter_come_from_the_start(model_dir, tmp_path):
     config = LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir), config).save_pretrained(tmp_path / "adapter")

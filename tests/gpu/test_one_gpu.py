@@ -47,6 +47,7 @@ def flash_calls(monkeypatch):
 def test_flash_attention_gives_the_plain_log_probs_and_gradients_in_bf16(kind, flash_calls, monkeypatch):
     for name in ("CHUNK_LOGITS", "GPU_CHUNK_LOGITS"):
         monkeypatch.setattr(head, name, 100 * tiny.VOCABULARY)
+    monkeypatch.setattr(kernels, "KEYS_IN_A_CALL", 700)
     groups = with_a_common_start(((3, (20,) * 9), (150, (70, 1, 30))))
     model, truth = make_model(kind), make_model(kind, attention="eager")
     expected = plain.group_logps(truth, groups)
@@ -57,7 +58,7 @@ def test_flash_attention_gives_the_plain_log_probs_and_gradients_in_bf16(kind, f
         found = path(policy, groups).logps.cpu()
         gradient = plain.gradient(model, found @ signs).cpu()
         assert not torch.backends.cuda.cudnn_sdp_enabled()
-    assert (path.kernel, len(flash_calls)) == (kernels.varlen, 2)
+    assert (path.kernel, len(flash_calls)) == (kernels.varlen, 4)  # two for each layer
     torch.testing.assert_close(found, expected, rtol=0, atol=0.08)
     assert plain.relative_error(gradient, plain.gradient(truth, expected @ signs)) < 0.06
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ from algos import DPO
 from algos.config.launcher import settings_for_launch
 from sharding import UserError
 from sharding.backends.zero import engine_config
+from sharding.choice import make_sharder
+from sharding.launch.ranks import Ranks
+from sharding.options import Options
 from tests import plain, tiny
 from tests.ranks import LOOPBACK, free_port
 from tests.sharding.layouts import Outcome
@@ -188,3 +192,35 @@ def test_a_sharder_on_every_gpu_of_the_node(name, model_dir, tmp_path, jsonl):
         )
         losses = [row["loss"] for row in plain.read_lines(tmp_path / f"{offload}/metrics.jsonl")]
         assert losses[-1] < losses[0] == pytest.approx(0.6931, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "zero3"])
+def test_the_timeout_reaches_the_groups_that_a_sharder_makes(two_ranks, name):
+    def work():
+        options = Options(shard_group_size=1) if name == "fsdp2" else Options()
+        with Ranks(timeout=77) as ranks, closing(make_sharder(name, options, ranks)) as sharder:
+            if name == "fsdp2":
+                groups = sharder.mesh.get_all_groups()
+            else:
+                groups = [sharder.deepspeed.utils.groups._get_data_parallel_group()]
+            return {group._get_backend(ranks.device).options._timeout.total_seconds() for group in groups}
+
+    assert two_ranks(work) == [{77}] * 2
+
+
+def test_zeros_buckets_follow_the_model_unless_the_json_sets_them(two_ranks, model_dir, tmp_path):
+    (tmp_path / "own.json").write_text(json.dumps({"zero_optimization": {"stage": 3, "prefetch_bucket_size": 123}}))
+
+    def work():
+        options = Options(deepspeed=str(tmp_path / "own.json"))
+        with Ranks() as ranks, closing(make_sharder("zero3", options, ranks)) as sharder:
+            sharder.load_policy(str(model_dir))
+            engine = sharder.engine
+            return (
+                engine.zero_reduce_bucket_size(),
+                engine.zero_max_live_parameters(),
+                engine.zero_prefetch_bucket_size(),
+            )
+
+    layer = sum(weight.numel() for weight in tiny.make_model().model.layers[0].parameters())
+    assert two_ranks(work) == [(layer, 2 * layer, 123)] * 2

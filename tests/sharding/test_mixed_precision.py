@@ -3,15 +3,18 @@
 import math
 from collections import Counter
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from algos import DPO, GRPO
 from rollout import attention
-from sharding import base
+from rollout.logprobs import head
+from sharding import base, choice
 from sharding.choice import make_sharder
 from sharding.launch.ranks import Ranks
 from sharding.models.unplaced import Unplaced
@@ -286,6 +289,42 @@ def test_qloras_attention_and_cache_are_bf16(run, saved_model, monkeypatch, kind
     assert found.metrics[0]["kl"] == 0
 
 
+@pytest.mark.parametrize(
+    ("kind", "adapter"),
+    [
+        ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj"]}),
+        ("llama", {"target_modules": ["q_proj", "lm_head"], "use_dora": True}),
+    ],
+    ids=["experts", "dora on the head"],
+)
+def test_adapters_that_read_their_base_weights(run, monkeypatch, kind, adapter):
+    def update(bf16):
+        model = get_peft_model(tiny.make_model(kind, initializer_range=0.05), LoraConfig(r=2, **adapter))
+        before = plain.weights(model)
+        return run(DPO(), model=model, bf16=bf16).weights - before
+
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+    assert plain.relative_error(update(True), update(False)) < 0.2
+
+
+def test_a_moving_copy_of_the_policy_begins_unrounded(model_dir, tmp_path):
+    def work(sharder):
+        return sharder.reference(moving=True).masters
+
+    [masters] = on_a_sharder(lambda job: [job()], "none", tmp_path, model_dir, work, bf16=True)
+    torch.testing.assert_close(masters, dict(tiny.make_model().named_parameters()), rtol=0, atol=0)
+
+
+def test_zero3_says_that_it_does_not_compile(two_ranks, model_dir, tmp_path):
+    def job():
+        with patch.object(choice.log, "warning") as warning, Ranks() as ranks:
+            with closing(make_sharder("zero3", Options(torch_compile=True), ranks)) as sharder:
+                sharder.load_policy(str(model_dir))
+            return sharder.policy.compiled, "--torch_compile has no effect" in warning.call_args[0][0]
+
+    assert two_ranks(job) == [(False, True)] * 2
+
+
 def test_a_callers_float32_base_is_given_back_unrounded(run):
     model = tiny.make_model()
     run(DPO(), model=model, use_peft=True, bf16=True)
@@ -305,3 +344,39 @@ def test_a_plug_in_that_does_not_ask_for_bf16_weights_gets_float32_ones():
     frozen = sharder.frozen(tiny.make_model())
     assert sharder.dtypes == {torch.float32}
     assert frozen.run_apart(lambda lm: lm(torch.tensor([[5]])).logits).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("sharding", "settings"),
+    [
+        ("fsdp2", {}),
+        ("zero1", {}),
+        ("zero1", {"cpu_offload": True}),
+        ("zero2", {"use_peft": True}),
+        ("zero3", {}),
+        ("zero3", {"use_peft": True, "cpu_offload": True}),
+    ],
+    ids=str,
+)
+def test_a_resume_is_bit_exact_and_another_layout_can_go_on(on_ranks, sharding, settings):
+    moving = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.3}
+    settings = settings | moving | {"bf16": True, "save_steps": 1, "sharding": sharding}
+    whole = on_ranks(DPO(), **settings)
+    settings["resume_from_checkpoint"] = whole.folder / "checkpoint-1"
+    on_ranks(DPO(), **settings).assert_same(whole, within=0)
+    elsewhere = on_ranks(DPO(), pool=lambda job: [job()], **settings | {"sharding": "none", "cpu_offload": False})
+    assert [row["loss"] for row in elsewhere.metrics] == pytest.approx([row["loss"] for row in whole.metrics], abs=0.02)
+
+
+@pytest.mark.parametrize("sharding", ["zero1", "zero2", "zero3"])
+def test_deepspeed_skips_a_bf16_step_that_is_not_finite(two_ranks, model_dir, tmp_path, sharding):
+    def work(sharder):
+        before = sharder.policy.whole("lm_head.weight").clone()
+        sharder.backward(sharder.policy.run(loss_of) * (math.nan if sharder.ranks.rank else 1))
+        norms = [sharder.step(1e-2)]
+        is_kept = torch.equal(sharder.policy.whole("lm_head.weight"), before)
+        sharder.backward(sharder.policy.run(loss_of))
+        norms.append(sharder.step(1e-2))
+        return [math.isfinite(norm) for norm in norms], is_kept
+
+    assert on_a_sharder(two_ranks, sharding, tmp_path, model_dir, work, bf16=True) == [([False, True], True)] * 2

@@ -147,6 +147,10 @@ def test_d5_a_hundred_lora_syncs_in_bf16_leave_the_base_bit_identical(run, model
     [
         ({"vllm_tensor_parallel_size": 2}, "does not divide the 1 rank"),
         ({"temperature": 0.001}, "below 0.01"),
+        ({"vllm_engine_kwargs": {"max_num_seq": 4}}, "Did you mean max_num_seqs"),
+        ({"vllm_engine_kwargs": {"tensor_parallel_size": 2}}, "Use --vllm_tensor_parallel_size"),
+        ({"vllm_engine_kwargs": {"dtype": "float7"}}, "vLLM cannot start.*\n.*--vllm_engine_kwargs"),
+        ({"vllm_max_model_length": 10}, "no room after the longest prompt"),
         ({"model": tiny.make_model("codegen", rotary_dim=4)}, "vLLM cannot start.*\n.*--rollout torch"),
     ],
 )
@@ -164,3 +168,54 @@ def test_more_prompt_tokens_than_the_engine_takes_at_once(run, model_dir):
     rows = [{"prompt": f"{n} " * 35} for n in range(10, 110)]
     found = run(GRPO(num_generations=2), model=model_dir, dataset=rows, prompts_per_step=100, rollout="vllm")
     assert len(found.samples) == 200
+
+
+def test_the_engine_takes_any_argument_and_gets_weights_in_its_own_dtype(run, model_dir, monkeypatch):
+    stream_as, sync, sent, engines = Sharder.stream_as, Colocated.sync, set(), []
+
+    def watched_stream(self, dtype):
+        for name, value in stream_as(self, dtype):
+            sent.add((value.ndim, value.dtype))
+            yield name, value
+
+    def watched_sync(self):
+        engines.append(self.llm.llm_engine.vllm_config)
+        sync(self)
+
+    monkeypatch.setattr(Sharder, "stream_as", watched_stream)
+    monkeypatch.setattr(Colocated, "sync", watched_sync)
+    arguments = '{"dtype": "bfloat16", "max_num_seqs": 5, "enable_prefix_caching": false}'
+    for _ in range(2):
+        run(GRPO(num_generations=2), model=model_dir, rollout="vllm", vllm_engine_kwargs=arguments, ddp_timeout=77)
+    first, second = engines
+    assert (first.scheduler_config.max_num_seqs, first.cache_config.enable_prefix_caching) == (5, False)
+    assert first.parallel_config.distributed_timeout_seconds == 77
+    assert sent == {(2, torch.bfloat16), (1, torch.float32)}
+    assert first.model_config.compute_hash() == second.model_config.compute_hash()  # in the compile cache's key
+
+
+def test_a_shorter_context_ends_samples_early_and_says_so(run, model_dir, caplog):
+    rows = [{"prompt": "What is 1?"}]
+    found = run(GRPO(), model=model_dir, dataset=rows, rollout="vllm", vllm_max_model_length=16)
+    assert max(len(s["prompt_ids"]) + len(s["completion_ids"]) for s in found.samples) == 16
+    assert "context of 16 tokens ends some samples" in caplog.text
+
+
+def test_torch_keeps_its_threads_and_vllm_its_warnings(run, model_dir, monkeypatch):
+    from vllm import LLM
+
+    start, set_num_threads = LLM.__init__, torch.set_num_threads
+
+    def as_a_gpus_worker(self, **arguments):
+        set_num_threads(1)
+        start(self, **arguments)
+
+    monkeypatch.setattr(LLM, "__init__", as_a_gpus_worker)
+    monkeypatch.delenv("VLLM_LOGGING_LEVEL", raising=False)
+    torch.set_num_threads(3)
+    try:
+        run(GRPO(num_generations=2), model=model_dir, rollout="vllm")
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)
+    assert os.environ["VLLM_LOGGING_LEVEL"] == "WARNING"
