@@ -17,7 +17,7 @@ from sharding.errors import UserError
 from sharding.launch.ranks import Ranks
 from sharding.models.layers import wrap_layers
 from sharding.models.lean import make_lean
-from sharding.models.loading import base_weights, load_frozen, load_trainable
+from sharding.models.loading import base_names, load_frozen, load_trainable
 from sharding.models.model import Model
 from sharding.models.norms import fuse_rms_norms
 from sharding.models.optimizer import adam_state, make_optimizer
@@ -105,10 +105,13 @@ class Sharder(ABC):
             self._callers_model = model.module
             model = Unplaced.copy_of(model.module, model.module.get_parameter)
         if self.holds_bf16:
-            base = base_weights(model.module)
+            base = base_names(model.module)
             model.hold_in_bf16(base)
             if is_object and self.in_place:
-                self._callers_base = {w: w.detach().cpu() for w in base if w.dtype in (torch.float32, torch.float16)}
+                rounded = [
+                    w for w in map(model.module.get_parameter, base) if w.dtype in (torch.float32, torch.float16)
+                ]
+                self._callers_base = {weight: weight.detach().cpu() for weight in rounded}
         self.policy = self._prepare(model, trainable=True)
         if self._takes_cpu_short_cuts(self.policy) and not self.recompute and not self.bf16:
             self._patched += make_lean(self.policy.lm)
@@ -130,7 +133,7 @@ class Sharder(ABC):
             model = load_frozen(source, self.options, self.ranks, kind, self.holds_bf16)
         model.module.eval().requires_grad_(False)
         if self.holds_bf16:
-            model.hold_in_bf16(model.module.parameters())
+            model.hold_in_bf16(name for name, _ in model.module.named_parameters())
         prepared = self._prepare(model, trainable=False)
         if self.options.offload_frozen_models:
             return replace(prepared, parking=Parking(prepared.parts(), self.ranks.device))
@@ -213,7 +216,6 @@ class Sharder(ABC):
 
     def _prepare(self, model: Unplaced, trainable: bool) -> Model:
         before = outline(model.module)
-        names = {weight: name for name, weight in model.module.named_parameters()}  # `place` may replace the objects
         self._placements.append(self.place(model, trainable))
         placement = self._placements[-1]
         prepared = Model(
@@ -226,7 +228,7 @@ class Sharder(ABC):
             gather=self.options.gather_for_generation,
             casts=self.holds_bf16 or (self.bf16 and not placement.split),
             compiled=self.options.torch_compile and self.compiles,
-            checksums={names[weight]: value for weight, value in model.checksums.items()},
+            checksums=model.checksums,
         )
         self._patch(prepared, checkpointing=trainable and self.recompute)
         if prepared.placement.split:

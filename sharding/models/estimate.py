@@ -45,6 +45,8 @@ class ModelSize:
         except ValueError as error:
             raise UserError(f"That is no causal language model: {first_line(error)}\nCheck --model.") from error
         text = config.get_text_config()
+        if not hasattr(text, "hidden_size"):
+            raise UserError(f"A {config.model_type} model has no hidden_size to estimate from.\nRun without --check.")
         heads = _largest(text, "num_attention_heads") or 1
         head_dim = _largest(text, "head_dim") or text.hidden_size // heads
         mlp_width = _largest(text, "intermediate_size") or 4 * text.hidden_size

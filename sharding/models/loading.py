@@ -205,13 +205,12 @@ def adapter_of(source: Any) -> Lora | None:
     return None if config is None else Lora(r=getattr(config, "r", None))
 
 
-def base_weights(model: Any) -> list[torch.nn.Parameter]:
-    """The frozen weights under an adapter, which no checkpoint stores. A model without an adapter has none."""
+def base_names(model: Any) -> list[str]:
+    """Of the frozen weights under an adapter, which no checkpoint stores. A model without an adapter has none."""
     if not getattr(model, "peft_config", None):
         return []
-    return [
-        weight for name, weight in model.named_parameters() if not weight.requires_grad and not is_adapters(name, model)
-    ]
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    return [name for name in frozen if not is_adapters(name, model)]
 
 
 def load_frozen(source: Any, options: Options, ranks: Ranks, kind: Any, bf16: bool) -> Unplaced:

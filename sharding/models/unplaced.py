@@ -94,12 +94,13 @@ class Unplaced:
         self.module = module
         self.root = Root(bare(module))
         self._fetchers = fetchers or {}
-        self._held_in_bf16: set[nn.Parameter] = set()
-        self.checksums: dict[nn.Parameter, int] = {}  # of those weights before rounding, once `units` has come to them
+        # These two go by name. A reference to a weight would keep it whole after a Sharder has replaced it by a shard.
+        self._held_in_bf16: set[str] = set()
+        self.checksums: dict[str, int] = {}  # of those weights before rounding, once `units` has come to them
 
-    def hold_in_bf16(self, weights: Iterable[nn.Parameter]) -> None:
+    def hold_in_bf16(self, names: Iterable[str]) -> None:
         """Have `units` give these frozen weights in bf16. All others come in float32."""
-        self._held_in_bf16.update(weight for weight in weights if weight.is_floating_point())
+        self._held_in_bf16.update(names)
 
     @classmethod
     def copy_of(cls, module: Any, values: Callable[[str], Tensor]) -> Unplaced:
@@ -115,12 +116,11 @@ class Unplaced:
         """Each layer in turn with its whole weights on `device`, and last `root` with those that are in no layer."""
         for buffer in self.root.buffers():
             buffer.data = buffer.to(device)
-        waiting = set(self.root.parameters())
+        waiting = {weight: name for name, weight in self.module.named_parameters()}
         for unit in (*separable_layers(self.root.lm), self.root):
             for weight in unit.parameters():
                 if weight in waiting:
-                    waiting.remove(weight)
-                    weight.data = self._fetch(weight, device)
+                    weight.data = self._fetch(waiting.pop(weight), weight, device)
             yield unit
 
     def whole(self, device: torch.device) -> Root:
@@ -129,11 +129,13 @@ class Unplaced:
             pass
         return self.root
 
-    def _fetch(self, weight: nn.Parameter, device: torch.device) -> Tensor:
+    def _fetch(self, name: str, weight: nn.Parameter, device: torch.device) -> Tensor:
         fetch = self._fetchers.pop(weight, weight.detach)
         values = fetch()
-        if weight not in self._held_in_bf16:
-            return values.to(device, torch.float32 if values.is_floating_point() else None)
+        if not values.is_floating_point():  # 4-bit
+            return values.to(device)
+        if name not in self._held_in_bf16:
+            return values.to(device, torch.float32)
         known = fetch.checksum if isinstance(fetch, _Shard) else None
-        self.checksums[weight] = checksum(values) if known is None else known
+        self.checksums[name] = checksum(values) if known is None else known
         return values.to(device, torch.bfloat16)

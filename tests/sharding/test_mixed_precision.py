@@ -8,6 +8,8 @@ from unittest.mock import patch
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
@@ -116,6 +118,29 @@ def test_a_frozen_model_never_passes_through_a_whole_float32_copy(tmp_path, kind
             (sharder.load_policy if kind == "base" else sharder.frozen)(str(tmp_path))
     mapped = (tmp_path / "model.safetensors").stat().st_size  # which the profiler counts too
     assert 2 <= (plain.peak_bytes(profile) - mapped) / model.num_parameters() < 2.4
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_a_layer_is_whole_only_until_it_is_sharded(two_ranks, tmp_path, sharding, bf16):
+    model = tiny.make_model(num_hidden_layers=8)
+    model.save_pretrained(tmp_path)
+
+    def work(sharder):
+        units, storages, most = Unplaced.units, [], []
+
+        def watched(self, device):
+            for unit in units(self, device):
+                storages.extend(StorageWeakRef(w.untyped_storage()) for w in unit.parameters() if type(w) is Parameter)
+                most.append(sum(not storage.expired() for storage in storages))
+                yield unit
+
+        with patch.object(Unplaced, "units", watched):
+            sharder.reference()
+        return max(most[:-1])
+
+    in_a_layer = len(list(model.model.layers[0].parameters()))
+    assert max(on_a_sharder(two_ranks, sharding, tmp_path, tmp_path, work, bf16=bf16)) <= 2 * in_a_layer
 
 
 @pytest.mark.parametrize("sharding", EVERY)
