@@ -141,14 +141,6 @@ def test_no_micro_batch_waits_for_the_device(run, monkeypatch):
     assert counts[-1] <= 1
 
 
-@pytest.mark.skipif(not REAL, reason="tests/algos/test_update.py compiles on a CPU")
-def test_compiled_layers_train_as_eager_ones(run):
-    eager, compiled = (run(DPO(), model=make_model(), use_cpu=False, torch_compile=on) for on in (False, True))
-    start = plain.weights(make_model())
-    assert compiled.metrics[0]["loss"] == pytest.approx(math.log(2), abs=5e-3)
-    assert plain.relative_error(compiled.weights.cpu() - start, eager.weights.cpu() - start) < 0.1
-
-
 def test_each_sharder_over_one_rank(saved_model, tmp_path):
     """In a process of its own, as a process group lasts."""
     command = [sys.executable, "-m", "tests.gpu.one_rank", str(saved_model(**SHAPE)), str(tmp_path)]
@@ -156,3 +148,12 @@ def test_each_sharder_over_one_rank(saved_model, tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=loopback, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     assert f"fsdp2 passed over {'nccl' if REAL else 'gloo'}" in done.stdout
+
+
+@pytest.mark.skipif(not REAL, reason="tests/algos/test_update.py compiles on a CPU")
+def test_compiled_layers_train_as_eager_ones(run):
+    """It comes last, as it is the slowest."""
+    eager, compiled = (run(DPO(), model=make_model(), use_cpu=False, torch_compile=on) for on in (False, True))
+    start = plain.weights(make_model())
+    assert compiled.metrics[0]["loss"] == pytest.approx(math.log(2), abs=5e-3)
+    assert plain.relative_error(compiled.weights.cpu() - start, eager.weights.cpu() - start) < 0.1
