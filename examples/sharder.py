@@ -14,7 +14,7 @@ from sharding import Placement, Sharder
 
 class SplitOptimizer(Sharder):
     lockstep = False  # no pass involves another rank
-    mixed_precision = True  # with --bf16, frozen weights may come in bf16
+    takes_bf16_weights = True  # with --bf16, frozen weights may come in bf16
 
     def place(self, model, trainable: bool) -> Placement:
         root = model.whole(self.ranks.device)

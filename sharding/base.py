@@ -44,7 +44,7 @@ class Sharder(ABC):
     separate_masters: ClassVar[bool] = False  # the optimizer has its own copy of the weights, for those estimates
     lockstep: ClassVar[bool] = True  # passes involve other ranks, so each rank has to make the same number
     in_place: ClassVar[bool] = False  # `place` leaves a model usable, so a caller's object need not be copied
-    mixed_precision: ClassVar[bool] = False  # with --bf16, `place` can take frozen weights in bf16
+    takes_bf16_weights: ClassVar[bool] = False  # with --bf16, `place` can take frozen weights in bf16
     compiles: ClassVar[bool] = True  # its hooks stay outside the layers, so --torch_compile can trace those
     policy: Model
     optimizer: torch.optim.Optimizer
@@ -66,7 +66,7 @@ class Sharder(ABC):
     @property
     def holds_bf16(self) -> bool:
         """Whether frozen models and an adapter's base take 2 bytes a weight."""
-        return self.bf16 and self.mixed_precision
+        return self.bf16 and self.takes_bf16_weights
 
     @abstractmethod
     def place(self, model: Unplaced, trainable: bool) -> Placement:
@@ -108,10 +108,7 @@ class Sharder(ABC):
             base = base_names(model.module)
             model.hold_in_bf16(base)
             if is_object and self.in_place:
-                rounded = [
-                    w for w in map(model.module.get_parameter, base) if w.dtype in (torch.float32, torch.float16)
-                ]
-                self._callers_base = {weight: weight.detach().cpu() for weight in rounded}
+                self._callers_base = _values_that_bf16_would_round(model.module, base)
         self.policy = self._prepare(model, trainable=True)
         if self._takes_cpu_short_cuts(self.policy) and not self.recompute and not self.bf16:
             self._patched += make_lean(self.policy.lm)
@@ -252,6 +249,11 @@ class Sharder(ABC):
 
 
 _OWN_STREAM = Sharder.stream  # a plug-in may have another
+
+
+def _values_that_bf16_would_round(module: Any, names: list[str]) -> dict[torch.nn.Parameter, Tensor]:
+    weights = map(module.get_parameter, names)
+    return {weight: weight.detach().cpu() for weight in weights if weight.dtype in (torch.float32, torch.float16)}
 
 
 def _shapes(model: Model) -> dict[str, torch.Size]:

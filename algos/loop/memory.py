@@ -110,11 +110,11 @@ class Memory:
     def _workload(self) -> Workload:
         algorithm = self.algorithm
         prompt_tokens = self.data.longest_prompt
-        answers = [
+        longest_answer = max(
             length - prompt
             for intake in self.data.intakes
             for length, prompt in zip(intake.lengths, intake.prompt_lengths, strict=True)
-        ]
+        )
         ranks = self.sharder.ranks.size
         samples = algorithm.num_generations
         if getattr(algorithm, "needs_greedy", False):
@@ -123,7 +123,7 @@ class Memory:
             prompts=math.ceil((self.settings.prompts_per_step or 1) / ranks),
             group_size=max(samples, len(self.data.train[0].completions)),
             prompt_tokens=prompt_tokens,
-            completion_tokens=max(min(algorithm.max_completion_length, self.data.longest), *answers),
+            completion_tokens=max(min(algorithm.max_completion_length, self.data.longest), longest_answer),
             longest=self.data.longest,
             samples=algorithm.max_completion_length > 0 and not self.rollout.foreign,
             eval_prompts=math.ceil(len(self.data.held_out) / ranks),

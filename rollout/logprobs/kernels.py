@@ -144,8 +144,10 @@ class _Varlen(torch.autograd.Function):
         of_value = torch.zeros_like(value, dtype=torch.float32)
         for call, logsumexp in zip(ctx.calls, logsumexps, strict=True):
             result = flash.Result(output[call.queries], logsumexp, *ctx.rng)
-            inputs = call.inputs(query, key, value)
-            shares = flash.backward(gradient[call.queries], *inputs, result, call.sequences, ctx.scale, ctx.window)
+            queries, keys, values = call.inputs(query, key, value)
+            shares = flash.backward(
+                gradient[call.queries], queries, keys, values, result, call.sequences, ctx.scale, ctx.window
+            )
             of_queries.append(shares[0])
             of_key.index_add_(0, call.key_places, shares[1].float())
             of_value.index_add_(0, call.key_places, shares[2].float())

@@ -72,7 +72,7 @@ class FSDP2(Sharder):
 
     supports = frozenset({"cpu_offload", "shard_group_size", "reshard_after_forward"})
     splits = ("optimizer", "gradients", "weights")
-    mixed_precision = True
+    takes_bf16_weights = True
 
     def __init__(self, options: Options, ranks: Ranks) -> None:
         super().__init__(options, ranks)

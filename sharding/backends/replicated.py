@@ -18,7 +18,7 @@ class Replicated(Sharder):
     supports = frozenset({"load_in_4bit"})
     lockstep = False
     in_place = True
-    mixed_precision = True
+    takes_bf16_weights = True
 
     def place(self, model: Unplaced, trainable: bool) -> Placement:
         root = model.whole(self.ranks.device)

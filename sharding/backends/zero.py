@@ -86,7 +86,7 @@ def scaled_buckets(lm: Any) -> dict[str, int]:
 
 class _Zero(Sharder):
     supports = frozenset({"cpu_offload", "deepspeed"})
-    mixed_precision = True
+    takes_bf16_weights = True
     separate_masters = True
     stage: ClassVar[int]
 

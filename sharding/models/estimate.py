@@ -105,7 +105,7 @@ class Layout:
 
     @property
     def frozen_bytes(self) -> int:
-        return 2 if self.bf16 and self.kind.mixed_precision else 4
+        return 2 if self.bf16 and self.kind.takes_bf16_weights else 4
 
     def share(self, part: str) -> float:
         """How much of the weights, the gradients or the optimizer's state is on one rank's device."""
