@@ -17,7 +17,7 @@ from sharding.models.estimate import Estimate, Layout, Load, ModelSize, estimate
 
 USABLE_SHARE = 0.9  # of a card. The rest is for the CUDA context, fragmentation and the estimate's error
 GPU_ROWS = 256  # beyond this a decode step's time grows with its rows
-# Tokens times weights in a micro-batch: about 0.2 s on an H100, which hides the host's time to launch it.
+# Tokens times weights in a micro-batch: by calculation 0.2 s on an H100, to hide the host's time to launch it.
 MICROBATCH_WORK = 1 << 44
 SHARDED_TOKENS = 8192  # from which a layer computes for longer than its gather and its reduction take
 
