@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.attention import Scoring
+from rollout.attention import Reach, Scoring
 
 
 class Sequences(NamedTuple):
@@ -29,10 +29,12 @@ class Result(NamedTuple):
     rng_offset: Tensor
 
 
-def takes(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
+def takes(query: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> bool:
     """Whether the kernel exists for such a layer."""
     dim = query.shape[-1]
-    return query.dtype == torch.bfloat16 and not scoring.softcap and dim == value.shape[-1] and dim in range(8, 257, 8)
+    knows_the_rule = reach.is_causal or bool(reach.window)
+    has_the_shape = dim == value.shape[-1] and dim in range(8, 257, 8)
+    return query.dtype == torch.bfloat16 and not scoring.softcap and knows_the_rule and has_the_shape
 
 
 def forward(

@@ -50,6 +50,10 @@ def require_close(logps: Tensor, expected: Tensor) -> None:
         raise Unsupported(f"its log-probs were off by {error:.1g}")
 
 
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / (expected.float().norm() + 1e-12))
+
+
 def objection(check: Callable[[], object]) -> str | None:
     """Why `check` failed, or None if it passed. A model that a short cut does not suit may fail in any way."""
     try:

@@ -48,7 +48,7 @@ class Memory:
             reference = ModelSize.of(load_config(settings.ref_model, "--ref_model"))
         elif self.algorithm.needs_reference and not model.has_adapter:
             reference = model
-        return Planner(model, reference, Layout.of(self.sharder), self._workload())
+        return Planner(model, reference, Layout.of(self.sharder), self._workload)
 
     @cached_property
     def plan(self) -> MemoryPlan:
@@ -107,6 +107,7 @@ class Memory:
         has_kernel = self.settings.fast_kernels and (self.sharder.bf16 or self.sharder.ranks.device.type == "cpu")
         return is_packed and has_kernel and not getattr(text, "attn_logit_softcapping", None)
 
+    @cached_property
     def _workload(self) -> Workload:
         algorithm = self.algorithm
         prompt_tokens = self.data.longest_prompt
@@ -132,7 +133,7 @@ class Memory:
         )
 
     def _less_sampling(self) -> Iterator[str]:
-        work = self._workload()
+        work = self._workload
         rows = work.cache(self.plan.rows).rows if work.samples else self.plan.rows
         if rows > 1:
             yield f"--max_sequences_in_flight {rows // 2} (it was {self.plan.rows})"
@@ -140,7 +141,7 @@ class Memory:
             yield "--gather_for_generation false"
 
     def _smaller_microbatches(self) -> Iterator[str]:
-        work = self._workload()
+        work = self._workload
         tokens = min(self.plan.microbatch_tokens, work.prompts * work.group_tokens)
         if tokens > work.longest:  # a sequence is never cut
             yield f"--max_tokens_per_microbatch {max(tokens // 2, work.longest)} (it was {self.plan.microbatch_tokens})"

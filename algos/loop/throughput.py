@@ -43,6 +43,11 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def count_tokens(groups: Sequence[Group]) -> int:
+    """As TRL counts them: a prompt once for each of its completions."""
+    return sum(len(group.prompt_ids) + len(c.ids) for group in groups for c in group.completions)
+
+
 class Throughput:
     """Counts the matmuls of linear layers on unique tokens: no attention, no recomputation, and a prompt once."""
 
@@ -57,14 +62,13 @@ class Throughput:
         ranks = self._policy.ranks
         rate = matmul_rate(ranks.device, torch.bfloat16 if self._policy.bf16 else torch.float32)
         rates, peaks = zip(*ranks.gather((rate, peak_memory(ranks.device))), strict=True)
-        tokens = sum(len(group.prompt_ids) + len(c.ids) for group in groups for c in group.completions)
         share = 0.0
         if computed and times["forward_backward_time"]:
             scored = sum(len(c.ids) for group in computed for c in group.completions)
             flop = self._body_flop * Packed.cost(computed) + self._head_flop * scored
             share = flop / times["forward_backward_time"] / sum(rates)
         return {
-            "perf/tokens_per_second": tokens / times["step_time"],
+            "perf/tokens_per_second": count_tokens(groups) / times["step_time"],
             "perf/mfu": share,
             "perf/peak_memory_gb": max(peaks) / 1e9,
         }

@@ -23,7 +23,7 @@ from algos.loop.schedule import Schedule
 from algos.loop.signals import stop_requests
 from algos.loop.step import Stack, Step
 from algos.loop.terminal import summary
-from algos.loop.throughput import Throughput
+from algos.loop.throughput import Throughput, count_tokens
 from algos.report.record import SHOWN_SAMPLES, first_samples
 from rewards.attempts import Progress
 from rollout import Group, Sampling
@@ -162,7 +162,7 @@ class Training:
         return replace(
             state,
             position=self.stream.position,
-            tokens=state.tokens + sum(len(g.prompt_ids) + len(c.ids) for g in groups for c in g.completions),
+            tokens=state.tokens + count_tokens(groups),
             collected=collected,
             sampled_finite=step.sampled_finite,
             groups=groups,

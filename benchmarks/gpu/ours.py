@@ -5,15 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
-from unittest import mock
 
 from algos import Callback
 from benchmarks.gpu.card import Card
 from benchmarks.gpu.limits import Decoding
 from benchmarks.gpu.steps import describe_steps
 from benchmarks.speed.matrices import matrix_work
-from benchmarks.speed.process import peak_memory
 from benchmarks.speed.trainers import run_ours
 from benchmarks.speed.workloads import Job, Row
 
@@ -25,35 +22,21 @@ class _Finished(Exception):
 
 
 class Recorder(Callback):
-    """Runs a job, and keeps its steps' metrics and its peak memory."""
+    """Runs a job, and keeps its steps' metrics."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.steps: list[Row] = []
-        self.peak_gb = 0.0
 
     def run(self, folder: str, rollout: str = "torch") -> None:
-        import torch
-
-        plain_reset = torch.cuda.reset_peak_memory_stats
-
-        def reset(*args: Any, **kwargs: Any) -> None:
-            """A reset for one step's peak would hide an earlier peak, such as that of loading."""
-            self._note_peak()
-            plain_reset(*args, **kwargs)
-
         settings = self.job.settings | {"rollout": rollout, "save_steps": 0, "write_report": False}
-        with mock.patch.object(torch.cuda, "reset_peak_memory_stats", reset), suppress(_Finished):
+        with suppress(_Finished):
             run_ours(replace(self.job, settings=settings), folder, [self])
 
     def on_step(self, metrics: Row) -> None:
         self.steps.append(metrics)
-        self._note_peak()
         if len(self.steps) == self.job.steps:
             raise _Finished
-
-    def _note_peak(self) -> None:
-        self.peak_gb = max(self.peak_gb, peak_memory(self.job.device))
 
 
 def measure_ours(job: Job, card: Card, folder: str) -> Row:
@@ -62,7 +45,10 @@ def measure_ours(job: Job, card: Card, folder: str) -> Row:
 
     recorder = Recorder(job)
     recorder.run(folder, rollout=f"{MeteredRollout.__module__}:{MeteredRollout.__name__}")
-    figures = {"peak_gb": recorder.peak_gb, "matmul_share": _update_rate(job, recorder.steps) / card.matmul_flops}
+    figures = {
+        "peak_gb": recorder.steps[-1]["perf/peak_memory_gb"],  # since the process began, so with loading
+        "matmul_share": _update_rate(job, recorder.steps) / card.matmul_flops,
+    }
     if job.algorithm == "grpo":
         figures |= _describe_decoding(job, MeteredRollout.decodings[1:], card)
     return figures | describe_steps(recorder.steps[1:])

@@ -7,6 +7,7 @@ are a layer's whole cache. `padded` is what the others have to agree with.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from einops import einsum, rearrange
@@ -15,6 +16,7 @@ from torch import Tensor
 from rollout import flash
 from rollout.attention import Reach, Scoring, Unsupported
 from rollout.builtin.cache import DecodeBatch
+from rollout.probe import relative_error
 
 Kernel = Callable[[DecodeBatch, Tensor, Tensor, Tensor, Reach, Scoring], Tensor]
 
@@ -23,35 +25,55 @@ def for_device(device: torch.device) -> Kernel:
     return varlen if device.type == "cuda" else sliced
 
 
-def padded(batch: DecodeBatch, query: Tensor, keys: Tensor, values: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-    """The plain kernel, for any device, dtype and rule. It pads rows to the longest one, and prompts too."""
-    batch.reads_padding = True
-    in_prompt = torch.arange(batch.capacity.prompt_tokens, device=query.device)
-    in_own = torch.arange(batch.own_width, device=query.device)
+class _Span(NamedTuple):
+    """Slots of the cache, read to one width."""
+
+    places: Tensor  # [slots, width]
+    unwritten: Tensor  # [slots, width, 1, 1]
+
+    def read(self, cache: Tensor) -> Tensor:
+        return cache[self.places].masked_fill_(self.unwritten, 0)  # a mask would not hide a stale NaN
+
+
+def _padding(batch: DecodeBatch, reach: Reach) -> tuple[_Span, _Span, Tensor]:
+    """The prompts' spans, the rows' own, and the keys that a row may not see: [rows, 1, 1, both widths]."""
+    device = batch.tokens.device
+    in_prompt = torch.arange(batch.capacity.prompt_tokens, device=device)
+    in_own = torch.arange(batch.own_width, device=device)
     here = (batch.prompt_lengths + batch.own_lengths)[:, None]
+    prompt_written = in_prompt < batch.group_prompt_lengths[:, None]
     own_written = in_own <= batch.own_lengths[:, None]
     prompt_allowed = (in_prompt < batch.prompt_lengths[:, None]) & reach.allowed(here, in_prompt)
     own_allowed = own_written & reach.allowed(here, batch.prompt_lengths[:, None] + in_own)
+    return (
+        _Span(batch.group_prompt_starts[:, None] + in_prompt, ~prompt_written[..., None, None]),
+        _Span(batch.own_starts[:, None] + in_own, ~own_written[..., None, None]),
+        ~torch.cat([prompt_allowed, own_allowed], dim=-1)[:, None, None],
+    )
 
-    def read(cache: Tensor, starts: Tensor, written: Tensor) -> Tensor:
-        places = starts[:, None] + torch.arange(written.shape[1], device=query.device)
-        return cache[places].masked_fill_(~written[..., None, None], 0)  # a mask would not hide a stale NaN
+
+def padded(batch: DecodeBatch, query: Tensor, keys: Tensor, values: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
+    """The plain kernel, for any device, dtype and rule. It pads rows to the longest one, and prompts too."""
+    batch.reads_padding = True
+    if "padding" not in reach.masks:
+        reach.masks["padding"] = _padding(batch, reach)
+    prompts, own, hidden = reach.masks["padding"]
 
     def with_prompts(x: Tensor, cache: Tensor, pattern: str) -> Tensor:
         """One matmul for each prompt, over all of its rows."""
-        prompts = read(cache, batch.group_prompt_starts, in_prompt < batch.group_prompt_lengths[:, None])
-        grouped = x.new_zeros(len(prompts), batch.group_size + 1, *x.shape[1:])  # the last place is for padding rows
+        shared = prompts.read(cache).to(x.dtype)
+        grouped = x.new_zeros(len(shared), batch.group_size + 1, *x.shape[1:])  # the last place is for padding rows
         grouped[batch.group_indices, batch.places_in_group] = x
-        return einsum(grouped, prompts.to(x.dtype), pattern)[batch.group_indices, batch.places_in_group]
+        return einsum(grouped, shared, pattern)[batch.group_indices, batch.places_in_group]
 
     with torch.autocast(query.device.type, enabled=False):
-        on_prompt = with_prompts(query.float(), keys, "p s h r d, p t h d -> p s h r t")
-        own_keys = read(keys, batch.own_starts, own_written)
-        on_own = einsum(query.float(), own_keys.float(), "b h r d, b t h d -> b h r t")
-        allowed = torch.cat([prompt_allowed, own_allowed], dim=-1)[:, None, None]
-        scores = scoring(torch.cat([on_prompt, on_own], dim=-1)).masked_fill(~allowed, -torch.inf)
-        on_prompt, on_own = scores.softmax(-1).to(values.dtype).split([len(in_prompt), len(in_own)], dim=-1)
-        from_own = einsum(on_own, read(values, batch.own_starts, own_written), "b h r t, b t h d -> b h r d")
+        query = query.float()
+        on_prompt = with_prompts(query, keys, "p s h r d, p t h d -> p s h r t")
+        on_own = einsum(query, own.read(keys).float(), "b h r d, b t h d -> b h r t")
+        scores = scoring(torch.cat([on_prompt, on_own], dim=-1)).masked_fill(hidden, -torch.inf)
+        widths = [batch.capacity.prompt_tokens, batch.own_width]
+        on_prompt, on_own = scores.softmax(-1).to(values.dtype).split(widths, dim=-1)
+        from_own = einsum(on_own, own.read(values), "b h r t, b t h d -> b h r d")
         return from_own + with_prompts(on_prompt, values, "p s h r t, p t h d -> p s h r d")
 
 
@@ -67,8 +89,7 @@ def _longest(batch: DecodeBatch) -> int:
 
 def sliced(batch: DecodeBatch, query: Tensor, keys: Tensor, values: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
     """For a CPU. One fused call for each prompt, and one for each run of rows of one length, on views of the cache."""
-    is_padded = batch.size > len(batch.seats)
-    if scoring.softcap or is_padded or not reach.is_causal_within(_longest(batch)):
+    if scoring.softcap or not reach.is_causal_within(_longest(batch)):
         return padded(batch, query, keys, values, reach, scoring)
     capacity = batch.capacity
 
@@ -105,7 +126,7 @@ def _runs(batch: DecodeBatch) -> Iterator[tuple[slice, int, int]]:
 
 def varlen(batch: DecodeBatch, query: Tensor, keys: Tensor, values: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
     """For a GPU. One FlashAttention call reads each row's own keys and each prompt's, and nothing else."""
-    if not flash.takes(query, values, scoring) or not (reach.is_causal or reach.window):
+    if not flash.takes(query, values, reach, scoring):
         return padded(batch, query, keys, values, reach, scoring)
     rows, _, repeats, _ = query.shape
     window = None if reach.is_causal_within(_longest(batch)) else reach.window
@@ -155,8 +176,7 @@ def checked(kernel: Kernel) -> Kernel:
     ) -> Tensor:
         live = len(batch.seats)
         expected = padded(batch, query, keys, values, reach, scoring)
-        difference = kernel(batch, query, keys, values, reach, scoring).float() - expected.float()
-        error = float(difference[:live].norm() / (expected[:live].float().norm() + 1e-12))
+        error = relative_error(kernel(batch, query, keys, values, reach, scoring)[:live], expected[:live])
         if not error <= (1e-3 if values.dtype == torch.float32 else 0.05):
             raise Unsupported(f"its output was off by {error:.1g}")
         return expected

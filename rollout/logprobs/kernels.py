@@ -13,6 +13,7 @@ from torch import Tensor
 from rollout import flash
 from rollout.attention import Reach, Scoring, Unsupported
 from rollout.logprobs.packed import Kernel, Packed, Segment, by_segment
+from rollout.probe import relative_error
 from sharding.launch.transfers import upload
 
 KEYS_IN_A_CALL = 1 << 16  # with their gradients, 1 to 3 GB
@@ -76,7 +77,7 @@ class _Merged(torch.autograd.Function):
 
 def varlen(row: Packed, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
     """For a GPU. FlashAttention over the whole row, in which each segment is a sequence that ends its own text."""
-    if not flash.takes(query, value, scoring) or not (reach.is_causal or reach.window):
+    if not flash.takes(query, value, reach, scoring):
         return by_segment(row, query, key, value, reach, scoring)
     if "calls" not in reach.masks:
         reach.masks["calls"] = list(_calls(row))
@@ -174,14 +175,10 @@ def checked(kernel: Kernel) -> Kernel:
         plain = exact if value.dtype == torch.float32 else results(by_segment, value.dtype)
         limit = 1e-3 if value.dtype == torch.float32 else 0.1
         for found, rounded, wanted in zip(results(kernel, value.dtype), plain, exact, strict=True):
-            error = _relative_error(found, wanted)
+            error = relative_error(found, wanted)
             # With large keys, as Qwen2's, the queries' gradient is mostly rounding in any bf16 kernel.
-            if not error <= max(limit, 3 * _relative_error(rounded, wanted)):
+            if not error <= max(limit, 3 * relative_error(rounded, wanted)):
                 raise Unsupported(f"its output or gradient was off by {error:.1g}")
         return plain[0].to(value.dtype)
 
     return attend
-
-
-def _relative_error(found: Tensor, wanted: Tensor) -> float:
-    return float((found - wanted).norm() / (wanted.norm() + 1e-12))

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from sharding.base import Sharder
+from sharding.models.loading import base_names
 from sharding.models.model import Model
 from sharding.models.optimizer import MOMENTS
 from sharding.models.placement import Piece
 from sharding.models.precision import checksum
 from sharding.models.quantized import is_4bit
 from sharding.models.saving import save_configs
-from sharding.models.stream import is_adapters
 from sharding.models.unplaced import bare
 from sharding.state.files import Stored, own_share, write_pieces
 
@@ -31,10 +31,8 @@ def _keyed(kind: str, pieces: Mapping[str, T]) -> dict[str, T]:
 
 def _stored_names(policy: Model) -> list[str]:
     """An adapter's base is left out."""
-    weights = policy.outline.named_parameters()
-    return [
-        name for name, x in weights if x.requires_grad or not policy.has_adapter or is_adapters(name, policy.module)
-    ]
+    base = set(base_names(policy.outline))
+    return [name for name, _ in policy.outline.named_parameters() if name not in base]
 
 
 def fingerprint(sharder: Sharder, reference: Model | None) -> str:
