@@ -103,7 +103,7 @@ def test_a_prompt_is_prefilled_once_and_only_live_rows_are_computed(kind, bound)
     lengths = [len(ids) for group in results for ids in group]
     assert len(set(lengths)) > 3
     assert sum(fed) == sum(len(request.prompt_ids) for request in requests()) + sum(n - 1 for n in lengths)
-    assert sum(count > bound for count in fed) <= len(requests())  # only a prefill is larger
+    assert max(fed[1:]) <= bound  # the first is the long prompt's prefill
 
 
 def test_a7_either_end_token_stops_a_sample_and_one_in_the_prompt_does_not():
