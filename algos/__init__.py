@@ -3,19 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import algos.siblings  # noqa: F401 (before anything imports one of them)
-from algos.api import Result, train
+import algos._import_guard  # noqa: F401 (before anything imports our other packages)
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
 from algos.base.callback import Callback
 from algos.base.online import OnlineAlgorithm
-from algos.config.flags import flag
-from sharding import RunError, UserError
+from algos.base.step import Step
+from algos.setup.api import Result, train
+from sharding import RunError, UserError, flag
 
 if TYPE_CHECKING:
     from algos.dpo import DPO
     from algos.grpo import GRPO
-    from algos.loop.step import Step
     from algos.remax import ReMax
 
 __all__ = [
@@ -34,11 +33,11 @@ __all__ = [
     "train",
 ]
 
-# On demand, or `python -m algos.grpo` would import its module twice, and Step would import torch.
-_LAZY = {"DPO": "algos.dpo", "GRPO": "algos.grpo", "ReMax": "algos.remax", "Step": "algos.loop.step"}
+# Imported on first use, or `python -m algos.grpo` would import its module twice.
+_ALGORITHMS = {"DPO": "algos.dpo", "GRPO": "algos.grpo", "ReMax": "algos.remax"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
-    raise AttributeError(f"module 'algos' has no attribute {name!r}")
+    if name not in _ALGORITHMS:
+        raise AttributeError(f"module 'algos' has no attribute {name!r}")
+    return getattr(import_module(_ALGORITHMS[name]), name)

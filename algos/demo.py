@@ -7,13 +7,14 @@ import random
 from typing import Any
 
 from algos import GRPO, ReMax, train
-from algos.config.cli import short_errors
+from algos.outputs.exit_status import short_errors
 from rewards import accuracy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 20
 HELD_OUT = 50
-PROMPTS, STEPS = 4, 30
+PROMPTS = 4
+STEPS = 30
 SETTINGS: dict[str, Any] = {
     "num_generations": 8,
     "num_generations_eval": 4,
@@ -39,6 +40,7 @@ def right_and_stopped(completions: list[str], completion_ids: list[list[int]], a
 
 
 def main() -> None:
+    """Train, and print the held-out accuracy before and after."""
     algorithms = {"grpo": GRPO, "remax": ReMax}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--algorithm", choices=algorithms, default="grpo", help="what to train with")

@@ -41,42 +41,48 @@ class DPO(Algorithm):
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
         prompt, texts = row.prompt_and_answers(self.chosen_column, self.rejected_column)
-        prompt_ids, answers = encoder.answers(prompt, texts)
-        if answers[0] == answers[1]:
+        prompt_ids, (chosen, rejected) = encoder.answers(prompt, texts)
+        if chosen == rejected:
             raise DropRow("chosen and rejected are identical")
         room = None if self.max_length is None else self.max_length - len(prompt_ids)
         if room is not None and room < 1:
             raise DropRow(f"the prompt alone fills --max_length {self.max_length}")
-        if answers[0][:room] == answers[1][:room]:
+        if chosen[:room] == rejected[:room]:
             raise DropRow(f"chosen and rejected are identical within --max_length {self.max_length}")
-        pair = [Completion(ids[:room], finished=ids[:room] == ids) for ids in answers]
+        pair = [Completion(ids[:room], finished=ids[:room] == ids) for ids in (chosen, rejected)]
         return Group(prompt_ids, pair, prompt=prompt)
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
-        return super().normalizers(groups) | {"chosen_tokens": sum(sum(g.completions[0].mask) for g in groups)}
+        chosen_tokens = sum(sum(group.completions[0].mask) for group in groups)
+        return super().normalizers(groups) | {"chosen_tokens": chosen_tokens}
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         logps = batch.logps.sum(-1).view(-1, 2)  # [pairs, 2]: chosen, rejected
         log_ratios = (batch.logps - batch.ref_logps).sum(-1).view(-1, 2)
         chosen, rejected = (self.beta * log_ratios).unbind(-1)  # [pairs]: the implicit rewards
-        per_token = log_ratios / batch.lengths.view(-1, 2)
-        margin, token_gap = chosen - rejected, per_token[:, 0] - per_token[:, 1]
-        pairs, flipped = batch.totals["groups"], self.label_smoothing
+        margin = chosen - rejected
+        mean_log_ratios = log_ratios / batch.lengths.view(-1, 2)
+        token_margin = mean_log_ratios[:, 0] - mean_log_ratios[:, 1]
+        pairs = batch.totals["groups"]
+        flipped = self.label_smoothing
 
         losses = {
             "sigmoid": _logistic(margin),
             "hinge": (1 - margin).relu(),
-            "ipo": (token_gap - 1 / (2 * self.beta)) ** 2,
+            "ipo": (token_margin - 1 / (2 * self.beta)) ** 2,
             "robust": ((1 - flipped) * _logistic(margin) - flipped * _logistic(-margin)) / (1 - 2 * flipped),
             "apo_zero": (-chosen).sigmoid() + rejected.sigmoid(),
             "apo_down": chosen.sigmoid() + (-margin).sigmoid(),
-            "sigmoid_norm": _logistic(self.beta * token_gap),
+            "sigmoid_norm": _logistic(self.beta * token_margin),
             "sft": -logps[:, 0] * pairs / batch.totals["chosen_tokens"],  # a mean over tokens, not pairs
         }
         weights = self.loss_weights or [1.0] * len(self.loss_type)
-        mix = sum((w * losses[name] for name, w in zip(self.loss_type, weights, strict=True)), margin.new_zeros(()))
+        loss = margin.new_zeros(())
+        for name, weight in zip(self.loss_type, weights, strict=True):
+            loss = loss + weight * losses[name]
+
         per_pair = {
-            "loss": mix,
+            "loss": loss,
             "rewards/chosen": chosen,
             "rewards/rejected": rejected,
             "rewards/margins": margin,

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from algos import OnlineAlgorithm, flag
+from algos import Batch, OnlineAlgorithm, flag
+from rollout import Group
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from algos import Batch
-    from rollout import Group
 
 
 @dataclass(kw_only=True)
@@ -30,7 +28,8 @@ class ReMax(OnlineAlgorithm):
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         remaining = batch.mask.flip(-1).cumsum(-1).flip(-1)  # [completions, tokens], 1 at the last token
-        return self.with_kl(batch, -batch.advantages * self.gamma**remaining * batch.logps)
+        token_loss = -batch.advantages * self.gamma**remaining * batch.logps
+        return self.with_kl(batch, token_loss)
 
     def reduce(self, batch: Batch, values: Tensor) -> Tensor:
         return batch.sequence_mean(values) if self.loss_type == "grpo" else batch.token_mean(values)

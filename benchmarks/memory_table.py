@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from transformers import LlamaConfig
 
-from algos.loop.plan import USABLE_SHARE, Planner, Workload
-from sharding.choice import find_sharder
-from sharding.models.estimate import Layout, ModelSize
-from sharding.options import Lora, Options
+from algos.setup.memory_planner import USABLE_SHARE, MemoryPlanner, Workload
+from sharding.backends.registry import SHARDERS
+from sharding.memory_estimate import ModelSize, ShardingLayout
+from sharding.options import Lora, SharderOptions
 
 CARD = 80e9
 MODELS = {  # the shapes of Mistral 7B and of Llama 2 70B
@@ -23,14 +23,14 @@ MODELS = {  # the shapes of Mistral 7B and of Llama 2 70B
 }
 WORKLOAD = Workload(prompts=8, group_size=8, prompt_tokens=512, completion_tokens=1024, longest=1536, samples=True)
 RUNS = [
-    ("7B", "Full", "none", 1, Options()),
-    ("7B", "Full", "fsdp2", 8, Options()),
-    ("7B", "Full", "zero3", 8, Options()),
-    ("7B", "LoRA", "none", 1, Options(lora=Lora())),
-    ("70B", "Full", "fsdp2", 32, Options(gather_for_generation=False)),
-    ("70B", "Full", "fsdp2", 64, Options(gather_for_generation=False)),
-    ("70B", "LoRA", "fsdp2", 8, Options(lora=Lora(), gather_for_generation=False)),
-    ("70B", "QLoRA", "none", 1, Options(lora=Lora(), load_in_4bit=True)),
+    ("7B", "Full", "none", 1, SharderOptions()),
+    ("7B", "Full", "fsdp2", 8, SharderOptions()),
+    ("7B", "Full", "zero3", 8, SharderOptions()),
+    ("7B", "LoRA", "none", 1, SharderOptions(lora=Lora())),
+    ("70B", "Full", "fsdp2", 32, SharderOptions(gather_for_generation=False)),
+    ("70B", "Full", "fsdp2", 64, SharderOptions(gather_for_generation=False)),
+    ("70B", "LoRA", "fsdp2", 8, SharderOptions(lora=Lora(), gather_for_generation=False)),
+    ("70B", "QLoRA", "none", 1, SharderOptions(lora=Lora(), load_in_4bit=True)),
 ]
 PARTS = ("weights", "reference", "optimizer", "gradients", "activations", "sampling")
 
@@ -41,8 +41,8 @@ def table() -> Iterator[str]:
     yield "|---" * len(titles) + "|"
     for name, training, sharding, ranks, options in RUNS:
         model = ModelSize.of(MODELS[name], options.lora)
-        layout = Layout(find_sharder(sharding), options, ranks, bf16=True, on_gpu=True)
-        planner = Planner(model, None if options.lora else model, layout, WORKLOAD)
+        layout = ShardingLayout(SHARDERS.find(sharding), options, ranks, bf16=True, on_gpu=True)
+        planner = MemoryPlanner(model, None if options.lora else model, layout, WORKLOAD)
         plan = planner.choose(USABLE_SHARE * CARD, tokens=None, checkpointing=None, rows=None)
         estimate = planner.estimate(plan)
         cells = [name, training, "One card" if ranks == 1 else f"`{sharding}` on {ranks}"]

@@ -37,15 +37,15 @@ def held(sharder, reference) -> float:
 
 def one_rank(args: argparse.Namespace) -> None:
     from algos import DPO, train
-    from algos.loop.training import Training
+    from algos.trainer.trainer import Trainer
     from sharding import Sharder
 
-    figures, run, save, references = {"imports": peak()}, Training.run, Sharder.save, []
+    figures, run, save, references = {"imports": peak()}, Trainer.run, Sharder.save, []
 
-    def after_loading(training: Training) -> None:
+    def after_loading(trainer: Trainer) -> None:
         figures["loading"] = peak()
-        references.append(training.stack.learner.reference.model)
-        run(training)
+        references.append(trainer.learner.reference.model)
+        run(trainer)
 
     def after_training(sharder: Sharder, *arguments: object) -> None:
         figures["training"], figures["held"] = peak(), held(sharder, references[0])
@@ -53,7 +53,7 @@ def one_rank(args: argparse.Namespace) -> None:
         figures["saving"] = peak()
 
     rows = [json.loads(line) for line in (args.data / "gsm8k_pairs.jsonl").read_text("utf-8").splitlines()[:8]]
-    with patch.object(Training, "run", after_loading), patch.object(Sharder, "save", after_training):
+    with patch.object(Trainer, "run", after_loading), patch.object(Sharder, "save", after_training):
         result = train(
             DPO(),
             model=args.model,

@@ -37,11 +37,17 @@ class SecondCopy(Rollout):
                 transformers.TopPLogitsWarper(sampling.top_p),
             ]
         )
-        generator, ids, logps, finished = torch.Generator().manual_seed(seed or 0), [], [], False
+        generator = torch.Generator().manual_seed(seed or 0)
+        ids = []
+        logps = []
+        finished = False
         while len(ids) < request.max_tokens and not finished:
             text = torch.tensor([request.prompt_ids + ids])
             logits = self.model(text).logits[:, -1]
-            ids.append(int(filters(text, logits.clone()).softmax(-1).multinomial(1, generator=generator)))
-            logps.append(float((logits[0] / sampling.temperature).log_softmax(-1)[ids[-1]]))
-            finished = ids[-1] in self.setup.end_tokens
+            probabilities = filters(text, logits.clone()).softmax(-1)
+            token = int(probabilities.multinomial(1, generator=generator))
+            unfiltered_logps = (logits[0] / sampling.temperature).log_softmax(-1)
+            ids.append(token)
+            logps.append(float(unfiltered_logps[token]))
+            finished = token in self.setup.end_tokens
         return Completion(ids, finished=finished, sampling_logps=logps)

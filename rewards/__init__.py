@@ -1,7 +1,28 @@
 """Reward functions, and the Scorer that calls them. Importing this package does not import torch."""
 
-from rewards.answers import accuracy, exact_match
-from rewards.scorer import Scorer
-from rewards.shape import length_penalty, overlong_penalty, regex_format, think_format
+from rewards.builtin.accuracy import accuracy, exact_match, gold_of
+from rewards.builtin.format_and_length import length_penalty, overlong_penalty, regex_format, think_format
+from rewards.function_lookup import name_for_config
+from rewards.inputs import RewardInput, TrainingProgress
+from rewards.options import RewardOptions
+from rewards.scorer import Score, Scorer, Scores
+from sharding._exports import keep_old_module
 
-__all__ = ["Scorer", "accuracy", "exact_match", "length_penalty", "overlong_penalty", "regex_format", "think_format"]
+__all__ = [
+    "RewardInput",
+    "RewardOptions",
+    "Score",
+    "Scorer",
+    "Scores",
+    "TrainingProgress",
+    "accuracy",
+    "exact_match",
+    "gold_of",
+    "length_penalty",
+    "name_for_config",
+    "overlong_penalty",
+    "regex_format",
+    "think_format",
+]
+
+keep_old_module("rewards.attempts", Attempts="rewards:RewardInput", Progress="rewards:TrainingProgress")

@@ -1,63 +1,84 @@
-"""The Scorer: several rewards, combined by weight."""
+"""The Scorer, which calls every reward on a batch of completions and sums their scores by weight."""
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 from statistics import fmean, mean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from rewards.answers import gold_of
-from rewards.attempts import Attempts, Progress, Results, isolating, keywords
-from rewards.functions import Functions, Signature
-from rewards.names import is_model
-from rewards.worker import Worker
+from rewards.builtin.accuracy import gold_of
+from rewards.failure_monitor import RewardFailureMonitor
+from rewards.function_lookup import is_model
+from rewards.inputs import RewardInput, TrainingProgress, trl_keywords
+from rewards.runners.function_pool import FunctionPool, LoadedFunction
+from rewards.runners.retries import RewardResults
 from sharding import UserError
 
 if TYPE_CHECKING:
-    from rewards.model import RewardModel
-    from sharding import Sharder
-    from sharding.launch.ranks import Ranks
+    from rewards.runners.reward_model import RewardModel
+    from sharding import Ranks, Sharder
 
-log = logging.getLogger("policy_zoo")
-
-DEFAULT_TIMEOUT = 300.0
-MAX_BAD_BATCHES = 3  # in a row, in which a reward fails for most completions
+# The keyword arguments that a reward function can ask for, whatever columns the data has.
 _ALWAYS_GIVEN = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"})
 
 
 @dataclass(frozen=True)
 class Score:
-    """`reward` is None if no function scored the completion."""
+    """What the rewards gave one completion.
+
+    Attributes:
+        reward: The weighted sum over the rewards, or None if none of them scored the completion. A reward that gave
+            it no score counts as that reward's mean over the completions of the same row.
+        by_function: Each reward's score before weighting, by the reward's name. None where it gave no score.
+        extras: The values that the functions passed to `log_extra` for this completion, by column.
+    """
 
     reward: float | None
     by_function: dict[str, float | None]
-    extras: dict[str, Any]  # from log_extra
+    extras: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Scores:
+    """What `Scorer.score` returns for a batch.
+
+    Attributes:
+        by_row: For each row of the batch, a `Score` for each of its completions.
+        metrics: The count `rewards/NAME/failures` for each reward, and the mean over completions of each metric that
+            a reward logged, such as with `log_metric`.
+    """
+
     by_row: list[list[Score]]
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True)
-class _Function:
-    signature: Signature
-    hosts: Sequence[Functions | Worker]
-    index: int  # in each of them
-
-
 class Scorer:
-    """Calls reward functions with TRL's keywords, and reward models, and sums their scores by weight.
+    """Scores completions with reward functions and reward models, and sums the scores by weight.
 
-    The keywords are the flags `--reward_*`. With neither `workers` nor `timeout`, functions that are given by name run
-    in one worker process, and function objects in this one.
+    Functions are called with TRL's keyword arguments. With neither `workers` nor `timeout`, those that are given by
+    name run in one worker process, and function objects run in this process. Use it in a `with` block, or call
+    `close`, to end the workers.
+
+    Args:
+        functions: The rewards, as for `--reward_funcs`. Each is a function, a sequence classifier, a built-in name,
+            `file.py:function`, `module.function`, or a reward model's id or folder.
+        weights: The weight of each reward in the sum. By default each is 1.
+        timeout: The seconds that one call in a worker may take, by default 300. If it is given, function objects
+            run in a worker too.
+        workers: The number of worker processes, which divide a batch's rows among them. With 0, every function runs
+            in this process.
+        kwargs: More keyword arguments, each of which goes to the functions that have a parameter of its name.
+        model_label: The label of a classifier whose probability is the reward. By default it is `positive`.
+        max_completion_length: The limit on a completion's tokens, for functions with a parameter of this name.
+        token_budget: The most tokens, padding included, in one micro-batch of a reward model.
+
+    Attributes:
+        names: The name of each reward, in the order of `functions`. A repeated name gets `_2`, `_3` and so on.
+        stopping: An event to set when the run is stopping. `score` then raises instead of waiting for a worker.
     """
 
     def __init__(
@@ -72,80 +93,54 @@ class Scorer:
         max_completion_length: int | None = None,
         token_budget: int = 2048,
     ) -> None:
-        if weights is not None and len(weights) != len(functions):
-            raise UserError(
-                f"--reward_weights has {len(weights)} values for {len(functions)} reward functions. Give one for each."
-            )
-        if workers == 0 and timeout is not None:
-            raise UserError(
-                "Only a worker process can be stopped in time. Drop --reward_timeout or --reward_workers 0."
-            )
-        if odd := [source for source in functions if not (isinstance(source, str) or callable(source))]:
-            raise UserError(f"A reward must be a function, a model or the name of one, not a {type(odd[0]).__name__}.")
+        _check_arguments(functions, weights, timeout, workers)
         self._settings = {"max_completion_length": max_completion_length} if max_completion_length else {}
         self._settings |= kwargs or {}
-        self.stopping = threading.Event()  # once it is set, no worker is waited for
-        self._hosts: list[Functions | Worker] = []
-        self._threads = ThreadPoolExecutor(workers or 1)  # they last, as a worker ends with the thread that started it
-        self._rewards: dict[str, _Function | RewardModel] = {}
+        self._columns: set[str] = set()
+        self._ranks: Ranks | None = None
+        self._failure_monitor = RewardFailureMonitor()
+
+        self.stopping = threading.Event()
+        self._pool = FunctionPool(workers, timeout, self.stopping)
         try:
-            self._load(functions, timeout, workers, model_label, token_budget)
-            if unused := set(kwargs or ()).difference(*(f.signature.named for f in self._functions.values())):
-                raise UserError(f"No reward has a parameter {min(unused)!r}. Check --reward_kwargs.")
+            rewards = _by_unique_name(self._load(functions, model_label, token_budget))
+            self._functions = {name: reward for name, reward in rewards.items() if isinstance(reward, LoadedFunction)}
+            self._models = {name: reward for name, reward in rewards.items() if not isinstance(reward, LoadedFunction)}
+            self._check_kwargs_are_used(kwargs or {})
         except BaseException:
             self.close()
             raise
-        self.names = list(self._rewards)
+        self.names = list(rewards)
         self._weights = dict(zip(self.names, weights or [1.0] * len(functions), strict=True))
         self._needs_gold = [name for name, function in self._functions.items() if function.signature.needs_gold]
-        self._columns: set[str] = set()
-        self._ranks: Ranks | None = None
-        self._bad_batches: dict[str, int] = {}
-        self._warnings: Counter[str] = Counter()
 
-    def _load(
-        self, sources: Sequence[Any], timeout: float | None, workers: int | None, label: Any, budget: int
-    ) -> None:
-        found: dict[int, _Function | RewardModel] = {}
-        places: dict[bool, dict[int, Any]] = {False: {}, True: {}}  # by whether they run in workers
-        for place, source in enumerate(sources):
-            if is_model(source):
-                from rewards.model import RewardModel
+    def __enter__(self) -> Self:
+        return self
 
-                found[place] = RewardModel(source, label, budget)
-            else:
-                places[bool(timeout or isinstance(source, str)) if workers is None else workers > 0][place] = source
-        for apart, own in places.items():
-            first, functions = len(self._hosts), list(own.values())
-            for _ in range((workers or 1) * bool(own) if apart else 1):
-                self._hosts.append(
-                    Worker(functions, timeout or DEFAULT_TIMEOUT, self.stopping) if apart else Functions(functions)
-                )
-            for index, place in enumerate(own):
-                found[place] = _Function(self._hosts[first].signatures[index], self._hosts[first:], index)
-        seen: Counter[str] = Counter()
-        for _, reward in sorted(found.items()):
-            name = reward.signature.name if isinstance(reward, _Function) else reward.name
-            seen[name] += 1
-            self._rewards[name + (f"_{seen[name]}" if seen[name] > 1 else "")] = reward
-
-    @property
-    def _functions(self) -> dict[str, _Function]:
-        return {name: reward for name, reward in self._rewards.items() if isinstance(reward, _Function)}
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def objection(self, columns: Mapping[str, Any]) -> str | None:
-        """What keeps a row with these columns from being scored."""
+        """Why a row with these `columns` cannot be scored, or None if it can.
+
+        The text is worded to follow the row's location, as in `rows.csv, line 2 has no ...`.
+        """
         if self._needs_gold and gold_of(columns) is None:
             return f"has no `answer` or `solution` for {self._needs_gold[0]}; --answer_column names another column."
         return None
 
     def expect(self, columns: Collection[str], prompt: Any = "a") -> None:
-        """Refuse a function that needs a column outside `columns`. Where a row lacks one of them, it gets None."""
+        """Declare the data set's columns, and raise `UserError` if a reward cannot work with that data.
+
+        Args:
+            columns: The names of all the columns. From now on each is passed in every call, as None for a row that
+                lacks it. A function with a required parameter that neither they nor `kwargs` give is refused.
+            prompt: One of the data set's prompts, on which each reward model's chat template is tried.
+        """
         self._columns.update(columns)
-        for reward in self._rewards.values():
-            if not isinstance(reward, _Function):
-                reward.ids(prompt, "a")
-        given = _ALWAYS_GIVEN | set(columns) - {"prompt"}
+        for model in self._models.values():
+            model.tokenize(prompt, "a")
+        given = _ALWAYS_GIVEN | (set(columns) - {"prompt"})
         for name, function in self._functions.items():
             for parameter in sorted(function.signature.required - self._settings.keys()):
                 if function.signature.column_for(parameter, given) is None:
@@ -155,81 +150,143 @@ class Scorer:
                     )
 
     def attach(self, sharder: Sharder) -> None:
-        """Load the reward models, and from now on share each batch among the ranks, which all call `score` with it."""
+        """Load the reward models with `sharder`, and from now on divide each batch among its ranks.
+
+        After this, every rank must call `score` at the same point, with the same batch.
+        """
         self._ranks = sharder.ranks
-        for reward in self._rewards.values():
-            if not isinstance(reward, _Function):
-                reward.attach(sharder)
+        for model in self._models.values():
+            model.load(sharder)
 
-    def score(self, batch: Sequence[Attempts], progress: Progress) -> Scores:
-        """Reward models take part once they are attached."""
-        ranks = self._ranks
-        own = ranks.share(batch, [len(row.texts) for row in batch]) if ranks else batch
-        models = {
-            name: reward.score(reward.model, own)
-            for name, reward in self._rewards.items()
-            if not isinstance(reward, _Function) and reward.model
-        }
+    def score(self, batch: Sequence[RewardInput], progress: TrainingProgress | None = None) -> Scores:
+        """Score every completion of a batch. Reward models are left out until `attach` has loaded them.
 
-        def work() -> dict[str, Results]:
-            return models | {name: self._call(function, own, progress) for name, function in self._functions.items()}
+        A completion for which a function fails gets no score from it. If the failures persist, this raises `UserError`.
 
-        parts = ranks.together(work) if ranks else [work()]
-        results = {name: Results.joined([part[name] for part in parts]) for name in self.names if name in parts[0]}
-        logged: dict[str, list[tuple[float, int]]] = defaultdict(list)
-        for name, found in results.items():
-            self._watch(name, found)
-            logged[f"rewards/{name}/failures"] = [(len(found.failures), 1)]
-            for key, value, weight in found.metrics:
-                logged[key].append((value, weight))
-        each = iter(range(sum(len(row.texts) for row in batch)))
-        by_row = [self._combine(results, list(islice(each, len(row.texts)))) for row in batch]
-        return Scores(by_row, {key: fmean(*zip(*pairs, strict=True)) for key, pairs in logged.items()})
+        Args:
+            batch: The rows with their completions. Every rank passes all of them, and gets all of their scores.
+            progress: What the functions get as `trainer_state`. By default it is the start of a run.
+        """
+        results = self._call_rewards(batch, progress or TrainingProgress())
+        for name, reward_results in results.items():
+            error = self._failure_monitor.record(name, reward_results)
+            if error is not None:
+                raise self._ranks.shared(error) if self._ranks else error
+
+        by_row = []
+        start = 0
+        for row in batch:
+            end = start + len(row.texts)
+            by_row.append(self._row_scores(results, range(start, end)))
+            start = end
+        return Scores(by_row, _mean_metrics(results))
 
     def close(self) -> None:
-        for host in self._hosts:
-            host.close(grace=1) if isinstance(host, Worker) else host.close()
-        self._threads.shutdown(wait=False)
+        """End the worker processes, and everything that they have started."""
+        self._pool.close()
 
-    def _call(self, function: _Function, batch: Sequence[Attempts], progress: Progress) -> Results:
-        count = len(function.hosts)
+    def _load(
+        self, sources: Sequence[Any], model_label: str | None, token_budget: int
+    ) -> list[LoadedFunction | RewardModel]:
+        """Check each reward model and load each function. The result is in the order of `sources`."""
+        rewards: dict[int, LoadedFunction | RewardModel] = {}
+        function_sources = {}
+        for position, source in enumerate(sources):
+            if is_model(source):
+                from rewards.runners.reward_model import RewardModel  # it imports torch
 
-        def share(number: int) -> Results:
-            host, rows = (
-                function.hosts[number],
-                batch[number * len(batch) // count : (number + 1) * len(batch) // count],
-            )
-            return isolating(
-                lambda part: host.call(function.index, keywords(part, self._columns, progress), self._settings), rows
-            )
+                rewards[position] = RewardModel(source, model_label, token_budget)
+            else:
+                function_sources[position] = source
+        rewards.update(self._pool.load(function_sources))
+        return [rewards[position] for position in range(len(sources))]
 
-        return Results.joined(list(self._threads.map(share, range(count)))) if count > 1 else share(0)
+    def _check_kwargs_are_used(self, kwargs: Mapping[str, Any]) -> None:
+        unused = set(kwargs)
+        for function in self._functions.values():
+            unused -= function.signature.named
+        if unused:
+            raise UserError(f"No reward has a parameter {min(unused)!r}. Check --reward_kwargs.")
 
-    def _watch(self, name: str, results: Results) -> None:
-        """Name failures, and stop if they persist. Every rank has the same `results`."""
-        failed, count = len(results.failures), len(results.scores)
-        never_worked = name not in self._bad_batches and failed == count > 0
-        self._bad_batches[name] = self._bad_batches.get(name, 0) + 1 if failed > count / 2 else 0
-        if not failed and not results.retried:
-            return
-        where, how = results.failures[0] if failed else ("", results.retried or "")
-        if never_worked or self._bad_batches[name] >= MAX_BAD_BATCHES:
-            often = "every completion" if never_worked else f"most completions of {MAX_BAD_BATCHES} batches in a row"
-            error = UserError(f"The reward {name} failed for {often}. Mend it. For {where}:\n{how}")
-            raise self._ranks.shared(error) if self._ranks else error
-        self._warnings[name] += 1
-        if self._warnings[name].bit_count() == 1:  # ever more rarely: the metrics have the counts
-            what = f"for {failed} of {count} completions, which get no score from it. For {where}:"
-            log.warning("The reward %s failed %s\n%s", name, what if failed else "for a batch, but not its parts:", how)
+    def _call_rewards(self, batch: Sequence[RewardInput], progress: TrainingProgress) -> dict[str, RewardResults]:
+        """Each reward's results for the full batch. Every rank scores a shard of it, and the shards are gathered."""
+        ranks = self._ranks
+        own_rows = ranks.share(batch, [len(row.texts) for row in batch]) if ranks else batch
+        keywords_for = partial(trl_keywords, columns=self._columns, progress=progress)
 
-    def _combine(self, results: dict[str, Results], places: list[int]) -> list[Score]:
-        group = [{name: found.scores[place] for name, found in results.items()} for place in places]
-        # A missing score counts as the group's mean, which gives its sample no edge either way.
-        filler = {name: mean([x for scores in group if (x := scores[name]) is not None] or [0.0]) for name in results}
+        # A sharded model runs collectives, which the work given to `ranks.together` must not do.
+        model_results = {name: model.score(own_rows) for name, model in self._models.items() if model.is_loaded}
 
-        def total(scores: dict[str, float | None]) -> float | None:
-            given = {name: value for name, value in scores.items() if value is not None}
-            return sum(self._weights[name] * value for name, value in (filler | given).items()) if given else None
+        def own_results() -> dict[str, RewardResults]:
+            results = dict(model_results)
+            for name, function in self._functions.items():
+                results[name] = self._pool.call(function, own_rows, keywords_for, self._settings)
+            return results
 
-        extras = [{key: x for found in results.values() for key, x in found.extras[place].items()} for place in places]
-        return [Score(total(scores), scores, own) for scores, own in zip(group, extras, strict=True)]
+        by_rank = ranks.together(own_results) if ranks else [own_results()]
+        names = [name for name in self.names if name in by_rank[0]]
+        return {name: RewardResults.concatenate([results[name] for results in by_rank]) for name in names}
+
+    def _row_scores(self, results: dict[str, RewardResults], indices: range) -> list[Score]:
+        """The scores of one row's completions, which are at `indices` in each reward's `results`."""
+        # A missing score counts as the row's mean, so that it neither helps nor hurts its completion.
+        row_means = {}
+        for name, reward_results in results.items():
+            given = [score for score in reward_results.scores[indices.start : indices.stop] if score is not None]
+            row_means[name] = mean(given) if given else 0.0
+
+        scores = []
+        for index in indices:
+            by_function = {}
+            extras = {}
+            for name, reward_results in results.items():
+                by_function[name] = reward_results.scores[index]
+                extras.update(reward_results.extras[index])
+            scores.append(Score(self._weighted_sum(by_function, row_means), by_function, extras))
+        return scores
+
+    def _weighted_sum(self, by_function: dict[str, float | None], defaults: dict[str, float]) -> float | None:
+        given = {name: score for name, score in by_function.items() if score is not None}
+        if not given:
+            return None
+        return sum(self._weights[name] * score for name, score in (defaults | given).items())
+
+
+def _check_arguments(
+    functions: Sequence[Any], weights: Sequence[float] | None, timeout: float | None, workers: int | None
+) -> None:
+    if weights is not None and len(weights) != len(functions):
+        raise UserError(
+            f"--reward_weights has {len(weights)} values for {len(functions)} reward functions. Give one for each."
+        )
+    if workers == 0 and timeout is not None:
+        raise UserError("Only a worker process can be stopped in time. Drop --reward_timeout or --reward_workers 0.")
+    for source in functions:
+        if not (isinstance(source, str) or callable(source)):
+            raise UserError(f"A reward must be a function, a model or the name of one, not a {type(source).__name__}.")
+
+
+def _by_unique_name(rewards: Sequence[LoadedFunction | RewardModel]) -> dict[str, LoadedFunction | RewardModel]:
+    """The rewards by name, where the second one called `f` becomes `f_2`."""
+    named = {}
+    uses: Counter[str] = Counter()
+    for reward in rewards:
+        uses[reward.name] += 1
+        name = reward.name if uses[reward.name] == 1 else f"{reward.name}_{uses[reward.name]}"
+        named[name] = reward
+    return named
+
+
+def _mean_metrics(results: dict[str, RewardResults]) -> dict[str, float]:
+    """Each reward's count of failures, and each logged metric's mean, weighted by the completions in each call."""
+    logged: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    for name, reward_results in results.items():
+        logged[f"rewards/{name}/failures"] = [(len(reward_results.failures), 1)]
+        for metric, value, completions in reward_results.metrics:
+            logged[metric].append((value, completions))
+
+    means = {}
+    for metric, entries in logged.items():
+        values, weights = zip(*entries, strict=True)
+        means[metric] = fmean(values, weights)
+    return means

@@ -1,8 +1,79 @@
 """Rows to token ids, sampling, and per-token log-probs. Importing this package does not import torch."""
 
-from rollout.base import Request, Rollout, Sampling, Setup
-from rollout.data.encoder import Encoder
-from rollout.data.rows import DropRow, Row
-from rollout.groups import Completion, Group
+from typing import TYPE_CHECKING
 
-__all__ = ["Completion", "DropRow", "Encoder", "Group", "Request", "Rollout", "Row", "Sampling", "Setup"]
+from rollout.engines.registry import find_rollout, rollout_options_class
+from rollout.groups import Completion, Group, completions_of
+from rollout.interface import Request, Rollout, Sampling, Setup, sample_seed
+from rollout.manager import PrefetchedBatch, RolloutManager, make_rollout
+from rollout.options import RolloutOptions
+from rollout.text.encoder import Encoder, end_tokens, with_chat_template
+from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, ColumnLayout, DropRow, Row
+from sharding._exports import keep_old_module, lazy_exports
+
+if TYPE_CHECKING:
+    from rollout.engines.torch.kv_cache import CacheCapacity
+    from rollout.logprobs.logprob_path import LogProbPath, TokenScores
+    from rollout.logprobs.microbatches import MicroBatch, make_microbatches
+    from rollout.logprobs.path_selection import choose_logprob_path
+    from rollout.logprobs.token_counts import (
+        packs_by_default,
+        preferred_microbatch_tokens,
+        scored_tokens_at_once,
+        unique_tokens,
+    )
+
+__all__ = [
+    "MAX_ROW_CHARACTERS",
+    "BadRow",
+    "CacheCapacity",
+    "ColumnLayout",
+    "Completion",
+    "DropRow",
+    "Encoder",
+    "Group",
+    "LogProbPath",
+    "MicroBatch",
+    "PrefetchedBatch",
+    "Request",
+    "Rollout",
+    "RolloutManager",
+    "RolloutOptions",
+    "Row",
+    "Sampling",
+    "Setup",
+    "TokenScores",
+    "choose_logprob_path",
+    "completions_of",
+    "end_tokens",
+    "find_rollout",
+    "make_microbatches",
+    "make_rollout",
+    "packs_by_default",
+    "preferred_microbatch_tokens",
+    "rollout_options_class",
+    "sample_seed",
+    "scored_tokens_at_once",
+    "unique_tokens",
+    "with_chat_template",
+]
+
+# These import torch, so they are imported on first use.
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "rollout.engines.torch.kv_cache": ["CacheCapacity"],
+        "rollout.logprobs.microbatches": ["MicroBatch", "make_microbatches"],
+        "rollout.logprobs.logprob_path": ["LogProbPath", "TokenScores"],
+        "rollout.logprobs.path_selection": ["choose_logprob_path"],
+        "rollout.logprobs.token_counts": [
+            "packs_by_default",
+            "scored_tokens_at_once",
+            "unique_tokens",
+            "preferred_microbatch_tokens",
+        ],
+    },
+)
+
+keep_old_module("rollout.data")
+keep_old_module("rollout.data.rows", Layout="rollout:ColumnLayout", Row="rollout:Row", DropRow="rollout:DropRow")

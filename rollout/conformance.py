@@ -1,7 +1,7 @@
-"""Check a Rollout against the model's own forward pass: python -m rollout.conformance NAME --model FOLDER
+"""Test a Rollout against the model's own forward pass: python -m rollout.conformance NAME --model FOLDER
 
-NAME is what `--rollout` takes. The model is changed in memory only. It needs a context of 200 tokens, and a tiny one
-with random weights is best. Under torchrun, every rank takes part.
+NAME is what `--rollout` takes. The model needs a context length of 200 tokens, and a tiny one with random weights is
+best. Its weights are changed in memory only. Under torchrun, every rank takes part.
 """
 
 from __future__ import annotations
@@ -14,179 +14,235 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import logits_process
 from transformers.utils.logging import disable_progress_bar
 
-from rollout.base import Request, Sampling, Setup, sample_seed
-from rollout.choice import find_rollout
+from rollout.engines.registry import ROLLOUTS, find_rollout
 from rollout.groups import Completion
-from rollout.options import Options
-from rollout.sampler import Sampler
-from sharding import RunError, UserError
-from sharding.choice import make_sharder
-from sharding.errors import report
-from sharding.launch.ranks import Ranks
-from sharding.models.loading import load_config
-from sharding.options import Lora
-from sharding.options import Options as SharderOptions
+from rollout.interface import Request, Sampling, Setup, sample_seed
+from rollout.manager import RolloutManager
+from rollout.options import RolloutOptions
+from sharding import Lora, Ranks, RunError, SharderOptions, UserError, load_config, make_sharder, report_error
 
-TOLERANCE = 1e-3
-_FILTERS = (
+TOLERANCE = 1e-3  # the largest error allowed in a log-prob
+_FILTERED_SAMPLINGS = (
     Sampling(temperature=2, top_k=3),
     Sampling(temperature=0.7, top_p=0.3),
     Sampling(min_p=0.4),
     Sampling(repetition_penalty=5, temperature=1.5, min_p=0.2, top_k=20, top_p=0.6),
 )
 
-
-def _require(holds: object, fault: str) -> None:
-    if not holds:
-        raise AssertionError(fault)
+_Sample = tuple[list[int], Completion]  # a prompt's ids, and one completion of it
 
 
-def _filtered(logits: Tensor, text: list[int], sampling: Sampling) -> Tensor:
-    """The next token's probabilities, by transformers' own filters."""
-    filters = (
-        logits_process.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)),
-        logits_process.TemperatureLogitsWarper(float(sampling.temperature)),
-        logits_process.MinPLogitsWarper(sampling.min_p),
-        logits_process.TopKLogitsWarper(sampling.top_k or len(logits)),
-        logits_process.TopPLogitsWarper(sampling.top_p),
-    )
-    return logits_process.LogitsProcessorList(filters)(torch.tensor([text]), logits[None].clone())[0].softmax(-1)
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
 
 
-class _Trial:
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler, self.policy, self.ends = sampler, sampler.setup.sharder.policy, sampler.setup.end_tokens
-        stream = random.Random(0)
-        # Longer than a block of vLLM's prefix cache, but for the last. End tokens are among them.
-        self.prompts = [[stream.randrange(3, 100) for _ in range(length)] for length in (150, 135, 2)]
-
-    def logits(self, prompt: list[int], ids: list[int]) -> Tensor:
-        """[ids, vocabulary]"""
-        text = torch.tensor([prompt + ids[:-1]], device=self.policy.device)
-        with torch.no_grad():
-            return self.policy.run(lambda lm: lm(input_ids=text, use_cache=False).logits)[0, -len(ids) :].cpu()
-
-    def requests(self, count: int = 2) -> list[Request]:
-        return [
-            Request(prompt, [*(sample_seed(0, 0, row, index) for index in range(count)), None], 6 + row)
-            for row, prompt in enumerate(self.prompts)
+def _expected_probs(logits: Tensor, context: list[int], sampling: Sampling) -> Tensor:
+    """The probabilities [vocabulary] of the token after `context`, according to transformers' logits processors."""
+    processors = logits_process.LogitsProcessorList(
+        [
+            logits_process.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)),
+            logits_process.TemperatureLogitsWarper(float(sampling.temperature)),
+            logits_process.MinPLogitsWarper(sampling.min_p),
+            logits_process.TopKLogitsWarper(sampling.top_k or len(logits)),
+            logits_process.TopPLogitsWarper(sampling.top_p),
         ]
+    )
+    processed = processors(torch.tensor([context]), logits[None].clone())
+    return processed[0].softmax(-1)
 
-    def sample(self, sampling: Sampling) -> tuple[list[tuple[list[int], Completion]], float]:
-        """Checked samples with their prompts, and the largest error in a log-prob."""
-        requests, samples, worst = self.requests(), [], 0.0
-        for request, completions in zip(requests, self.sampler.generate(requests, sampling), strict=True):
-            for seed, completion in zip(request.seeds, completions, strict=True):
-                prompt, ids = request.prompt_ids, completion.ids
-                ended = [token in self.ends for token in ids]
-                _require(not any(ended[:-1]), "A sample goes on after an end token.")
-                _require(completion.finished == ended[-1], "`finished` does not say whether the last token is an end.")
-                _require(len(ids) == request.max_tokens or ended[-1], "A sample has the wrong length.")
-                logits = self.logits(prompt, ids)
-                for index, token in enumerate(ids):
-                    rule = replace(sampling, top_k=1) if seed is None else sampling
-                    allowed = _filtered(logits[index], prompt + ids[:index], rule)[token] > 0
-                    _require(allowed, f"A token was drawn that {rule} rules out: are the weights stale?")
-                if seed is not None:
-                    logps = (logits / (1 if completion.untempered else sampling.temperature)).log_softmax(-1)
-                    error = (logps[range(len(ids)), ids] - torch.tensor(completion.sampling_logps)).abs().max()
-                    _require(error < TOLERANCE, f"Log-probs are off by {error:.2g}: are the weights stale?")
-                    samples.append((prompt, completion))
-                    worst = max(worst, float(error))
-        return samples, worst
 
-    def updates(self, sampling: Sampling) -> str:
-        samples, worst = self.sample(sampling)
+class _ConformanceChecks:
+    """The checks of one Rollout. Each `check_` method returns a description of what has passed."""
+
+    def __init__(self, manager: RolloutManager, setup: Setup) -> None:
+        self._manager = manager
+        self._policy = setup.sharder.policy
+        self._end_tokens = setup.end_tokens
+        rng = random.Random(0)
+        # The first two are longer than a block of vLLM's prefix cache. The prompts contain end tokens.
+        self._prompts = [[rng.randrange(3, 100) for _ in range(length)] for length in (150, 135, 2)]
+
+    def check_weight_updates(self, sampling: Sampling) -> str:
+        """Check that the samples and their log-probs follow the policy as its weights change."""
+        samples, max_error = self._sample_and_check(sampling)
         for _ in range(3):
-            before = [self.logits(prompt, sample.ids).log_softmax(-1) for prompt, sample in samples[:1]]
-            self.sampler.rest()
-            for part in self.policy.parts(trainable=True).values():
-                part.add_(torch.randn_like(part), alpha=0.03)
-            self.sampler.behind = True
-            change = (self.logits(samples[0][0], samples[0][1].ids).log_softmax(-1) - before[0]).abs().mean()
+            prompt, completion = samples[0]
+            logps_before = self._logits(prompt, completion.ids).log_softmax(-1)
+            self._perturb_weights()
+            logps_after = self._logits(prompt, completion.ids).log_softmax(-1)
+            change = (logps_after - logps_before).abs().mean()
             _require(change > 20 * TOLERANCE, "The check's update hardly changes this model. Give another.")
-            samples, error = self.sample(sampling)
-            worst = max(worst, error)
-        return f"log-probs within {worst:.1g} through 3 updates"
+            samples, error = self._sample_and_check(sampling)
+            max_error = max(max_error, error)
+        return f"log-probs within {max_error:.1g} through 3 updates"
 
-    def seeds(self, sampling: Sampling) -> str:
-        def ids(requests: list[Request]) -> list[list[list[int]]]:
-            return [[sample.ids for sample in group] for group in self.sampler.generate(requests, sampling)]
+    def check_seeds(self, sampling: Sampling) -> str:
+        """Check that a sample depends on its seed, and not on the rest of the batch."""
 
-        first = ids(self.requests(3))
-        _require(ids(self.requests(3)[:0:-1]) == first[:0:-1], "A sample depends on what else is sampled with it.")
-        _require(len(set(map(tuple, chain.from_iterable(first)))) > 6, "Different seeds give the same samples.")
+        def sampled_ids(requests: list[Request]) -> list[list[list[int]]]:
+            results = self._manager.generate(requests, sampling)
+            return [[completion.ids for completion in completions] for completions in results]
+
+        requests = self._requests(seeds_per_prompt=3)
+        full_batch = sampled_ids(requests)
+        other_batch = sampled_ids(requests[:0:-1])  # in reverse, and without the first
+        _require(other_batch == full_batch[:0:-1], "A sample depends on what else is sampled with it.")
+        distinct = {tuple(ids) for group in full_batch for ids in group}
+        _require(len(distinct) > 6, "Different seeds give the same samples.")
         return "seeds"
 
-    def filters(self) -> str:
-        prompt, count = self.prompts[-1], 300
-        for sampling in _FILTERS:
-            self.sample(sampling)
-            request = Request(prompt, [sample_seed(1, 0, 0, index) for index in range(count)], 1)
-            drawn = Counter(sample.ids[0] for sample in self.sampler.generate([request], sampling)[0])
-            expected = _filtered(self.logits(prompt, [0])[0], prompt, sampling) * count
-            found = torch.tensor([drawn[token] for token in range(len(expected))])
-            surprise = ((found - expected).abs() - 1) / expected.clamp(min=1e-9).sqrt()
-            _require(surprise.max() < 4 and not found[expected == 0].any(), f"Tokens are not drawn as in {sampling}.")
+    def check_sampling_settings(self) -> str:
+        """Check that the first token has the right distribution under top-k, top-p, min-p and a repetition penalty."""
+        prompt = self._prompts[-1]
+        draws = 300
+        for sampling in _FILTERED_SAMPLINGS:
+            self._sample_and_check(sampling)
+            request = Request(prompt, [sample_seed(1, 0, 0, index) for index in range(draws)], max_tokens=1)
+            completions = self._manager.generate([request], sampling)[0]
+            drawn = Counter(completion.ids[0] for completion in completions)
+
+            first_logits = self._logits(prompt, [0])[0]
+            expected_counts = _expected_probs(first_logits, prompt, sampling) * draws  # [vocabulary]
+            counts = torch.tensor([drawn[token] for token in range(len(expected_counts))])
+            z_scores = ((counts - expected_counts).abs() - 1) / expected_counts.clamp(min=1e-9).sqrt()
+            drew_excluded_token = counts[expected_counts == 0].any()
+            _require(z_scores.max() < 4 and not drew_excluded_token, f"Tokens are not drawn as in {sampling}.")
         return "sampling settings"
+
+    def _requests(self, seeds_per_prompt: int) -> list[Request]:
+        """For each prompt, a request for that many samples and the greedy completion."""
+        requests = []
+        for position, prompt in enumerate(self._prompts):
+            seeds = [sample_seed(0, 0, position, index) for index in range(seeds_per_prompt)]
+            requests.append(Request(prompt, [*seeds, None], max_tokens=6 + position))
+        return requests
+
+    def _logits(self, prompt: list[int], ids: list[int]) -> Tensor:
+        """The policy's logits for each token of the completion `ids`: [completion tokens, vocabulary]."""
+        input_ids = torch.tensor([prompt + ids[:-1]], device=self._policy.device)
+        with torch.no_grad():
+            logits = self._policy.run(lambda lm: lm(input_ids=input_ids, use_cache=False).logits)
+        return logits[0, -len(ids) :].cpu()
+
+    def _perturb_weights(self) -> None:
+        """Add noise to the trainable weights, in place of an optimizer step."""
+        self._manager.sleep()
+        for shard in self._policy.parts(trainable=True).values():
+            shard.add_(torch.randn_like(shard), alpha=0.03)
+        self._manager.weights_changed()
+
+    def _sample_and_check(self, sampling: Sampling) -> tuple[list[_Sample], float]:
+        """Sample, and check each completion. Returns those that are not greedy, and the largest log-prob error."""
+        requests = self._requests(seeds_per_prompt=2)
+        results = self._manager.generate(requests, sampling)
+        samples = []
+        max_error = 0.0
+        for request, completions in zip(requests, results, strict=True):
+            prompt = request.prompt_ids
+            for seed, completion in zip(request.seeds, completions, strict=True):
+                self._require_proper_end(completion, request.max_tokens)
+                logits = self._logits(prompt, completion.ids)
+                if seed is None:
+                    _require_possible_tokens(prompt, completion.ids, logits, replace(sampling, top_k=1))
+                    continue
+                _require_possible_tokens(prompt, completion.ids, logits, sampling)
+                error = _logprob_error(completion, logits, sampling)
+                _require(error < TOLERANCE, f"Log-probs are off by {error:.2g}: are the weights stale?")
+                samples.append((prompt, completion))
+                max_error = max(max_error, float(error))
+        return samples, max_error
+
+    def _require_proper_end(self, completion: Completion, max_tokens: int) -> None:
+        is_end = [token in self._end_tokens for token in completion.ids]
+        _require(not any(is_end[:-1]), "A sample continues after an end token.")
+        _require(completion.finished == is_end[-1], "`finished` does not say whether the last token is an end token.")
+        _require(len(completion.ids) == max_tokens or is_end[-1], "A sample has the wrong length.")
+
+
+def _require_possible_tokens(prompt: list[int], ids: list[int], logits: Tensor, sampling: Sampling) -> None:
+    for index, token in enumerate(ids):
+        probs = _expected_probs(logits[index], prompt + ids[:index], sampling)
+        _require(probs[token] > 0, f"A token was drawn that {sampling} rules out: are the weights stale?")
+
+
+def _logprob_error(completion: Completion, logits: Tensor, sampling: Sampling) -> Tensor:
+    """The largest difference between the Rollout's log-probs and those from the policy's `logits`."""
+    temperature = 1 if completion.untempered else sampling.temperature
+    logps = (logits / temperature).log_softmax(-1)  # [completion tokens, vocabulary]
+    expected = logps[range(len(completion.ids)), completion.ids]
+    return (expected - torch.tensor(completion.sampling_logps)).abs().max()
 
 
 def check(
     name: str,
     model: str,
-    options: Options | None = None,
+    options: RolloutOptions | None = None,
     sharding: str = "auto",
     sharder_options: SharderOptions | None = None,
     filters: bool = True,
 ) -> Iterator[str]:
-    """Each check's name, once it has passed. A wrong result raises AssertionError."""
-    options, sharder_options = options or Options(), replace(sharder_options or SharderOptions(), bf16=False)
+    """Run the checks, and yield a description of each once it has passed. A failure raises AssertionError.
+
+    Args:
+        name: The Rollout, as `--rollout` takes it.
+        model: The model's folder.
+        options: The Rollout's options.
+        sharding: The Sharder that holds the policy, as `--sharding` takes it.
+        sharder_options: That Sharder's options. The checks always run in float32.
+        filters: Whether to check top-k, top-p, min-p and the repetition penalty too.
+    """
+    options = options or RolloutOptions()
+    sharder_options = replace(sharder_options or SharderOptions(seed=0), bf16=False)
     with ExitStack() as cleanup, Ranks(sharder_options.use_cpu, timeout=600) as ranks:
-        sharder = cleanup.enter_context(closing(make_sharder(sharding, sharder_options, ranks)))
-        kind = find_rollout(name, options, ranks.device)
+        sharder = make_sharder(replace(sharder_options, sharding=sharding), ranks)
+        cleanup.enter_context(closing(sharder))
+        rollout_class = find_rollout(replace(options, rollout=name), ranks.device)
         setup = Setup(
             sharder=sharder,
             config=load_config(model),
-            options=options,
-            sampling=_FILTERS[0] if filters else Sampling(temperature=0.7),
+            options=ROLLOUTS.options_for(rollout_class, options),
+            sampling=_FILTERED_SAMPLINGS[0] if filters else Sampling(temperature=0.7),
             longest=200,
             output_dir=Path(cleanup.enter_context(tempfile.TemporaryDirectory())),
             end_tokens=frozenset(range(3, 30)),
         )
-        kind.check(setup)
+        rollout_class.check(setup)
         sharder.load_policy(model)
-        trial = _Trial(cleanup.enter_context(closing(Sampler(kind, setup))))
-        yield trial.updates(Sampling(temperature=0.7))
-        yield trial.seeds(Sampling())
+        manager = cleanup.enter_context(RolloutManager(rollout_class, setup))
+
+        checks = _ConformanceChecks(manager, setup)
+        yield checks.check_weight_updates(Sampling(temperature=0.7))
+        yield checks.check_seeds(Sampling())
         if filters:
-            yield trial.filters()
+            yield checks.check_sampling_settings()
 
 
 def main() -> None:
+    """Run the checks on the Rollout that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name")
     parser.add_argument("--model", required=True)
     parser.add_argument("--sharding", default="auto")
     parser.add_argument("--use_peft", action="store_true")
     parser.add_argument("--vllm_server_base_url")
-    given: Any = parser.parse_args()
+    arguments = parser.parse_args()
+
     disable_progress_bar()
-    options = Options(vllm_server_base_url=given.vllm_server_base_url)
-    sharder_options = SharderOptions(lora=Lora() if given.use_peft else None)
+    options = RolloutOptions(vllm_server_base_url=arguments.vllm_server_base_url)
+    sharder_options = SharderOptions(seed=0, lora=Lora() if arguments.use_peft else None)
     try:
-        for line in check(given.name, given.model, options, given.sharding, sharder_options):
-            print(f"Passed: {line}", flush=True)
+        for description in check(arguments.name, arguments.model, options, arguments.sharding, sharder_options):
+            print(f"Passed: {description}", flush=True)
     except (UserError, RunError) as error:
-        sys.exit(report(error))
+        sys.exit(report_error(error))
 
 
 if __name__ == "__main__":

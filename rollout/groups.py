@@ -1,51 +1,85 @@
-"""The one type that runs through training: a prompt with its completions."""
+"""The data that flows through training: a prompt with its completions."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Text = str | list[dict[str, Any]]  # plain, or chat messages
+Text = str | list[dict[str, Any]]  # plain text, or chat messages
 
 
 @dataclass(eq=False)
 class Completion:
-    """The tokens after a prompt, sampled or given. Each per-token field is as long as `ids`."""
+    """The tokens that follow a prompt, either sampled or given by the data set.
+
+    Its fields are filled in as it passes through sampling, the rewards and the update. Each per-token field has one
+    entry for each of `ids`. Log-probs are those of the full distribution at the sampling temperature, before top-k,
+    top-p, min-p and the repetition penalty. Completions are compared and hashed by identity.
+
+    Attributes:
+        ids: The token ids, including the end token if there is one.
+        mask: For each token, whether it counts in the loss. By default all do.
+        finished: Whether it ends with an end token. It is False if a length limit cut it off.
+        text: A sampled completion's decoded text.
+        reward: The weighted sum of `scores`, or None if it has no reward.
+        scores: Each reward function's score before weighting, by the function's name.
+        extras: Other values that the reward functions logged for it.
+        advantage: Its advantage, which the algorithm sets.
+        sampling_logps: Each token's log-prob according to the Rollout. It is empty if the completion was not sampled.
+        old_logps: Each token's log-prob under the policy, at the first update on this completion.
+        ref_logps: Each token's log-prob under the reference model.
+        untempered: Whether `sampling_logps` are at temperature 1, because the Rollout could not give them at the
+            sampling temperature.
+        sampled_ahead: Whether it was sampled in the background, with the weights of one batch earlier.
+        gap: For each token, the policy's log-prob at the first update minus the Rollout's. This is the log of the
+            importance sampling ratio.
+    """
 
     ids: list[int]
-    mask: list[bool] = field(default_factory=list)  # the tokens that count in the loss; by default all
-    finished: bool = True  # it ends on an end token, and was not cut off
+    mask: list[bool] = field(default_factory=list)
+    finished: bool = True
     text: str = ""
     reward: float | None = None
-    scores: dict[str, float | None] = field(default_factory=dict)  # by reward function, before weighting
-    extras: dict[str, Any] = field(default_factory=dict)  # what they logged about it
+    scores: dict[str, float | None] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
     advantage: float | None = None
-    # All three are of the whole distribution at the sampling temperature, before top-k and its like.
-    sampling_logps: list[float] = field(default_factory=list)  # by the Rollout
-    old_logps: Tensor | None = None  # by the policy, at the first update on this completion
+    sampling_logps: list[float] = field(default_factory=list)
+    old_logps: Tensor | None = None
     ref_logps: Tensor | None = None
-    untempered: bool = False  # the Rollout could give `sampling_logps` only at temperature 1
-    sampled_ahead: bool = False  # by the weights of one batch earlier
-    gap: Tensor | None = None  # the policy's log-probs at the first update, less the Rollout's
+    untempered: bool = False
+    sampled_ahead: bool = False
+    gap: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self.mask = self.mask or [True] * len(self.ids)
+        if not self.mask:
+            self.mask = [True] * len(self.ids)
 
 
 @dataclass(eq=False)
 class Group:
-    """One row's prompt and its completions."""
+    """The prompt of one row of the data set, with its completions. Groups are compared and hashed by identity.
+
+    Attributes:
+        prompt_ids: The prompt's token ids, after any chat template.
+        completions: The completions to train on: samples, or answers that the row gives.
+        prompt: The prompt as the row gave it, either text or chat messages.
+        columns: The row's columns, for the reward functions.
+        greedy: The greedy completion, if the algorithm asked for one. It gets a reward, but is never trained on.
+        where: The row's file and line, for error messages.
+        position: How many rows the run had drawn before this one.
+    """
 
     prompt_ids: list[int]
     completions: list[Completion] = field(default_factory=list)
-    prompt: Text = ""  # as the row gave it
+    prompt: Text = ""
     columns: dict[str, Any] = field(default_factory=dict)
-    greedy: Completion | None = None  # scored like the others, and never trained on
-    where: str = "a row"  # its file and line, for messages
-    position: int = 0  # how many rows the run had drawn before this one
+    greedy: Completion | None = None
+    where: str = "a row"
+    position: int = 0
 
     @property
     def rewards(self) -> list[float]:
@@ -54,5 +88,10 @@ class Group:
 
     @property
     def length(self) -> int:
-        """The length of its longest sequence."""
+        """The number of tokens in the prompt and the longest completion together."""
         return len(self.prompt_ids) + max((len(completion.ids) for completion in self.completions), default=0)
+
+
+def completions_of(groups: Sequence[Group]) -> list[Completion]:
+    """The completions of all `groups`, in order."""
+    return [completion for group in groups for completion in group.completions]

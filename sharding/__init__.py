@@ -1,23 +1,90 @@
-"""Where models live: loading, LoRA, trainable and frozen models, the optimizer step and saving.
+"""Where models live: ranks, loading, LoRA, frozen models, the optimizer step and saving.
 
 Importing this package does not import torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from sharding.errors import RunError, UserError
+from sharding._exports import keep_old_module, lazy_exports
+from sharding.backends.registry import make_sharder, sharder_options_class
+from sharding.cpu.malloc_tuning import tuned_malloc
+from sharding.distributed.accelerate_config import launched_ranks, launcher_settings
+from sharding.errors import RunError, UserError, first_line, report_error
+from sharding.flags import Flag, FlagGroup, flag, validate_flags
+from sharding.options import Lora, LoraOptions, SharderOptions
 
 if TYPE_CHECKING:
-    from sharding.base import Sharder
-    from sharding.models.placement import Placement
+    from sharding.device_stats import flop_per_token, matmul_rate, peak_memory
+    from sharding.distributed.host_transfers import download, upload
+    from sharding.distributed.ranks import Ranks
+    from sharding.memory_estimate import MemoryEstimate, ModelSize, RankLoad, ShardingLayout, estimate_memory
+    from sharding.models.loading import adapter_of, load_config, load_tokenizer
+    from sharding.models.placement import Piece, Placement
+    from sharding.models.prepared_model import PreparedModel
+    from sharding.models.unsharded_model import UnshardedModel
+    from sharding.sharder import Sharder
+    from sharding.state.checkpoint_export import export_checkpoint
+    from sharding.state.sharded_state import ShardedState
 
-__all__ = ["Placement", "RunError", "Sharder", "UserError"]
+__all__ = [
+    "Flag",
+    "FlagGroup",
+    "Lora",
+    "LoraOptions",
+    "MemoryEstimate",
+    "ModelSize",
+    "Piece",
+    "Placement",
+    "PreparedModel",
+    "RankLoad",
+    "Ranks",
+    "RunError",
+    "ShardedState",
+    "Sharder",
+    "SharderOptions",
+    "ShardingLayout",
+    "UnshardedModel",
+    "UserError",
+    "adapter_of",
+    "download",
+    "estimate_memory",
+    "export_checkpoint",
+    "first_line",
+    "flag",
+    "flop_per_token",
+    "launched_ranks",
+    "launcher_settings",
+    "load_config",
+    "load_tokenizer",
+    "make_sharder",
+    "matmul_rate",
+    "peak_memory",
+    "report_error",
+    "sharder_options_class",
+    "tuned_malloc",
+    "upload",
+    "validate_flags",
+]
 
-_LAZY = {"Placement": "sharding.models.placement", "Sharder": "sharding.base"}
+# These import torch, so they are imported on first use.
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "sharding.device_stats": ["flop_per_token", "matmul_rate", "peak_memory"],
+        "sharding.distributed.host_transfers": ["download", "upload"],
+        "sharding.distributed.ranks": ["Ranks"],
+        "sharding.memory_estimate": ["MemoryEstimate", "ModelSize", "RankLoad", "ShardingLayout", "estimate_memory"],
+        "sharding.models.loading": ["adapter_of", "load_config", "load_tokenizer"],
+        "sharding.models.placement": ["Piece", "Placement"],
+        "sharding.models.prepared_model": ["PreparedModel"],
+        "sharding.models.unsharded_model": ["UnshardedModel"],
+        "sharding.sharder": ["Sharder"],
+        "sharding.state.checkpoint_export": ["export_checkpoint"],
+        "sharding.state.sharded_state": ["ShardedState"],
+    },
+)
 
-
-def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
-    raise AttributeError(f"module 'sharding' has no attribute {name!r}")
+keep_old_module("sharding.launch")
+keep_old_module("sharding.launch.ranks", Ranks="sharding:Ranks")
+keep_old_module("sharding.models.model", Model="sharding:PreparedModel")
+keep_old_module("sharding.models.unplaced", Unplaced="sharding:UnshardedModel")

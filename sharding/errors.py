@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-TURN_SECONDS = 5
+REPORT_DELAY_SECONDS = 5  # how long a node's other ranks wait for its local rank 0 to print an error first
 
 
 class UserError(ValueError):
@@ -12,7 +12,7 @@ class UserError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run cannot go on, for a cause outside it such as a server that has gone. Its message says what to do."""
+    """An outside cause stopped the run, such as a server that no longer answers. Its message says what to do."""
 
 
 class RankError(RunError):
@@ -20,13 +20,15 @@ class RankError(RunError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """The first line of the message of `error`, or else its type's name, for quoting in a message of our own."""
+    message = str(error).strip()
+    return message.partition("\n")[0] or type(error).__name__
 
 
-def report(error: BaseException) -> int:
-    """Print an error without a traceback of its own, once on each node, and return the exit status for it."""
+def report_error(error: BaseException) -> int:
+    """Print `error` without a traceback, once on each node, and return the exit status: 2 for a UserError, else 1."""
     if os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(TURN_SECONDS)  # if the node's first rank has it too, the launcher ends this one meanwhile
+        # If local rank 0 has the error too, it exits, and the launcher ends this process before it prints.
+        time.sleep(REPORT_DELAY_SECONDS)
     print(f"Error: {error}", file=sys.stderr, flush=True)
     return 2 if isinstance(error, UserError) else 1

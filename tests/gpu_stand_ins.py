@@ -9,10 +9,10 @@ from itertools import pairwise
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from algos.loop import plan
-from rollout.builtin import graphs
-from rollout.builtin import kernels as decode_kernels
-from rollout.logprobs import kernels
+from algos.setup import memory_planner
+from rollout.engines.torch import cuda_graphs
+from rollout.engines.torch import decode_attention as decode_kernels
+from rollout.logprobs import packed_attention
 
 keys_read = []  # by each call of the forward operator
 
@@ -88,8 +88,8 @@ def trace(recorder, step):
 def install(monkeypatch):
     """Make runs on the CPU take the GPU's kernels, its graphs and its memory plan."""
     _register_operators()
-    monkeypatch.setattr(kernels, "for_device", lambda _: kernels.varlen)
-    monkeypatch.setattr(decode_kernels, "for_device", lambda _: decode_kernels.varlen)
-    monkeypatch.setattr(graphs, "available", lambda _: True)
-    monkeypatch.setattr(graphs.Recorder, "record", trace)
-    monkeypatch.setattr(plan, "device_memory", lambda _: 80e9)
+    monkeypatch.setattr(packed_attention, "packed_kernel_for", lambda _: packed_attention.varlen)
+    monkeypatch.setattr(decode_kernels, "decode_kernel_for", lambda _: decode_kernels.varlen)
+    monkeypatch.setattr(cuda_graphs, "available", lambda _: True)
+    monkeypatch.setattr(cuda_graphs.CudaGraphRecorder, "record", trace)
+    monkeypatch.setattr(memory_planner, "device_memory", lambda _: 80e9)

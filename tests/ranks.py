@@ -15,7 +15,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_T
 PATIENCE = 120  # seconds, after which a job is taken to hang
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["algos.loop.start", "peft", "tests.tiny", "transformers.models.llama.modeling_llama"])
+context.set_forkserver_preload(["algos.setup.stages", "peft", "tests.tiny", "transformers.models.llama.modeling_llama"])
 
 
 def free_port():

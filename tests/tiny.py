@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rollout import Completion, Group, Sampling, Setup
-from rollout.options import Options as RolloutOptions
+from rollout.options import RolloutOptions
 from sharding.backends.replicated import Replicated
-from sharding.launch.ranks import Ranks
-from sharding.options import Options
+from sharding.distributed.ranks import Ranks
+from sharding.options import SharderOptions
 
 VOCABULARY = 320
 PAD, BOS, EOS = 0, 1, 2
@@ -106,7 +106,7 @@ def make_tokenizer(template=TEMPLATE):
 
 def prepared(model, use_cpu=True, **options):
     """The model as the policy of a Sharder."""
-    sharder = Replicated(Options(**options), Ranks(use_cpu))
+    sharder = Replicated(SharderOptions(**options), Ranks(use_cpu))
     sharder.load_policy(model)
     return sharder.policy
 

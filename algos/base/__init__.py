@@ -1,1 +1,1 @@
-"""What an algorithm is built on."""
+"""What an author of an algorithm or a callback subclasses, and is handed."""

@@ -5,38 +5,50 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from algos.config.flags import validate
-from rollout import Group, Sampling
+from algos.base.batch import Batch
+from algos.base.step import Step
+from rollout import Encoder, Group, Row, Sampling, completions_of
+from sharding import validate_flags
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from algos.base.batch import Batch
-    from algos.loop.step import Step
-    from rollout.data.encoder import Encoder
-    from rollout.data.rows import Row
-
 
 @dataclass(kw_only=True)
 class Algorithm(ABC):
-    """A dataclass whose fields are its flags. It says how rows become groups, and what their loss is.
+    """The base of every algorithm: it says how rows become groups, and what their loss is.
 
-    Its module must not import torch at the top, as the flags are parsed first.
+    A subclass is a dataclass whose fields are its flags. Its module should not import torch at the top, so that
+    `--help` and mistyped flags are answered at once.
+
+    The loop reads the attributes from `beta` on. A subclass that declares one of them as a field makes it a flag.
+
+    Attributes:
+        needs_rewards: Whether it needs `--reward_funcs`. If not, that flag is refused.
+        whole_groups: Keep each group in one micro-batch and in its order, for a loss that relates its completions.
+        headline: The metrics to show in the terminal.
+        loss_scales_with_advantage: A promise that with `beta` 0, a completion whose advantage is 0 adds nothing to the
+            loss. Such completions are then skipped. Overriding `loss` resets it to False.
+        beta: The weight of the reference model. With 0, none is loaded.
+        temperature: Logits are divided by it, in sampling and in every log-prob.
+        num_generations: Samples for each prompt.
+        num_iterations: Optimizer steps on each batch of groups.
+        max_completion_length: The most tokens in a sample. With 0, the algorithm does not sample.
+        precompute_ref_log_probs: Run the reference over all rows before training, and then free it.
     """
 
     needs_rewards: ClassVar[bool] = False
-    whole_groups: ClassVar[bool] = False  # the loss relates a group's completions, so they share a micro-batch
-    headline: ClassVar[tuple[str, ...]] = ("loss",)  # the metrics to show in the terminal
-    # With beta 0, a completion whose advantage is 0 adds nothing to the loss, so it need not be computed.
+    whole_groups: ClassVar[bool] = False
+    headline: ClassVar[tuple[str, ...]] = ("loss",)
     loss_scales_with_advantage: ClassVar[bool] = False
 
-    # The loop reads these. A subclass that declares one as a field makes it a flag.
-    beta = 0.0  # 0: there is no reference
+    beta = 0.0
     temperature = 1.0
     num_generations = 1
-    num_iterations = 1  # optimizer steps on the same groups
+    num_iterations = 1
     max_completion_length = 0
     precompute_ref_log_probs = False
 
@@ -46,41 +58,60 @@ class Algorithm(ABC):
             cls.loss_scales_with_advantage = False  # what held for the parent's loss may not hold for this one
 
     def __post_init__(self) -> None:
-        validate(self)
+        validate_flags(self)
 
     @property
     def needs_reference(self) -> bool:
+        """Whether the run loads a reference model, whose log-probs are `batch.ref_logps`."""
         return self.beta != 0
 
     @property
     def sampling(self) -> Sampling:
+        """The settings that it samples with."""
         return Sampling(temperature=self.temperature)
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
-        """Tokenize a row. This happens once, before any weights are loaded, and in several threads."""
+        """Tokenize one row. This happens once, before any weights are loaded, and in several threads.
+
+        By default the group is the row's prompt, with no completions. Raise `DropRow` to drop and count the row.
+
+        Args:
+            row: The row's columns, with helpers that find its prompt and answers.
+            encoder: It applies the chat template and the tokenizer.
+        """
         prompt = row.prompt
         return Group(encoder.prompt(prompt), prompt=prompt, columns=row.columns)
 
     def collect(self, step: Step) -> list[Group]:
-        """The groups to train on in this step."""
+        """The groups to train on in `step`. By default they are its rows, as `encode` made them.
+
+        Every rank runs this and has to return the same groups, so seed any random choice with `step.number`.
+        """
         return step.rows
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
-        """What the loss may be divided by, counted over the whole step. `loss` finds them in `batch.totals`."""
-        counts = [sum(completion.mask) for group in groups for completion in group.completions]
-        return {"groups": len(groups), "sequences": sum(map(bool, counts)), "tokens": sum(counts)}
+        """Counts over all of the step's `groups`, which `loss` finds in `batch.totals` to divide by.
+
+        They are `groups`, `sequences` (completions with a token in their mask) and `tokens` (in the masks).
+        """
+        lengths = [sum(completion.mask) for completion in completions_of(groups)]
+        sequences = sum(length > 0 for length in lengths)
+        return {"groups": len(groups), "sequences": sequences, "tokens": sum(lengths)}
 
     @abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """This micro-batch's share of the step's `loss`, and of any other metrics. The loop adds up the shares."""
+        """The share that the micro-batch `batch` has of the step's `loss`, and of any other metrics, as scalars.
+
+        The loop adds up the shares of all micro-batches and ranks. So divide by `batch.totals`, and never by the
+        size of the batch, or the result will depend on how the step is split.
+        """
 
     def evaluate(self, step: Step) -> dict[str, float]:
-        """Metrics on the held-out `step.rows`, beside those that the step has recorded."""
+        """Metrics on the held-out rows, which are the rows of `step`. By default they are those of `loss`."""
         return step.measure(self.collect(step))
 
     @classmethod
     def main(cls, arguments: Sequence[str] | None = None) -> None:
-        """Run this algorithm as a command."""
-        from algos.config.cli import main
-
-        main(cls, arguments)
+        """Run this algorithm as a command, with `arguments` or else those of the command line."""
+        run_command = resolve_name("algos.setup.cli:run_command")  # by name, as the command is built on this class
+        run_command(cls, arguments)

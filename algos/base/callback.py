@@ -7,16 +7,16 @@ from typing import Any
 
 
 class Callback:
-    """Override any of these, and give it to `train(callbacks=[...])`. They are called in the first rank alone."""
+    """Hooks into a run. Override any of them, and give it to `train(callbacks=[...])`. Only rank 0 calls them."""
 
     def on_step(self, metrics: dict[str, Any]) -> bool | None:
-        """After each optimizer step, with its row of metrics.jsonl. Return True to make this step the last."""
+        """Called after each optimizer step, with its `metrics` as logged. Return True to make this step the last."""
 
     def on_evaluate(self, metrics: dict[str, Any]) -> bool | None:
-        """After each evaluation, with its row. Return True to train no further."""
+        """Called after each evaluation, with its `metrics` as logged. Return True to train no further."""
 
     def on_save(self, checkpoint: Path) -> None:
-        """After a checkpoint is whole."""
+        """Called once the folder `checkpoint` is completely written."""
 
     def on_end(self, output_dir: Path) -> None:
-        """After the final model is saved."""
+        """Called after the final model is saved in `output_dir`."""

@@ -7,73 +7,84 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, ClassVar
 
 from algos.base.algorithm import Algorithm
-from algos.config.flags import flag
+from algos.base.batch import Batch
+from algos.base.step import Step
 from rollout import Group, Sampling
+from sharding import flag
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from algos.base.batch import Batch
-    from algos.loop.step import Step
-
 
 @dataclass(kw_only=True)
 class OnlineAlgorithm(Algorithm):
-    """Give it `advantages`, and it is REINFORCE with that baseline and a KL penalty."""
+    """The base of RL algorithms. Define `advantages`, and it is REINFORCE with that baseline and a KL penalty.
+
+    Attributes:
+        needs_greedy: Also decode each prompt greedily, and put that scored completion in `group.greedy`.
+    """
 
     needs_rewards = True
     headline = ("reward", "completions/mean_length", "kl")
     loss_scales_with_advantage = True
-    needs_greedy: ClassVar[bool] = False  # ask for `group.greedy` as well
+    needs_greedy: ClassVar[bool] = False
 
     num_generations: int = flag(8, "Samples for each prompt", minimum=1)
-    num_generations_eval: int | None = flag(None, "The same in evaluation; by default num_generations", minimum=1)
+    num_generations_eval: int | None = flag(
+        None, "Samples for each prompt in an evaluation; by default num_generations", minimum=1
+    )
     max_completion_length: int = flag(512, "The most tokens in a sample", minimum=1)
     temperature: float = flag(1.0, "Sampling temperature, at which log-probs are taken too", above=0)
     top_p: float = flag(1.0, "Sample from the likeliest tokens that make up this probability", above=0, maximum=1)
-    top_k: int = flag(0, "Sample from this many tokens; 0 is off", minimum=0)
+    top_k: int = flag(0, "Sample from this many of the likeliest tokens; 0 is off", minimum=0)
     min_p: float = flag(0.0, "Cut tokens less likely than this share of the likeliest", minimum=0, maximum=1)
-    repetition_penalty: float = flag(1.0, "Above 1, disfavours tokens that are already in the text", above=0)
+    repetition_penalty: float = flag(1.0, "Above 1, penalizes tokens that are already in the text", above=0)
     mask_truncated_completions: bool = flag(False, "Leave samples that were cut off out of the loss")
     beta: float = flag(0.0, "Weight of the KL penalty; with 0 there is no reference model", minimum=0)
 
     @abstractmethod
     def advantages(self, group: Group) -> list[float]:
-        """One for each of `group.rewards`, of which there is at least one."""
+        """An advantage for each value in the `rewards` of `group`, in that order. There is at least one."""
 
     @property
     def sampling(self) -> Sampling:
         return Sampling(**{field.name: getattr(self, field.name) for field in fields(Sampling)})
 
     def sample(self, step: Step, rows: list[Group]) -> list[Group]:
-        """Scored groups with their advantages. A completion that no reward function scored gets 0."""
+        """Sample and score `rows` in `step`, and set the advantages. A completion that no reward scored gets 0."""
         groups = step.sample(rows, self.sampling, self.num_generations, greedy=self.needs_greedy)
         for group in groups:
             for completion in group.completions:
                 completion.advantage = 0.0
                 if self.mask_truncated_completions and not completion.finished:
                     completion.mask = [False] * len(completion.ids)
-            if scored := [completion for completion in group.completions if completion.reward is not None]:
+            scored = [completion for completion in group.completions if completion.reward is not None]
+            if scored:
                 for completion, advantage in zip(scored, self.advantages(group), strict=True):
                     completion.advantage = float(advantage)
         return groups
 
     def collect(self, step: Step) -> list[Group]:
+        """The rows of `step`, sampled and scored, with their advantages set. An override may change those."""
         return self.sample(step, step.rows)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         return self.with_kl(batch, -batch.advantages * batch.logps)
 
     def reduce(self, batch: Batch, values: Tensor) -> Tensor:
-        """From each token's loss to this batch's share of the step's."""
+        """Reduce `values`, [completions, tokens], to the share that `batch` has of their mean over the step."""
         return batch.token_mean(values)
 
     def with_kl(self, batch: Batch, token_loss: Tensor) -> dict[str, Tensor]:
-        """The reduced loss with its KL penalty, and the KL as a metric."""
+        """What `loss` returns for `batch`: `token_loss` reduced, plus the KL penalty, and the KL as a metric.
+
+        `token_loss` is [completions, tokens]. Its values outside the mask are ignored.
+        """
         if not self.needs_reference:
             return {"loss": self.reduce(batch, token_loss)}
         kl = self.reduce(batch, batch.kl)
         return {"loss": self.reduce(batch, token_loss) + self.beta * kl, "kl": kl}
 
     def evaluate(self, step: Step) -> dict[str, float]:
-        return step.describe(step.sample(step.rows, self.sampling, self.num_generations_eval or self.num_generations))
+        count = self.num_generations_eval or self.num_generations
+        return step.describe(step.sample(step.rows, self.sampling, count))

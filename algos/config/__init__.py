@@ -1,1 +1,1 @@
-"""Settings: their declaration, the command line and config.yaml."""
+"""A run's settings, gathered from flags, YAML and the launcher. Each component declares its own in `options.py`."""

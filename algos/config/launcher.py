@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from algos.config.settings import TRL_STEP_SIZE, Settings
-from sharding.launch.environment import implied_settings
+from algos.config.settings import Settings
+from algos.trainer.options import TRL_BATCH_SIZE_FLAGS
+from sharding import FlagGroup, launcher_settings
 
 
-def settings_for_launch(given: dict[str, Any]) -> Settings:
-    own = Settings(**given)
-    implied = implied_settings(own.deepspeed)
-    if own.prompts_per_step:
-        implied = {name: value for name, value in implied.items() if name not in TRL_STEP_SIZE}
+def settings_for_launch(given: dict[str, Any], groups: Mapping[str, type[FlagGroup]] | None = None) -> Settings:
+    """The settings from the flags that were `given`, and from the launcher's config where they leave one open."""
+    from_flags = Settings.from_flags(given, groups)
+    implied = launcher_settings(from_flags.sharder.deepspeed)
+    if from_flags.training.prompts_per_step:
+        implied = {name: value for name, value in implied.items() if name not in TRL_BATCH_SIZE_FLAGS}
     if not implied:
-        return own
-    with warnings.catch_warnings(action="ignore"):  # `own` has given them
-        chosen = {name for name in given if getattr(own, name) not in (None, "auto")}
-        merged = Settings(**given | {name: value for name, value in implied.items() if name not in chosen})
+        return from_flags
+
+    values = from_flags.flag_values()
+    chosen = {name for name in given if values[name] not in (None, "auto")}
+    filled_in = {name: value for name, value in implied.items() if name not in chosen}
+    with warnings.catch_warnings(action="ignore"):  # they were given for `from_flags` already
+        merged = Settings.from_flags(given | filled_in, groups)
     for name in sorted(chosen & implied.keys()):
-        if not _same(getattr(own, name), implied[name]) and os.environ.get("RANK", "0") == "0":
-            warnings.warn(f"--{name} {getattr(own, name)} overrides the launch config's {implied[name]}.", stacklevel=3)
-    if not merged.sharding.startswith("zero") and ("deepspeed" not in chosen or implied["sharding"] == "ddp"):
-        merged.deepspeed = None  # its flags stay, and there is no engine for the rest
-    return merged
+        if not _same(values[name], implied[name]) and os.environ.get("RANK", "0") == "0":
+            warnings.warn(f"--{name} {values[name]} overrides the launch config's {implied[name]}.", stacklevel=3)
+
+    uses_zero = merged.sharder.sharding.startswith("zero")
+    if uses_zero or ("deepspeed" in chosen and implied["sharding"] != "ddp"):
+        return merged
+    # The JSON has set its flags, and there is no DeepSpeed engine for the rest of it.
+    return replace(merged, sharder=replace(merged.sharder, deepspeed=None))
 
 
 def _same(value: Any, implied: Any) -> bool:

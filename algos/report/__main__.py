@@ -5,20 +5,21 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from algos.config.cli import short_errors
-from algos.report.record import REPORT, Record
+from algos.outputs.exit_status import short_errors
+from algos.report.log_reader import REPORT, RunLog
 from sharding import UserError
 
 
 def main() -> None:
+    """Write the report, and print its path."""
     parser = argparse.ArgumentParser("python -m algos.report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir")
     parser.add_argument("--output", type=Path, help="by default the run's report.html, or comparison.html for several")
     args = parser.parse_args()
     output = args.output or (args.runs[0] / REPORT if len(args.runs) == 1 else Path("comparison.html"))
     with short_errors():
-        records = [Record.open(folder) for folder in args.runs]
-        from algos.report.page import write_report
+        records = [RunLog.open(folder) for folder in args.runs]
+        from algos.report.html_report import write_report
 
         try:
             write_report(output, records)

@@ -1,83 +1,131 @@
-"""The report's curves. Names go beside a chart as HTML, so that an SVG holds no text of the user's."""
+"""Drawing the report's curves as SVG.
+
+Titles and legends are left to the HTML page, which escapes them, so that an SVG holds no text of the user's.
+"""
 
 from __future__ import annotations
 
 import io
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from statistics import fmean
+from typing import NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from algos.report.record import Line, Record, values
+from algos.report.log_reader import Line, RunLog, values
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
-MOST_POINTS = 300
-# A title, the metrics as a pattern whose group names a line, and how to read it.
-SUBJECTS = (
-    ("Reward", r"(reward|greedy_reward)", "It should rise. Each step has other prompts, so it is noisy."),
-    ("Evaluation", r"eval_(reward|rewards/accuracies|loss)", "The same held-out rows each time."),
-    ("Reward by function", r"rewards/(.+)/mean", "Before weighting."),
-    ("Evaluation by function", r"eval_rewards/(.+)/mean", "Before weighting."),
-    ("Preference accuracy", r"rewards/(accuracies)", "The share of pairs whose margin is above 0."),
-    ("Margins", r"rewards/(margins|chosen|rejected)", "The margin should rise, and chosen should not fall far."),
-    ("KL", r"(kl)", "The distance from the reference. It should rise slowly."),
-    ("Entropy", r"(entropy)", "For each token. Near 0, a prompt's samples are all alike."),
-    ("Length", r"completions/(mean|max)_length", "Tokens in a sample."),
-    ("Wasted samples", r"(frac_reward_zero_std|completions/clipped_ratio)", "Groups with equal rewards; cut samples."),
-    ("Gradient norm", r"(grad_norm)", "Before clipping. At 0, that step had nothing to learn from."),
-    ("Loss", r"(loss)", "When a model learns from its own samples, this can stay at 0."),
-    ("Time by phase", r"(.+)_time", "Seconds in each step."),
-    ("Throughput", r"perf/(tokens_per_second)", "Prompt and completion tokens, over the whole step's time."),
-    ("Matmul rate", r"perf/(mfu)", "The update's share of what the devices can multiply."),
-    ("Peak memory", r"perf/(peak_memory_gb)", "GB in the fullest rank, since the process began."),
+MOST_POINTS = 300  # in one curve
+_FEW_POINTS = 12  # a curve with fewer gets a marker at each
+
+Curve = list[tuple[float, float]]  # (step, value)
+
+
+class _ChartSpec(NamedTuple):
+    title: str
+    pattern: str  # each metric whose name matches gets a curve, and the pattern's group is that curve's label
+    note: str  # how to read the chart
+
+
+_CHARTS = (
+    _ChartSpec("Reward", r"(reward|greedy_reward)", "It should rise. Each step has other prompts, so it is noisy."),
+    _ChartSpec("Evaluation", r"eval_(reward|rewards/accuracies|loss)", "The same held-out rows each time."),
+    _ChartSpec("Reward by function", r"rewards/(.+)/mean", "Before weighting."),
+    _ChartSpec("Evaluation by function", r"eval_rewards/(.+)/mean", "Before weighting."),
+    _ChartSpec("Preference accuracy", r"rewards/(accuracies)", "The share of pairs whose margin is above 0."),
+    _ChartSpec(
+        "Margins", r"rewards/(margins|chosen|rejected)", "The margin should rise, and chosen should not fall far."
+    ),
+    _ChartSpec("KL", r"(kl)", "The distance from the reference. It should rise slowly."),
+    _ChartSpec("Entropy", r"(entropy)", "For each token. Near 0, a prompt's samples are all alike."),
+    _ChartSpec("Length", r"completions/(mean|max)_length", "Tokens in a sample."),
+    _ChartSpec(
+        "Wasted samples",
+        r"(frac_reward_zero_std|completions/clipped_ratio)",
+        "The share of groups with equal rewards, and of truncated samples.",
+    ),
+    _ChartSpec("Gradient norm", r"(grad_norm)", "Before clipping. At 0, that step had nothing to learn from."),
+    _ChartSpec("Loss", r"(loss)", "When a model learns from its own samples, this can stay at 0."),
+    _ChartSpec("Time by phase", r"(.+)_time", "Seconds in each step."),
+    _ChartSpec("Throughput", r"perf/(tokens_per_second)", "Prompt and completion tokens, over the full step's time."),
+    _ChartSpec("Matmul rate", r"perf/(mfu)", "The update's FLOP/s, as a share of the devices' matmul rate (MFU)."),
+    _ChartSpec("Peak memory", r"perf/(peak_memory_gb)", "GB in the rank that used most, since the process began."),
 )
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One chart, ready for the page.
+
+    Attributes:
+        title: Its heading.
+        note: A sentence or two on how to read it.
+        svg: The `<svg>` element.
+        legend: The label and the colour of each curve.
+    """
+
     title: str
     note: str
     svg: str
-    legend: list[tuple[str, str]]  # names and colours
+    legend: list[tuple[str, str]]
 
 
-def charts(runs: dict[str, Record]) -> Iterator[Chart]:
-    for title, pattern, note in SUBJECTS:
-        lines: dict[str, list[tuple[float, float]]] = {}
-        for run, record in runs.items():
-            rows = record.evaluations if pattern.startswith("eval_") else record.steps
-            for name in dict.fromkeys(name for row in rows for name in row):
-                if (match := re.fullmatch(pattern, name)) and (points := _points(rows, name)):
-                    is_idle = name.endswith("_time") and not any(y for _, y in points)
-                    lines |= {} if is_idle else {f"{run}: " * (len(runs) > 1) + match[1]: points}
-        if lines:
-            yield Chart(title, note, _draw(list(lines.values())), list(zip(lines, cycle(COLOURS))))
+def draw_charts(runs: dict[str, RunLog]) -> Iterator[Chart]:
+    """Each chart for which there is data, with the curves of all `runs`, which are given by name."""
+    for spec in _CHARTS:
+        curves: dict[str, Curve] = {}
+        for run_name, record in runs.items():
+            prefix = f"{run_name}: " if len(runs) > 1 else ""
+            for label, curve in _curves(record, spec.pattern):
+                curves[prefix + label] = curve
+        if curves:
+            legend = list(zip(curves, cycle(COLOURS)))
+            yield Chart(spec.title, spec.note, _draw_svg(curves.values()), legend)
 
 
-def _points(rows: list[Line], name: str) -> list[tuple[float, float]]:
-    """In a long run, each is the mean of several steps."""
-    rows = [row for row in rows if values([row], name)]
-    size = max(1, -(-len(rows) // MOST_POINTS))
-    parts = (rows[start : start + size] for start in range(0, len(rows), size))
-    return [(fmean(values(part, "step")), fmean(values(part, name))) for part in parts]
+def _curves(record: RunLog, pattern: str) -> Iterator[tuple[str, Curve]]:
+    """The label and the curve of each metric whose name matches `pattern`."""
+    rows = record.evaluations if pattern.startswith("eval_") else record.steps
+    metrics = dict.fromkeys(metric for row in rows for metric in row)
+    for metric in metrics:
+        match = re.fullmatch(pattern, metric)
+        if not match:
+            continue
+        curve = _points(rows, metric)
+        is_unused_phase = metric.endswith("_time") and all(seconds == 0 for _, seconds in curve)
+        if curve and not is_unused_phase:
+            yield match[1], curve
 
 
-def _draw(lines: Sequence[list[tuple[float, float]]]) -> str:
+def _points(rows: list[Line], metric: str) -> Curve:
+    """A metric's curve. In a long run each point is the mean of several steps, to stay within `MOST_POINTS`."""
+    rows = [row for row in rows if values([row], metric)]
+    rows_per_point = max(1, math.ceil(len(rows) / MOST_POINTS))
+    buckets = (rows[start : start + rows_per_point] for start in range(0, len(rows), rows_per_point))
+    return [(fmean(values(bucket, "step")), fmean(values(bucket, metric))) for bucket in buckets]
+
+
+def _draw_svg(curves: Iterable[Curve]) -> str:
     with rc_context({"svg.fonttype": "none", "font.size": 9, "text.usetex": False}):
         figure = Figure(figsize=(4.2, 2.3))
         axes = figure.add_axes((0.14, 0.19, 0.83, 0.72))
-        for points, colour in zip(lines, cycle(COLOURS)):
-            axes.plot(*zip(*points, strict=True), color=colour, linewidth=1.3, marker="o" * (len(points) < 12), ms=4)
+        for curve, colour in zip(curves, cycle(COLOURS)):
+            steps, heights = zip(*curve, strict=True)
+            marker = "o" if len(curve) < _FEW_POINTS else ""
+            axes.plot(steps, heights, color=colour, linewidth=1.3, marker=marker, markersize=4)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(4))
         axes.set_xlabel("step")
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+        file = io.StringIO()
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(file, format="svg", metadata=no_metadata)
+    document = file.getvalue()
+    return document[document.index("<svg") :]  # without the XML prolog, as it goes inside an HTML page

@@ -1,4 +1,4 @@
-"""A run's answer to "is it learning?": its main figures before and after."""
+"""Whether a run is learning: its main metrics before and after training."""
 
 from __future__ import annotations
 
@@ -6,18 +6,29 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from algos.report.findings import WINDOW
-from algos.report.record import Record, values
+from algos.report.log_reader import Line, RunLog, values
 
-FIGURES = {
+# Metrics, each with its title in the summary.
+_MAIN_METRICS = {
     "reward": "Reward",
     "completions/mean_length": "Tokens in a sample",
     "rewards/accuracies": "Preference accuracy",
     "rewards/margins": "Reward margin",
 }
+_FALLBACK_METRICS = {"loss": "Loss"}  # for an algorithm that logs none of those
 
 
 @dataclass(frozen=True)
 class Change:
+    """How one metric moved over a run.
+
+    Attributes:
+        name: The metric's title.
+        before: Its value at the start.
+        after: Its value at the end.
+        basis: Which rows and steps the two values come from, in words.
+    """
+
     name: str
     before: float
     after: float
@@ -27,25 +38,37 @@ class Change:
         return f"{self.name}: {self.before:.4g} before, {self.after:.4g} after ({self.basis})"
 
 
-def changes(record: Record) -> list[Change]:
-    """On held-out rows if there were two evaluations, or else on the first and the last training steps."""
+def changes(record: RunLog) -> list[Change]:
+    """How the main metrics in `record` moved: between two evaluations, or else between the first and last steps."""
     if len(record.evaluations) > 1:
-        prefix, first, last = "eval_", record.evaluations[:1], [record.best or record.evaluations[-1]]
-        basis = f"held out, steps {first[0]['step']} and {last[0]['step']}"
-    elif count := min(WINDOW, len(record.steps) // 2):
-        prefix, first, last = "", record.steps[:count], record.steps[-count:]
-        basis = f"training rows, the first and the last {count} steps" if count > 1 else "training rows, one step each"
-    else:
+        first = record.evaluations[0]
+        last = record.best or record.evaluations[-1]
+        return _compare([first], [last], prefix="eval_", basis=f"held out, steps {first['step']} and {last['step']}")
+
+    count = min(WINDOW, len(record.steps) // 2)
+    if count == 0:
         return []
-
-    def of(figures: dict[str, str]) -> list[Change]:
-        sides = {title: (values(first, prefix + name), values(last, prefix + name)) for name, title in figures.items()}
-        return [Change(title, fmean(a), fmean(b), basis) for title, (a, b) in sides.items() if a and b]
-
-    return of(FIGURES) or of({"loss": "Loss"})
+    basis = f"training rows, the first and the last {count} steps" if count > 1 else "training rows, one step each"
+    return _compare(record.steps[:count], record.steps[-count:], prefix="", basis=basis)
 
 
-def about_the_loss(record: Record) -> str | None:
+def _compare(early: list[Line], late: list[Line], prefix: str, basis: str) -> list[Change]:
+    """The change in the mean of each metric that both sides have, under its name with `prefix`."""
+
+    def changes_in(titles: dict[str, str]) -> list[Change]:
+        found = []
+        for metric, title in titles.items():
+            before = values(early, prefix + metric)
+            after = values(late, prefix + metric)
+            if before and after:
+                found.append(Change(title, fmean(before), fmean(after), basis))
+        return found
+
+    return changes_in(_MAIN_METRICS) or changes_in(_FALLBACK_METRICS)
+
+
+def note_on_the_loss(record: RunLog) -> str | None:
+    """A warning not to judge the run in `record` by its loss, if it learns from rewards. Otherwise None."""
     if not values(record.steps[:WINDOW], "reward"):
         return None
     return "The loss does not show progress here, and can stay at 0 while the model learns. Watch the reward."

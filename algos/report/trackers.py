@@ -1,4 +1,4 @@
-"""`--report_to`, through accelerate's trackers."""
+"""`--report_to`: TensorBoard, Weights & Biases, trackio and MLflow, through accelerate's trackers."""
 
 from __future__ import annotations
 
@@ -11,77 +11,95 @@ from pathlib import Path
 from typing import Any
 
 from algos.base.callback import Callback
-from algos.config.settings import Settings
-from algos.report.record import Line, Record, values
-from sharding import UserError
-from sharding.errors import first_line
+from algos.report.log_reader import Line, RunLog, values
+from algos.report.options import DEFAULT_PROJECT, ReportOptions
+from sharding import UserError, first_line
 
 log = logging.getLogger("policy_zoo")
 
 
-def require_installed(settings: Settings) -> None:
-    for name in settings.report_to or []:
-        if not getattr(find_spec(name), "origin", None):  # a folder of its logs has the name too
+def require_trackers_installed(options: ReportOptions) -> None:
+    """Refuse a tracker whose package is missing."""
+    for name in options.report_to or []:
+        if not getattr(find_spec(name), "origin", None):  # a folder of its logs has the same name, and no origin
             raise UserError(f"--report_to {name} needs that package: pip install {name}")
 
 
 class Tracker(Callback):
-    """Metrics go under TRL's names, with `train/` or `eval/` before them."""
+    """Sends metrics under TRL's names, with `train/` or `eval/` before them.
 
-    def __init__(self, name: str, settings: Settings, folder: Path) -> None:
-        from accelerate import tracking
+    Args:
+        name: The tracker, as `--report_to` names it.
+        options: The report's flags.
+        folder: The run's folder.
+        logging_steps: The interval between the steps that are sent. The last step is always sent.
+    """
 
-        # Both its logger and its test for the first rank would need an Accelerator, which sets the ranks up anew.
-        tracking.logger = logging.getLogger(tracking.__name__)
-        self.name, self.every = name, settings.logging_steps
+    def __init__(self, name: str, options: ReportOptions, folder: Path, logging_steps: int) -> None:
+        self._name = name
+        self._logging_steps = logging_steps
         self._unsent: Line | None = None  # the newest step, which may turn out to be the last
-        record, run = Record.open(folder), settings.run_name or folder.absolute().name
-        project = settings.project or (name == "wandb" and os.environ.get("WANDB_PROJECT")) or "policy-zoo"
-        options: dict[str, dict[str, Any]] = {
-            # Events from beyond the step that this run starts at are of a run that it replaces.
-            "tensorboard": {"logging_dir": folder, "purge_step": len(record.steps) + 1 if record.steps else 0},
-            "wandb": {"name": run, "dir": folder},
-            "trackio": {"name": run},
-            "mlflow": {"run_name": run},
-        }
-        config = {key: x if isinstance(x, int | float) else str(x)[:250] for key, x in record.config.items()}
-        try:
-            kind = tracking.LOGGER_TYPE_TO_CLASS[name]
-            self.tracker = kind(name if name == "tensorboard" else project, **options[name])
-            self.tracker.main_process_only = False
-            self.tracker.start()
-            self.tracker.store_init_configuration(config)
-        except Exception as error:
-            raise UserError(f"Cannot start {name}: {first_line(error)} Set it up, or drop --report_to.") from error
-        self._warned = False
+        self._has_warned = False
+        self._tracker = _start_tracker(name, options, RunLog.open(folder))
 
     def on_step(self, metrics: Line) -> None:
         self._unsent = metrics
-        if metrics["step"] % self.every == 0:
+        if metrics["step"] % self._logging_steps == 0:
             self._send_step()
 
     def on_evaluate(self, metrics: Line) -> None:
-        self._log("eval", metrics)
+        self._send("eval", metrics)
 
     def close(self) -> None:
+        """Send the last step, and end the tracker's run."""
         self._send_step()
-        self._attempt(self.tracker.finish)
+        self._try(self._tracker.finish)
 
     def _send_step(self) -> None:
         if self._unsent:
-            self._log("train", self._unsent)
+            self._send("train", self._unsent)
         self._unsent = None
 
-    def _log(self, kind: str, row: Line) -> None:
-        names = {name: re.sub(r"[^\w./ -]", "_", name.removeprefix("eval_")) for name in row if values([row], name)}
-        sent = {f"{kind}/{safe}": row[name] for name, safe in names.items() if name != "step"}
-        self._attempt(lambda: self.tracker.log(sent, step=row["step"]))
+    def _send(self, prefix: str, row: Line) -> None:
+        metrics = {}
+        for name, value in row.items():
+            is_finite_number = bool(values([row], name))
+            if is_finite_number and name != "step":
+                safe_name = re.sub(r"[^\w./ -]", "_", name.removeprefix("eval_"))
+                metrics[f"{prefix}/{safe_name}"] = value
+        self._try(lambda: self._tracker.log(metrics, step=row["step"]))
 
-    def _attempt(self, call: Callable[[], object]) -> None:
+    def _try(self, call: Callable[[], object]) -> None:
         """A service that is down must not end the training."""
         try:
             call()
         except Exception as error:
-            if not self._warned:
-                log.warning("%s has missed metrics, and may miss more: %s", self.name, first_line(error))
-            self._warned = True
+            if not self._has_warned:
+                log.warning("%s has missed metrics, and may miss more: %s", self._name, first_line(error))
+            self._has_warned = True
+
+
+def _start_tracker(name: str, options: ReportOptions, run: RunLog) -> Any:
+    from accelerate import tracking
+
+    # Both its logger and its test for rank 0 would need an Accelerator, which sets the ranks up anew.
+    tracking.logger = logging.getLogger(tracking.__name__)
+    run_name = options.run_name or run.folder.absolute().name
+    project_from_environment = os.environ.get("WANDB_PROJECT") if name == "wandb" else None
+    project = options.project or project_from_environment or DEFAULT_PROJECT
+    first_step = len(run.steps) + 1 if run.steps else 0
+    arguments: dict[str, dict[str, Any]] = {
+        "tensorboard": {"logging_dir": run.folder, "purge_step": first_step},  # later events are of a replaced run
+        "wandb": {"name": run_name, "dir": run.folder},
+        "trackio": {"name": run_name},
+        "mlflow": {"run_name": run_name},
+    }
+    config = {key: value if isinstance(value, int | float) else str(value)[:250] for key, value in run.config.items()}
+    try:
+        tracker = tracking.LOGGER_TYPE_TO_CLASS[name](name if name == "tensorboard" else project, **arguments[name])
+        tracker.main_process_only = False
+        tracker.start()
+        tracker.store_init_configuration(config)
+    except Exception as error:
+        raise UserError(f"Cannot start {name}: {first_line(error)} Set it up, or drop --report_to.") from error
+    return tracker

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from benchmarks.gpu.limits import Decoding
 from benchmarks.speed.trainers import now
-from rollout.base import Request, Sampling
-from rollout.builtin.engine import TorchRollout
+from rollout.engines.torch.torch_rollout import TorchRollout
 from rollout.groups import Completion
+from rollout.interface import Request, Sampling
 
 
 class MeteredRollout(TorchRollout):

@@ -55,14 +55,14 @@ class _Kernels:
 
 def profile_slowest_phase(job: Job, table: Path, folder: str) -> Row:
     """Write `table`. The job's last step is profiled, and the one before it shows which phase is the slowest."""
-    from sharding.launch.clock import Clock
+    from sharding.distributed.phase_timer import PhaseTimer
 
     recorder = Recorder(job)
     kernels = _Kernels(job.device)
-    plain_phase = Clock.phase
+    plain_phase = PhaseTimer.phase
 
     @contextmanager
-    def phase(clock: Clock, name: Any) -> Iterator[None]:
+    def phase(clock: PhaseTimer, name: Any) -> Iterator[None]:
         last_step = len(recorder.steps) == job.steps - 1
         if last_step and name == _slowest(recorder.steps[-1]):
             with kernels.recording(), plain_phase(clock, name):
@@ -71,7 +71,7 @@ def profile_slowest_phase(job: Job, table: Path, folder: str) -> Row:
             with plain_phase(clock, name):
                 yield
 
-    with mock.patch.object(Clock, "phase", phase):
+    with mock.patch.object(PhaseTimer, "phase", phase):
         recorder.run(folder)
     if not kernels.calls:
         raise RuntimeError("torch.profiler recorded no kernels.")

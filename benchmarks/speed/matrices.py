@@ -11,12 +11,12 @@ def matrix_rate(device: str) -> float:
     """FLOP/s in the best of 20 square products, in the type that the trainers compute in and by either library."""
     import torch
 
-    from sharding.models.products import onednn_is_faster, product
+    from sharding.cpu.onednn_linear import onednn_is_faster, onednn_matmul
 
     size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     seconds = []
-    for multiply in [torch.mm, product if device == "cpu" and onednn_is_faster() else torch.mm] * 10:
+    for multiply in [torch.mm, onednn_matmul if device == "cpu" and onednn_is_faster() else torch.mm] * 10:
         started = time.perf_counter()
         multiply(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)

@@ -39,7 +39,7 @@ def run_trl(job: Job, folder: str, peer: Peer, grpo_trainer: type | None = None)
 
     clocks: list[Row] = []
 
-    class Clock(TrainerCallback):
+    class StepTimer(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             clocks.append({"step_time": -now(), "sampling_time": 0.0})
 
@@ -73,10 +73,10 @@ def run_trl(job: Job, folder: str, peer: Peer, grpo_trainer: type | None = None)
     if job.algorithm == "dpo":
         del settings["shuffle_dataset"]
         config = DPOConfig(**settings, train_sampling_strategy="sequential")
-        trainer = DPOTrainer(job.model, args=config, train_dataset=rows, callbacks=[Clock()], peft_config=adapter)
+        trainer = DPOTrainer(job.model, args=config, train_dataset=rows, callbacks=[StepTimer()], peft_config=adapter)
     else:
         config = GRPOConfig(**settings, **_sampler_settings(job, peer), per_device_eval_batch_size=40)
-        trainer = TimedSampling(job.model, job.rewards, config, rows, callbacks=[Clock()], peft_config=adapter)
+        trainer = TimedSampling(job.model, job.rewards, config, rows, callbacks=[StepTimer()], peft_config=adapter)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     metrics = [row | clock for row, clock in zip(trainer.state.log_history[: job.steps], clocks, strict=True)]

@@ -1,4 +1,10 @@
-"""Groups in one row with no padding: what all prompts start with, prompt, completion 1, completion 2, next prompt..."""
+"""The packed layout: a micro-batch as one row of tokens, with no padding and with each prompt only once.
+
+    shared prefix | rest of prompt 1 | completion 1a | completion 1b | rest of prompt 2 | completion 2a | ...
+
+Each of these is a segment, and the segments form a tree: a completion's parent is its prompt, and a prompt's parent is
+the prefix that all prompts share. A token attends to its segment's ancestors, and causally within its own segment.
+"""
 
 from __future__ import annotations
 
@@ -9,116 +15,170 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout import attention
-from rollout.attention import Reach, Scoring
+from rollout import attention_hook
+from rollout.attention_hook import AttentionMaskSpec, AttentionScaling
 from rollout.groups import Group
-from sharding.launch.transfers import upload
+from sharding import upload
 
-SHORTEST_PREFIX = 16  # a shorter one saves less than one more segment costs
+MIN_SHARED_PREFIX = 16  # tokens. Sharing fewer saves less than the extra segment costs
 
 
 def shared_prefix(prompts: Sequence[list[int]]) -> int:
-    """The tokens at the start of all these prompts that are computed once: a system prompt, or solved examples."""
+    """The length of the prefix that is computed once for all `prompts`, such as a system prompt or few-shot examples.
+
+    It is 0 if the prefix is too short to be worth sharing. Every prompt keeps at least one token of its own.
+    """
     if len(prompts) < 2:
         return 0
-    first, last, most = min(prompts), max(prompts), min(map(len, prompts)) - 1  # what these two share, all do
-    length = next((index for index in range(most) if first[index] != last[index]), most)
-    return length if length >= SHORTEST_PREFIX else 0
+    # What the first and the last in sorted order share, all of them share.
+    first = min(prompts)
+    last = max(prompts)
+    limit = min(map(len, prompts)) - 1
+    length = next((index for index in range(limit) if first[index] != last[index]), limit)
+    return length if length >= MIN_SHARED_PREFIX else 0
 
 
 @dataclass
 class Segment:
-    """A run of the row. Its tokens see all of its ancestors', and its own up to themselves."""
+    """Consecutive tokens of the packed row: the shared prefix, the rest of a prompt, or a completion.
+
+    Attributes:
+        start: The index of its first token in the row.
+        stop: The index after its last token.
+        descendants_stop: Its descendants are the tokens from `stop` up to this index.
+        ancestors_and_self: The indices in `PackedBatch.segments` of the segments that it attends to, in order.
+    """
 
     start: int
     stop: int
-    reach: int  # its descendants are the row from `stop` up to here
-    line: list[int]  # the indexes of its ancestors and of itself, in order
+    descendants_stop: int
+    ancestors_and_self: list[int]
 
 
-Kernel = Callable[["Packed", Tensor, Tensor, Tensor, Reach, Scoring], Tensor]
+# One layer's attention over a packed row. It takes query, key and value as [1, heads, tokens, dim], and returns
+# [1, tokens, heads, dim].
+PackedKernel = Callable[["PackedBatch", Tensor, Tensor, Tensor, AttentionMaskSpec, AttentionScaling], Tensor]
 
 
-def by_segment(row: Packed, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-    """The plain kernel, for any device and rule. Each segment gets a copy of its ancestors' keys and values."""
-    # One split has one backward pass, where each slice would have its own over the whole row.
-    queries, keys, values = (x.split(row.lengths, dim=2) for x in (query, key, value))
+def by_segment(
+    batch: PackedBatch,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask_spec: AttentionMaskSpec,
+    scaling: AttentionScaling,
+) -> Tensor:
+    """The fallback PackedKernel, for any device and mask. Each segment attends to a copy of its ancestors' keys."""
+    # A split has one backward pass, whereas each slice would have its own over the full row.
+    queries = query.split(batch.segment_lengths, dim=2)
+    keys = key.split(batch.segment_lengths, dim=2)
+    values = value.split(batch.segment_lengths, dim=2)
     outputs = []
-    for segment, query in zip(row.segments, queries, strict=True):
-        key, value = (join([x[index] for index in segment.line]) for x in (keys, values))
-        mask = _mask(reach, key.shape[2] - query.shape[2], query.shape[2], value)
-        outputs.append(attention.attend(query, key, value, mask, scoring).transpose(1, 2))
+    for segment, segment_query in zip(batch.segments, queries, strict=True):
+        context_key = _concatenate_tokens([keys[index] for index in segment.ancestors_and_self])
+        context_value = _concatenate_tokens([values[index] for index in segment.ancestors_and_self])
+        length = segment_query.shape[2]
+        first_position = context_key.shape[2] - length
+        mask = _segment_mask(mask_spec, first_position, length, like=context_value)
+        output = attention_hook.dense_attention(segment_query, context_key, context_value, mask, scaling)
+        outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
 
 
-def join(parts: Sequence[Tensor]) -> Tensor:
-    """Along the tokens of [1, heads, tokens, dim]."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=2)
+def _concatenate_tokens(tensors: list[Tensor]) -> Tensor:
+    """Concatenate tensors of [1, heads, tokens, dim] along the tokens. A single one is not copied."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=2)
 
 
-class Packed:
-    """A tree of segments, each before its descendants. A token's position is the one that it has in its own text.
+def _segment_mask(mask_spec: AttentionMaskSpec, first_position: int, length: int, like: Tensor) -> Tensor | None:
+    """A segment's additive mask [length, first_position + length], or None if that is the square causal mask."""
+    if first_position == 0 and mask_spec.is_causal:
+        return None
+    if (first_position, length) not in mask_spec.cache:
+        positions = torch.arange(first_position + length, device=like.device)
+        allowed = mask_spec.allowed(positions[first_position:, None], positions)
+        mask_spec.cache[first_position, length] = attention_hook.additive_mask(allowed, like.dtype)
+    return mask_spec.cache[first_position, length]
 
-    A completion's last token is predicted but predicts nothing, so it is not fed in.
+
+class PackedBatch:
+    """The model's inputs for some groups in the packed layout. It is an `AttentionLayout`.
+
+    A completion's last token is predicted but predicts nothing, so it is left out of the row.
+
+    Attributes:
+        kernel: What computes the attention.
+        segments: All segments in the order of the row, in which each comes before its descendants.
+        prompt_segments: For each group, the segment with which its prompt ends.
+        segment_lengths: The number of tokens in each segment.
+        ids: The token ids, [tokens].
+        positions: Each token's position in its own sequence, [tokens].
+        logit_indices: For each completion token, the index in the row whose logits predict it.
     """
 
-    def __init__(self, groups: Sequence[Group], device: torch.device, kernel: Kernel = by_segment) -> None:
-        ids: list[int] = []
-        positions: list[int] = []
-        predictors: list[int] = []
+    def __init__(self, groups: Sequence[Group], device: torch.device, kernel: PackedKernel = by_segment) -> None:
         self.kernel = kernel
         self.segments: list[Segment] = []
-        self.prompts: list[Segment] = []  # the last segment of each group's prompt
+        self.prompt_segments: list[Segment] = []
+        ids: list[int] = []
+        positions: list[int] = []
+        logit_indices: list[int] = []
 
-        def add(tokens: list[int], position: int, ancestors: list[int]) -> list[int]:
+        def add_segment(tokens: list[int], first_position: int, ancestors: list[int]) -> list[int]:
+            """Append a segment, unless it is empty. Returns the ancestors of a segment that continues it."""
             if not tokens:
                 return ancestors
-            line, start = [*ancestors, len(self.segments)], len(ids)
+            start = len(ids)
+            stop = start + len(tokens)
             ids.extend(tokens)
-            positions.extend(range(position, position + len(tokens)))
-            self.segments.append(Segment(start, len(ids), len(ids), line))
+            positions.extend(range(first_position, first_position + len(tokens)))
+            ancestors_and_self = [*ancestors, len(self.segments)]
+            self.segments.append(Segment(start, stop, descendants_stop=stop, ancestors_and_self=ancestors_and_self))
             for index in ancestors:
-                self.segments[index].reach = len(ids)
-            return line
+                self.segments[index].descendants_stop = stop
+            return ancestors_and_self
 
-        shared = shared_prefix([group.prompt_ids for group in groups])
-        root = add(groups[0].prompt_ids[:shared], 0, [])
+        prefix_length = shared_prefix([group.prompt_ids for group in groups])
+        prompt_ancestors = add_segment(groups[0].prompt_ids[:prefix_length], 0, [])
         for group in groups:
-            line = add(group.prompt_ids[shared:], shared, root)
-            self.prompts.append(prompt := self.segments[-1])
+            completion_ancestors = add_segment(group.prompt_ids[prefix_length:], prefix_length, prompt_ancestors)
+            prompt_segment = self.segments[-1]
+            self.prompt_segments.append(prompt_segment)
             for completion in group.completions:
-                predictors += [prompt.stop - 1, *range(len(ids), len(ids) + len(completion.ids) - 1)]
-                add(completion.ids[:-1], len(group.prompt_ids), line)
+                input_tokens = completion.ids[:-1]
+                logit_indices.append(prompt_segment.stop - 1)  # the prompt's last token predicts the first
+                logit_indices.extend(range(len(ids), len(ids) + len(input_tokens)))
+                add_segment(input_tokens, len(group.prompt_ids), completion_ancestors)
 
-        self.lengths = [segment.stop - segment.start for segment in self.segments]
-        self.ids = upload(ids, device)  # [row]
-        self.positions = upload(positions, device)  # [row]
-        # [completion tokens]: for each, the place in the row whose output predicts it
-        self.predictors = upload(predictors, device, torch.long)
+        self.segment_lengths = [segment.stop - segment.start for segment in self.segments]
+        self.ids = upload(ids, device)
+        self.positions = upload(positions, device)
+        self.logit_indices = upload(logit_indices, device, torch.long)
 
     @staticmethod
     def cost(groups: Sequence[Group]) -> int:
+        """The number of tokens in `groups`, counting each prompt and the shared prefix once."""
         prompts = [group.prompt_ids for group in groups]
-        answers = sum(len(completion.ids) for group in groups for completion in group.completions)
-        return sum(map(len, prompts)) - shared_prefix(prompts) * (len(prompts) - 1) + answers
+        prompt_tokens = sum(map(len, prompts)) - shared_prefix(prompts) * (len(prompts) - 1)
+        completion_tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
+        return prompt_tokens + completion_tokens
 
-    def places_of_texts(self, segments: Sequence[Segment]) -> Tensor:
-        """For each of the segments in turn, the places in the row of its ancestors' tokens and of its own."""
-        runs = [self.segments[index] for segment in segments for index in segment.line]
-        return upload(torch.cat([torch.arange(run.start, run.stop) for run in runs]), self.ids.device)
+    def context_length(self, segment: Segment) -> int:
+        """The number of tokens in `segment` and its ancestors."""
+        return sum(self.segment_lengths[index] for index in segment.ancestors_and_self)
+
+    def context_indices(self, segments: Sequence[Segment]) -> Tensor:
+        """For each of `segments` in turn, the row indices of its ancestors' tokens and its own, in one flat tensor."""
+        context = [self.segments[index] for segment in segments for index in segment.ancestors_and_self]
+        indices = torch.cat([torch.arange(segment.start, segment.stop) for segment in context])
+        return upload(indices, self.ids.device)
 
     def forward(self, lm: Any, **options: Any) -> Any:
-        return attention.forward(lm, self, self.ids, self.positions, **options)
+        """Run the model on the row. `options` go to its forward."""
+        return attention_hook.forward(lm, self, self.ids, self.positions, **options)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-        return self.kernel(self, query, key, value, reach, scoring)
-
-
-def _mask(reach: Reach, start: int, length: int, like: Tensor) -> Tensor | None:
-    """[length, start + length] for a segment that begins at position `start`, or None if it is plainly causal."""
-    if start == 0 and reach.is_causal:
-        return None
-    if (start, length) not in reach.masks:
-        positions = torch.arange(start + length, device=like.device)
-        reach.masks[start, length] = attention.additive(reach.allowed(positions[start:, None], positions), like.dtype)
-    return reach.masks[start, length]
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask_spec: AttentionMaskSpec, scaling: AttentionScaling
+    ) -> Tensor:
+        """One layer's attention, as `AttentionLayout` describes it."""
+        return self.kernel(self, query, key, value, mask_spec, scaling)

@@ -1,4 +1,4 @@
-"""The plain layout: each completion with its own copy of the prompt, in a row of its own."""
+"""The padded layout: one row for each completion, with its own copy of the prompt."""
 
 from __future__ import annotations
 
@@ -8,25 +8,37 @@ from typing import Any
 import torch
 
 from rollout.groups import Group
-from sharding.launch.transfers import upload
+from sharding import upload
 
 
-class Padded:
-    """Padding goes on the right, where no causal model can see it, whatever its layers or position encoding."""
+class PaddedBatch:
+    """The model's inputs for some groups in the padded layout.
+
+    Padding goes on the right, where it cannot affect a causal model, whatever its layers or position encoding.
+
+    Attributes:
+        ids: The token ids, [sequences, width].
+        attention_mask: 1 for a token and 0 for padding, [sequences, width].
+        logit_indices: For each completion token, the index in the flattened rows whose logits predict it.
+    """
 
     def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
-        rows = [(group.prompt_ids, completion.ids) for group in groups for completion in group.completions]
+        sequences = [(group.prompt_ids, completion.ids) for group in groups for completion in group.completions]
         width = max(group.length for group in groups)
-        ids, mask = [], []
-        predictors: list[int] = []
-        for row, (prompt, completion) in enumerate(rows):
+        ids = []
+        attention_mask = []
+        logit_indices: list[int] = []
+        for row, (prompt, completion) in enumerate(sequences):
             length = len(prompt) + len(completion)
-            ids.append(prompt + completion + completion[-1:] * (width - length))
-            mask.append([1] * length + [0] * (width - length))
-            predictors.extend(range(row * width + len(prompt) - 1, row * width + length - 1))
-        self.ids = upload(ids, device)  # [sequences, width]
-        self.mask = upload(mask, device)
-        self.predictors = upload(predictors, device)  # [completion tokens], into the flattened rows
+            padding = width - length
+            ids.append(prompt + completion + completion[-1:] * padding)  # any valid id serves as padding
+            attention_mask.append([1] * length + [0] * padding)
+            row_start = row * width
+            logit_indices.extend(range(row_start + len(prompt) - 1, row_start + length - 1))
+        self.ids = upload(ids, device)
+        self.attention_mask = upload(attention_mask, device)
+        self.logit_indices = upload(logit_indices, device)
 
     def forward(self, lm: Any, **options: Any) -> Any:
-        return lm(input_ids=self.ids, attention_mask=self.mask, use_cache=False, **options)
+        """Run the model on the batch. `options` go to its forward."""
+        return lm(input_ids=self.ids, attention_mask=self.attention_mask, use_cache=False, **options)

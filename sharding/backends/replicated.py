@@ -1,41 +1,45 @@
-"""The Sharder that shards nothing: one process, or a whole model in each rank."""
+"""The Sharder that shards nothing: one process, or data parallelism with a full model in each rank (DDP)."""
 
 from __future__ import annotations
 
 import torch
 import torch.distributed as dist
 
-from sharding.base import Sharder
-from sharding.models.lookup import add_rows_in_place
-from sharding.models.optimizer import apply_gradients, gradients
+from sharding.cpu.embedding_gradient import patch_embedding_gradient
 from sharding.models.placement import Placement
-from sharding.models.unplaced import Unplaced
+from sharding.models.unsharded_model import UnshardedModel
+from sharding.optimizer import all_gradients, apply_gradients
+from sharding.sharder import Sharder
 
 
 class Replicated(Sharder):
-    """Gradients are summed once, at the step. torch's wrapper does it in a backward pass, which a rank may not have."""
+    """Keeps a full model in each rank, and all-reduces the gradients once, in `step`.
+
+    torch's DistributedDataParallel is not used because it reduces in a backward pass, which a rank may not have.
+    """
 
     supports = frozenset({"load_in_4bit"})
     lockstep = False
     in_place = True
     takes_bf16_weights = True
 
-    def place(self, model: Unplaced, trainable: bool) -> Placement:
+    def place(self, model: UnshardedModel, trainable: bool) -> Placement:
         root = model.whole(self.ranks.device)
         if trainable:
             self.optimizer = self.make_optimizer(root)
             self.optimizer.zero_grad()
             if self.options.fast_kernels and self.ranks.device.type == "cpu" and not self.bf16:
-                self._patched += add_rows_in_place(root.lm)
+                self._model_patches.add(patch_embedding_gradient(root.lm))
         return Placement(root)
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()
 
     def step(self, learning_rate: float) -> float:
-        parts = gradients(self.optimizer)
+        gradients = all_gradients(self.optimizer)
         if self.ranks.size > 1:
-            for sending in [dist.all_reduce(part, async_op=True) for part in parts]:
-                sending.wait()
-        norm = torch.nn.utils.get_total_norm(parts)
-        return apply_gradients(self.optimizer, parts, norm, self.options.max_grad_norm, learning_rate)
+            reductions = [dist.all_reduce(gradient, async_op=True) for gradient in gradients]
+            for reduction in reductions:
+                reduction.wait()
+        norm = torch.nn.utils.get_total_norm(gradients)
+        return apply_gradients(self.optimizer, gradients, norm, self.options.max_grad_norm, learning_rate)

@@ -1,1 +1,1 @@
-"""A model on its way from files to ranks and back: loading, placing, running, streaming and saving."""
+"""A model on its way from files to ranks: loading, LoRA, precision, placement and forward passes."""

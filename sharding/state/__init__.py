@@ -1,1 +1,1 @@
-"""A run's tensors in a checkpoint, in one format for every layout."""
+"""Weights on their way out: sharded checkpoints, Hugging Face folders, and the stream to a Rollout."""

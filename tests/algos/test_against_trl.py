@@ -54,7 +54,7 @@ def assert_same_run(ours, trainer, metrics):
     ],
     ids=str,
 )
-def test_grpo(run, model_dir, tmp_path, settings):
+def test_grpo_updates_as_trl_does(run, model_dir, tmp_path, settings):
     # The batch is used three times, so that ratios leave 1, clipping acts and the KL term is not 0.
     settings = {"num_generations": 4, "num_iterations": STEPS, "max_completion_length": 8, "beta": 0.3} | settings
     rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in tiny.QUESTIONS[:3]]
@@ -86,7 +86,7 @@ def test_grpo(run, model_dir, tmp_path, settings):
     ],
     ids=str,
 )
-def test_dpo(run, model_dir, tmp_path, settings):
+def test_dpo_updates_as_trl_does(run, model_dir, tmp_path, settings):
     ours = run(
         DPO(**settings),
         dataset=tiny.PAIRS[:4],

@@ -13,7 +13,7 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from algos import DPO, GRPO, OnlineAlgorithm, ReMax, demo, train
-from algos.config.cli import parse
+from algos.config.command_line import parse
 from algos.config.settings import Settings
 from examples.rloo import RLOO
 from sharding import UserError
@@ -37,7 +37,7 @@ def python(arguments, cwd):
 )
 def test_a_command_trains_and_shows_its_progress(command, model_dir, tmp_path, jsonl):
     jsonl([pair | question for pair, question in zip(tiny.PAIRS, tiny.QUESTIONS, strict=True)])
-    # C10: this file comes before our package on the path.
+    # This file comes before our package on the path.
     (tmp_path / "rewards.py").write_text("def length(completions):\n    return [len(text) for text in completions]\n")
     done = python(f"{command} --model {model_dir} --dataset rows.jsonl --max_steps 2 --learning_rate 1e-3", tmp_path)
     assert done.returncode == 0, done.stderr
@@ -67,6 +67,10 @@ def test_a_script_whose_own_rewards_module_collides_is_told_the_file(tmp_path):
     assert last == f"ImportError: {tmp_path / 'rewards.py'} has the name of policy-zoo's package `rewards`. Rename it."
 
 
+def settings_of(**values):
+    return Settings.from_flags(values)
+
+
 def test_every_spelling_of_a_flag():
     given = parse(
         GRPO, ["--top-k=3", "--mask_truncated_completions", "--dynamic-sampling", "true", "--scale_rewards", "False"]
@@ -75,15 +79,17 @@ def test_every_spelling_of_a_flag():
     assert DPO(**parse(DPO, ["--loss_type", "ipo", "sft", "--max_length", "none"])) == DPO(
         loss_type=["ipo", "sft"], max_length=None
     )
-    settings = Settings(**parse(DPO, ["--model", "a-b", "--dataset=c-d", "--no-shuffle-dataset", "--bf16", "false"]))
-    assert settings == Settings(model_name_or_path="a-b", dataset_name="c-d", shuffle_dataset=False, bf16=False)
+    settings = Settings.from_flags(
+        parse(DPO, ["--model", "a-b", "--dataset=c-d", "--no-shuffle-dataset", "--bf16", "false"])
+    )
+    assert settings == settings_of(model_name_or_path="a-b", dataset_name="c-d", shuffle_dataset=False, bf16=False)
     assert DPO(**parse(DPO, ["--loss_type", "ipo", "sft", "--loss_weights", "1", "-1e-2"])).loss_weights == [1, -0.01]
 
 
 def test_flags_override_the_file(tmp_path):
     (tmp_path / "run.yaml").write_text("model: m\ndataset: d\nlearning-rate: 1e-5\nseed: 1\nprompts_per_step: 3\n")
     given = parse(DPO, ["--seed", "2", "--config", str(tmp_path / "run.yaml"), "--gradient_accumulation_steps", "2"])
-    assert Settings(**given) == Settings(
+    assert Settings.from_flags(given) == settings_of(
         model_name_or_path="m", dataset_name="d", learning_rate=1e-5, seed=2, gradient_accumulation_steps=2
     )
 
@@ -99,7 +105,9 @@ def test_trls_batch_size_is_translated(run, caplog, algorithm, rows):
 def test_config_yaml_holds_every_setting_and_repeats_the_run(run, model_dir, tmp_path, jsonl, algorithm):
     data = jsonl(tiny.PAIRS)
     first = run(algorithm, model=model_dir, tokenizer=None, dataset=data, shuffle_dataset=True, seed=7).output_dir
-    names = {item.name for part in (algorithm, Settings) for item in fields(part)}
+    names = {item.name for item in fields(algorithm)} | settings_of(
+        model_name_or_path="m", dataset_name="d"
+    ).flag_values().keys()
     assert set(yaml.safe_load((first / "config.yaml").read_text())) == names | {"algorithm"}
     algorithm.main(["--config", str(first / "config.yaml"), "--output_dir", str(tmp_path / "again")])
     assert (tmp_path / "again/model.safetensors").read_bytes() == (first / "model.safetensors").read_bytes()
@@ -163,7 +171,7 @@ def test_python_mistakes_are_named(run):
         Undecorated()
     with pytest.raises(UserError, match="Did you mean max_steps"):
         train(DPO(), max_step=1)
-    with pytest.raises(UserError, match="such as GRPO"):
+    with pytest.raises(UserError, match="an instance of an Algorithm, such as GRPO"):
         train(GRPO)
     with pytest.raises(UserError, match="model's tokenizer"):
         run(DPO(), model=tiny.make_model(vocab_size=50))
@@ -176,9 +184,9 @@ def test_settings_with_a_surprising_effect_warn():
         GRPO(loss_type="cispo")
     given = {"model_name_or_path": "m", "dataset_name": "d"}
     with pytest.warns(UserWarning, match="--eval_steps has no effect"):
-        Settings(**given, eval_strategy="epoch", eval_steps=2)
+        settings_of(**given, eval_strategy="epoch", eval_steps=2)
     with pytest.warns(UserWarning, match="--lora flags have no effect"):
-        assert Settings(**given, use_peft=False, lora_r=4).sharder_options().lora is None
+        assert settings_of(**given, use_peft=False, lora_r=4).sharder.lora is None
 
 
 def test_the_rloo_example_has_rloos_gradient(run):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from algos import DPO, GRPO, ReMax
 from sharding import UserError
-from sharding.launch.clock import Clock
+from sharding.distributed.phase_timer import PhaseTimer
 from tests import plain, tiny
 from tests.checkpoints.tools import weights_in
 
@@ -122,7 +122,7 @@ def test_a_step_logs_its_time_by_phase(run, monkeypatch):
         now[0] += 5
         return tiny.spread_reward(completion_ids)
 
-    monkeypatch.setattr(Clock, "_now", lambda _: now[0])
+    monkeypatch.setattr(PhaseTimer, "_timestamp", lambda _: now[0])
     others = ("sampling", "reference", "forward_backward", "optimizer", "sync")
     for row in run(GRPO(beta=0.1), reward_funcs=[slow], max_steps=2, learning_rate=0.01).metrics:
         times = {name.removesuffix("_time"): x for name, x in row.items() if name.endswith("_time")}
@@ -131,8 +131,8 @@ def test_a_step_logs_its_time_by_phase(run, monkeypatch):
 
 def test_a_phase_within_another_counts_once(monkeypatch):
     ticks = iter([0, 1, 3, 7, 8, 10])
-    monkeypatch.setattr(Clock, "_now", lambda _: next(ticks))
-    clock = Clock(torch.device("cpu"))
+    monkeypatch.setattr(PhaseTimer, "_timestamp", lambda _: next(ticks))
+    clock = PhaseTimer(torch.device("cpu"))
     with clock.phase("sampling"), clock.phase("sync"):
         pass
     assert {name: x for name, x in clock.metrics().items() if x} == {
@@ -142,7 +142,7 @@ def test_a_phase_within_another_counts_once(monkeypatch):
     }
 
 
-def test_the_logs(run, tokenizer):
+def test_the_logs_hold_each_steps_metrics_and_samples(run, tokenizer):
     found = run(
         GRPO(num_generations=2, beta=0.1), max_steps=3, learning_rate=0.01, log_completions_steps=2, save_steps=2
     )
@@ -232,7 +232,7 @@ def broken(place, steps, value):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("place", ["logits", "loss", "gradient"])
-def test_a18_a_bad_step_is_not_applied_and_repeats_stop_the_run(run, tmp_path, caplog, place, value):
+def test_a_bad_step_is_not_applied_and_repeats_stop_the_run(run, tmp_path, caplog, place, value):
     settings = {"optim": "adamw", "learning_rate": 1e-3}
     good = run(GRPO(), **settings).weights
 
@@ -251,13 +251,13 @@ def test_a18_a_bad_step_is_not_applied_and_repeats_stop_the_run(run, tmp_path, c
 
 
 @pytest.mark.parametrize("steps", [1, 2, 5])
-def test_a18_weights_that_an_update_broke_are_not_passed_off_as_a_model(run, tmp_path, steps):
+def test_weights_that_an_update_broke_are_not_passed_off_as_a_model(run, tmp_path, steps):
     with pytest.raises(FloatingPointError, match="weights give NaN or inf too"):
         run(DPO(), model=tiny.make_model("gpt2"), learning_rate=1e30, max_steps=steps, output_dir=tmp_path)
     assert not (tmp_path / "model.safetensors").exists()
 
 
-def test_a18_a_short_run_with_no_update_fails(run):
+def test_a_short_run_with_no_update_fails(run):
     algorithm, model = broken("loss", {1, 2}, math.nan)
     with pytest.raises(FloatingPointError, match=r"Steps 1 to 2 .*last good weights"):
         run(algorithm, model=model, max_steps=2)

@@ -9,7 +9,7 @@ import torch
 from algos import DPO, GRPO, ReMax
 from algos.base.batch import Batch
 from rollout import Completion, Group
-from rollout.data.encoder import Encoder
+from rollout.text.encoder import Encoder
 from tests import plain, tiny
 
 
@@ -44,7 +44,7 @@ def test_grpo_and_a10_masked_samples_leave_the_normalizer(run, loss_type, masked
 @pytest.mark.parametrize(
     "settings", [{}, {"num_generations": 1}, {"gamma": 0.8}, {"loss_type": "grpo", "gamma": 0.9}], ids=str
 )
-def test_remax(run, settings):
+def test_remax_updates_as_plain_torch_does(run, settings):
     algorithm = ReMax(**{"num_generations": 3} | settings)
     found = run(algorithm)
     assert len(found.samples) == 3 * algorithm.num_generations
@@ -76,7 +76,7 @@ def test_the_kl_term_and_its_unbiased_gradient(run, algorithm):
     both.assert_update(lambda _: 0.1 * (-(advantages * logps).mean() + 0.5 * kl), first.model)
 
 
-def test_dpo(run, tokenizer):
+def test_dpo_updates_as_plain_torch_does(run, tokenizer):
     first, both = (run(DPO(beta=0.3), max_steps=steps, learning_rate=0.01) for steps in (1, 2))
 
     def h(row, side):
@@ -103,7 +103,7 @@ class LengthsOneToEight(GRPO):
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo", "cispo"])
-def test_a9_any_split_into_microbatches_gives_the_same_gradient_and_kl(run, loss_type):
+def test_any_split_into_microbatches_gives_the_same_gradient_and_kl(run, loss_type):
     algorithm = LengthsOneToEight(loss_type=loss_type, beta=0.1, epsilon_high=2)
     runs = [run(algorithm, max_steps=2, learning_rate=0.01, max_tokens_per_microbatch=n) for n in (999, 25, 14, 1)]
     for other in runs[1:]:
@@ -141,7 +141,7 @@ def test_memory_settings_and_the_path_never_change_the_result(run, algorithm):
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
-def test_a10_with_every_sample_masked_the_gradient_is_zero(run, loss_type):
+def test_with_every_sample_masked_the_gradient_is_zero(run, loss_type):
     model = tiny.make_model()
     model.generation_config.eos_token_id = tiny.EOS
     found = run(
@@ -158,7 +158,7 @@ def test_a10_with_every_sample_masked_the_gradient_is_zero(run, loss_type):
     [GRPO(beta=0.1), GRPO(beta=0.1, importance_sampling_level="sequence"), ReMax(beta=0.1), DPO()],
     ids=type,
 )
-def test_a11_a_huge_log_ratio_at_a_masked_position_leaves_the_gradient_finite(algorithm, sign):
+def test_a_huge_log_ratio_at_a_masked_position_leaves_the_gradient_finite(algorithm, sign):
     logps = torch.tensor([[-1.0, -200.0], [-1.0, -2.0]], requires_grad=True)
     other = torch.tensor([[-1.1, -200.0 + sign * 200], [-1.0, -2.1]])
     batch = Batch(
@@ -175,14 +175,14 @@ def test_a11_a_huge_log_ratio_at_a_masked_position_leaves_the_gradient_finite(al
 
 
 @pytest.mark.parametrize("scale", ["group", "batch", "none"])
-def test_a12_equal_rewards_give_advantages_of_exactly_zero(run, scale):
+def test_equal_rewards_give_advantages_of_exactly_zero(run, scale):
     found = run(GRPO(num_generations=7, scale_rewards=scale), reward_funcs=[tiny.listed_reward(0.35)])
     assert [sample["advantage"] for sample in found.samples] == [0.0] * 21
     assert found.metrics[0]["frac_reward_zero_std"] == 1
     assert torch.equal(found.weights, start())
 
 
-def test_a14_remax_subtracts_the_greedy_reward(run):
+def test_remax_subtracts_the_greedy_reward(run):
     found = run(ReMax(num_generations=2), reward_funcs=[tiny.listed_reward(1, 0, 1)], prompts_per_step=1)
     assert [(sample["reward"], sample["advantage"]) for sample in found.samples] == [(1, 0), (0, -1)]
     assert found.metrics[0]["greedy_reward"] == 1

@@ -8,16 +8,16 @@ import torch
 from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM, Qwen3Config
 
 from algos import DPO, GRPO, RunError
-from algos.loop import plan as planning
-from algos.loop.learner import Learner
-from algos.loop.memory import Memory
-from algos.loop.plan import MemoryPlan, Planner, Workload
+from algos.setup import memory_planner as planning
+from algos.setup.memory_budget import MemoryBudget
+from algos.setup.memory_planner import MemoryPlan, MemoryPlanner, Workload
+from algos.trainer.learner import Learner
 from benchmarks import memory_table
-from rollout.builtin.engine import TorchRollout
+from rollout.engines.torch.torch_rollout import TorchRollout
 from sharding.backends.fsdp2 import FSDP2
 from sharding.backends.replicated import Replicated
-from sharding.models.estimate import Layout, ModelSize
-from sharding.options import Lora, Options
+from sharding.memory_estimate import ModelSize, ShardingLayout
+from sharding.options import Lora, SharderOptions
 from tests import plain, tiny
 
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "head_dim": 32, "vocab_size": 2000}
@@ -36,14 +36,16 @@ PAIRS = [{"prompt": f"{n}" + "q" * 40, "chosen": "x" * 200, "rejected": "z" * 20
     ids=["float32", "checkpointing", "bf16", "lora", "sampling"],
 )
 def test_the_estimate_is_within_15_percent_of_the_allocators_peak(run, saved_model, monkeypatch, algorithm, settings):
-    estimates, plan = [], Memory.plan.func
+    estimates, plan = [], MemoryBudget.plan.func
 
     def noted(memory):
         estimates.append(memory.planner.estimate(plan(memory)))
         return plan(memory)
 
-    monkeypatch.setattr(Memory, "plan", property(noted))
-    monkeypatch.setattr("algos.loop.throughput.matmul_rate", lambda *_: 1.0)  # its matrices outweigh so small a model
+    monkeypatch.setattr(MemoryBudget, "plan", property(noted))
+    monkeypatch.setattr(
+        "algos.trainer.throughput.matmul_rate", lambda *_: 1.0
+    )  # its matrices outweigh so small a model
     folder = saved_model(max_position_embeddings=512, initializer_range=0.02, **SMALL)
     settings = {"model": folder, "dataset": PAIRS, "optim": "adamw", "learning_rate": 1e-4, "max_steps": 2} | settings
     if algorithm.needs_rewards:
@@ -63,7 +65,7 @@ def qwen3():
     shape = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "tie_word_embeddings": True}
     model = ModelSize.of(Qwen3Config(num_attention_heads=16, num_key_value_heads=8, **shape))
     work = Workload(prompts=32, group_size=8, prompt_tokens=200, completion_tokens=1024, longest=1224, samples=True)
-    return Planner(model, model, Layout(Replicated, Options(), 1, bf16=True, on_gpu=True), work)
+    return MemoryPlanner(model, model, ShardingLayout(Replicated, SharderOptions(), 1, bf16=True, on_gpu=True), work)
 
 
 def test_checkpointing_comes_only_when_no_good_micro_batch_fits_without(qwen3):

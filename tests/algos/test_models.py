@@ -32,7 +32,7 @@ def collected(run, **settings):
     return completions, run(Spy(beta=0.1), **settings)
 
 
-def test_a1_sampler_policy_and_reference_all_use_the_temperature(run):
+def test_sampler_policy_and_reference_all_use_the_temperature(run):
     model = tiny.make_model("phi")
     with torch.no_grad():
         model.lm_head.weight.zero_()
@@ -47,7 +47,7 @@ def test_a1_sampler_policy_and_reference_all_use_the_temperature(run):
 
 @pytest.mark.parametrize("setting", [{"min_p": 1.0}, {"top_k": 1}, {"suppress_tokens": list(range(3, 300))}], ids=str)
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
-def test_a2_the_models_generation_settings_do_not_reach_training_and_are_saved(run, kind, setting):
+def test_the_models_generation_settings_do_not_reach_training_and_are_saved(run, kind, setting):
     model = tiny.make_model(kind)
     [(name, value)] = setting.items()
     setattr(model.generation_config, name, value)
@@ -56,7 +56,7 @@ def test_a2_the_models_generation_settings_do_not_reach_training_and_are_saved(r
     assert getattr(AutoModelForCausalLM.from_pretrained(found.output_dir).generation_config, name) == value
 
 
-def test_a3_with_top_k_and_unchanged_weights_the_ratio_is_one(run):
+def test_with_top_k_and_unchanged_weights_the_ratio_is_one(run):
     completions, found = collected(run, top_k=2, num_iterations=2, max_steps=2, learning_rate=0, epsilon=1e-5)
     for completion in completions:
         assert completion.sampling_logps == pytest.approx(completion.old_logps.tolist(), abs=1e-4)
@@ -73,14 +73,14 @@ def assert_starts_at_its_reference(run, make, **settings):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a4_dropout_is_off(run, recompute):
+def test_dropout_is_off(run, recompute):
     def make():
         return tiny.make_model("gpt2", resid_pdrop=0.1, attn_pdrop=0.1, embd_pdrop=0.1).train()
 
     assert_starts_at_its_reference(run, make, gradient_checkpointing=recompute)
 
 
-def test_a6_the_trainer_gets_the_samplers_ids_and_not_their_text(run, tokenizer):
+def test_the_trainer_gets_the_samplers_ids_and_not_their_text(run, tokenizer):
     completions, found = collected(run)
     assert all(sample["prompt_ids"].count(tiny.BOS) == 1 for sample in found.samples)
     assert any(
@@ -90,7 +90,7 @@ def test_a6_the_trainer_gets_the_samplers_ids_and_not_their_text(run, tokenizer)
         assert completion.old_logps.tolist() == pytest.approx(completion.sampling_logps, abs=1e-4)
 
 
-def test_a7_with_pad_equal_to_eos_the_end_token_is_trained_on_and_the_whole_prompt_is_read(run):
+def test_with_pad_equal_to_eos_the_end_token_is_trained_on_and_the_whole_prompt_is_read(run):
     def make():
         model = tiny.make_model("phi", pad_token_id=tiny.EOS)
         model.generation_config.eos_token_id = [2, 7]
@@ -108,7 +108,7 @@ def test_a7_with_pad_equal_to_eos_the_end_token_is_trained_on_and_the_whole_prom
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a13_a_bf16_checkpoint_moves_at_a_tiny_learning_rate(run, tmp_path, bf16):
+def test_a_bf16_checkpoint_moves_at_a_tiny_learning_rate(run, tmp_path, bf16):
     before = tiny.make_model(tie_word_embeddings=True).bfloat16()
     before.save_pretrained(tmp_path / "bf16")
     found = run(DPO(), model=tmp_path / "bf16", optim="adamw", learning_rate=1e-6, bf16=bf16)
@@ -140,7 +140,7 @@ def adapter_dir(model_dir, tmp_path):
     return tmp_path / "adapter"
 
 
-def test_a15_the_reference_of_a_model_changed_in_memory_is_that_model(run, model_dir):
+def test_the_reference_of_a_model_changed_in_memory_is_that_model(run, model_dir):
     def make():
         model = AutoModelForCausalLM.from_pretrained(model_dir)
         model.lm_head.weight.data *= 2
@@ -150,7 +150,7 @@ def test_a15_the_reference_of_a_model_changed_in_memory_is_that_model(run, model
 
 
 @pytest.mark.parametrize("form", ["folder", "peft", "transformers"])
-def test_a15_the_reference_of_a_trained_adapter_has_that_adapter(run, model_dir, adapter_dir, form):
+def test_the_reference_of_a_trained_adapter_has_that_adapter(run, model_dir, adapter_dir, form):
     make = {
         "folder": lambda: adapter_dir,
         "peft": lambda: PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_dir), adapter_dir),
@@ -258,3 +258,12 @@ def test_precomputing_frees_the_reference_and_changes_nothing(run, frozen_models
     assert alive == [True] * 4 + [False] * 4
     torch.testing.assert_close(ahead.weights, during.weights, rtol=0, atol=1e-5)
     assert ahead.metrics[-1]["eval_loss"] == pytest.approx(during.metrics[-1]["eval_loss"], abs=1e-4)
+
+
+def test_an_algorithm_can_have_a_beta_and_no_reference(run, caplog):
+    class WithoutReference(DPO):
+        needs_reference = False
+
+    with pytest.warns(UserWarning, match="no effect as WithoutReference uses no reference"):
+        run(WithoutReference(), sync_ref_model=True)
+    assert "Reference: none." in caplog.text

@@ -5,12 +5,12 @@ from dataclasses import dataclass, fields
 import pytest
 
 from algos import DPO, GRPO, UserError, flag
-from algos.config import trl
-from algos.config.cli import parse
-from algos.config.settings import Settings
+from algos.config.command_line import parse
+from algos.config.flag_schema import FlagSchema
+from algos.config.trl_flags import TRL_ONLY_FLAGS
 
 
-def test_d7_a_mistyped_flag_or_key_is_refused_with_the_nearest_name_and_a_lora_flag_switches_lora_on(run, tmp_path):
+def test_a_mistyped_flag_or_key_is_refused_with_the_nearest_name_and_a_lora_flag_switches_lora_on(run, tmp_path):
     (tmp_path / "run.yaml").write_text("num_generatons: 4\n")
     for arguments in (["--num-generatons", "4"], ["--config", str(tmp_path / "run.yaml")]):
         with pytest.raises(UserError, match="Did you mean num_generations"):
@@ -24,9 +24,10 @@ def test_each_of_trls_flags_is_known(algorithm):
 
     classes = (getattr(peer, f"{algorithm.__name__}Config"), peer.ModelConfig, peer.ScriptArguments)
     theirs = {item.name for cls in classes for item in fields(cls) if item.init}
-    ours = {name for cls in (algorithm, Settings) for f in fields(cls) for name in (f.name, f.metadata.get("alias"))}
-    assert theirs - ours - trl.FLAGS.keys() == set()
-    assert ours & trl.FLAGS.keys() == set()
+    flags = FlagSchema(algorithm, {}).flags_by_owner.values()
+    ours = {name for group in flags for item in group for name in (item.name, item.alias)}
+    assert theirs - ours - TRL_ONLY_FLAGS == set()
+    assert ours & TRL_ONLY_FLAGS == set()
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def checked(model_dir, tmp_path, capsys, monkeypatch):
     return checked
 
 
-def test_b2_b3_b4_a_spreadsheets_export(seen_by_reward, caplog):
+def test_a_spreadsheets_export_reaches_the_reward_as_text(seen_by_reward, caplog):
     text = (
         'Sums;\r\n;\r\n Question ;Answer\r\nAfter 006?;007\r\n"A café; the bill?";1.50\r\n;\r\nCode?;NA\r\nNone?;\r\n'
     )
@@ -57,13 +57,13 @@ def test_b2_b3_b4_a_spreadsheets_export(seen_by_reward, caplog):
     assert "Prompts come from the column 'Question'." in caplog.text
 
 
-def test_b4_mixed_answers_keep_their_types(seen_by_reward):
+def test_mixed_answers_keep_their_types(seen_by_reward):
     answers = [18, "007", "2024-01-05", None, 1.5, {"a": [1, "1"]}]
     seen = seen_by_reward("a.jsonl", "".join(json.dumps({"prompt": "q", "answer": x}) + "\n" for x in answers))
     assert [repr(answer) for _, answer in seen] == list(map(repr, answers))
 
 
-def test_b6_bad_rows_are_all_named_or_dropped_and_counted(seen_by_reward, model_dir, tmp_path, capsys, caplog):
+def test_bad_rows_are_all_named_or_dropped_and_counted(seen_by_reward, model_dir, tmp_path, capsys, caplog):
     assert seen_by_reward("a.jsonl", BROKEN, skip_bad_rows=True) == [("a", "2"), ("c", "8")]
     assert "Of 4 training rows, dropped 2 because they are bad" in caplog.text
     with pytest.raises(SystemExit) as exit_, pytest.MonkeyPatch.context() as patch:
@@ -73,7 +73,7 @@ def test_b6_bad_rows_are_all_named_or_dropped_and_counted(seen_by_reward, model_
     assert re.search(r"(?s)line 2 is not valid JSON.*line 3 has no 'prompt'.*--skip_bad_rows", capsys.readouterr().err)
 
 
-def test_b6_a_blank_gold_is_a_bad_row_for_accuracy(run):
+def test_a_blank_gold_is_a_bad_row_for_accuracy(run):
     with pytest.raises(UserError, match="row 2 has no `answer` or `solution`"):
         run(
             GRPO(),
@@ -82,7 +82,7 @@ def test_b6_a_blank_gold_is_a_bad_row_for_accuracy(run):
         )
 
 
-def test_b2_b7_capitalised_pairs(checked, tmp_path):
+def test_pair_columns_are_found_in_any_case(checked, tmp_path):
     (tmp_path / "a.csv").write_text(
         "Prompt,Chosen,Rejected\nA prime?,Five.,Six.\nA fruit?,Fig.,Fig.\nA month?,May.,Red.\n"
     )
@@ -94,7 +94,7 @@ def test_b2_b7_capitalised_pairs(checked, tmp_path):
     assert re.search(r"Prompt tokens: min \d+, p50 \d+, p90 \d+, p99 \d+, max \d+", output)
 
 
-def test_b5_sharegpt_pairs_train_as_the_plain_ones_do(run, tmp_path):
+def test_sharegpt_pairs_train_as_the_plain_ones_do(run, tmp_path):
     rows = [
         {"conversations": [{"from": "human", "value": row["prompt"]}]}
         | {name: {"from": "gpt", "value": row[side]} for name, side in (("good", "chosen"), ("bad", "rejected"))}
@@ -105,7 +105,7 @@ def test_b5_sharegpt_pairs_train_as_the_plain_ones_do(run, tmp_path):
     assert found.weights.equal(run(DPO()).weights)
 
 
-def test_b8_long_prompts_are_dropped_and_counted(run, caplog):
+def test_long_prompts_are_dropped_and_counted(run, caplog):
     run(GRPO(), max_prompt_length=30)
     assert re.search(
         r"Of 6 training rows, dropped \d because the prompt is longer than --max_prompt_length", caplog.text
@@ -127,7 +127,7 @@ def test_b8_long_prompts_are_dropped_and_counted(run, caplog):
         ({"prompt": "q"}, {"prompt_format": "plain"}, "<s>Be brief\n\nq"),
     ],
 )
-def test_b10_the_system_prompt_and_the_rewards_form(run, tokenizer, row, settings, expected):
+def test_the_system_prompt_and_the_rewards_form(run, tokenizer, row, settings, expected):
     def form(completions):
         return [isinstance(completion, type(row["prompt"])) for completion in completions]
 
@@ -143,7 +143,7 @@ def test_a_rows_tools_and_variables_reach_the_template(run, tokenizer):
 
 
 @pytest.mark.parametrize("special", [False, True])
-def test_c8_a_template_that_opens_the_think_tag(run, tmp_path, special):
+def test_a_template_that_opens_the_think_tag(run, tmp_path, special):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
     closing, model = tokenizer.convert_tokens_to_ids("</think>"), tiny.make_model("phi", vocab_size=len(tokenizer))
@@ -173,7 +173,7 @@ def test_a_template_that_cannot_work_is_refused(run, settings, message):
         run(GRPO(), **settings)
 
 
-def test_c1_a_missing_reward_and_what_a_function_logs(run):
+def test_a_missing_reward_and_what_a_function_logs(run):
     def mine(completions, trainer_state, log_metric, log_extra):
         log_metric("done", trainer_state.global_step)
         log_extra("size", list(map(len, completions)))
@@ -194,7 +194,7 @@ def test_c1_a_missing_reward_and_what_a_function_logs(run):
         (0, {"max_completion_length": 30}, "too hard or too easy"),
     ],
 )
-def test_c5_a_run_that_learns_nothing_says_why(run, caplog, value, settings, cause):
+def test_a_run_that_learns_nothing_says_why(run, caplog, value, settings, cause):
     run(GRPO(), max_steps=2, learning_rate=0.01)
     assert "Nothing is being learned" not in caplog.text
     run(GRPO(), reward_funcs=[tiny.listed_reward(value)], max_steps=3, **settings)

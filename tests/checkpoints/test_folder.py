@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from algos import DPO, RunError
-from algos.checkpoints.checkpoint import Checkpoint
 from algos.export import main as export
+from algos.outputs.checkpoints.manifest import Checkpoint
 from sharding import UserError
 from tests import plain, tiny
 from tests.checkpoints.tools import outcome, steps_kept, trained, weights_in
@@ -60,20 +60,20 @@ def test_the_limit_keeps_the_newest_and_the_best_also_after_a_resume(model_dir, 
 
 
 @pytest.mark.parametrize("name", ["tensors-00000-000.safetensors", "state.json", "policy_zoo.json"])
-def test_a_truncated_checkpoint_is_passed_over_or_refused(model_dir, tmp_path, caplog, name):
+def test_a_truncated_checkpoint_is_skipped_or_refused(model_dir, tmp_path, caplog, name):
     trained(DPO(), model_dir, tmp_path)
     expected, file = outcome(tmp_path), tmp_path / "checkpoint-6" / name
     file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(UserError, match=f"not a whole checkpoint: .*{name}"):
+    with pytest.raises(UserError, match=f"not a complete checkpoint: .*{name}"):
         trained(DPO(), model_dir, tmp_path, resume_from_checkpoint=file.parent)
     trained(DPO(), model_dir, tmp_path, resume_from_checkpoint=True)
     assert "Resuming after step 4" in caplog.text
-    assert "checkpoint-6 is not a whole checkpoint" in caplog.text
+    assert "checkpoint-6 is not a complete checkpoint" in caplog.text
     assert outcome(tmp_path) == expected
     assert Checkpoint.open(file.parent).step == 6
 
 
-def test_a_newer_format_is_refused_and_never_passed_over(model_dir, tmp_path):
+def test_a_newer_format_is_refused_and_never_skipped(model_dir, tmp_path):
     trained(DPO(), model_dir, tmp_path, max_steps=4)
     (tmp_path / "checkpoint-4/policy_zoo.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(UserError, match=r"has format 2, and this policy-zoo reads up to 1\. Upgrade"):

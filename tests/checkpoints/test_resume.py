@@ -32,7 +32,7 @@ REUSING = ALGORITHMS["grpo"]
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
-def test_d2_kill_9(case, model_dir, tmp_path):
+def test_a_resume_after_kill_9_is_exact(case, model_dir, tmp_path):
     kind = ["any", "save"][(CASES.index(case) + 1) // 2 % 2]
     [(in_save, same)] = survives(case, str(model_dir), tmp_path, [kind], seed=0)
     assert same
@@ -49,16 +49,16 @@ def assert_resumes(algorithm, model, tmp_path, step=4, **settings):
 
 
 @pytest.mark.parametrize("settings", [{}, MOVING, MOVING | {"use_peft": True}, {"optim": "sgd"}], ids=str)
-def test_d1_d3_amid_reused_samples_and_with_a_moving_reference(model_dir, tmp_path, settings):
+def test_amid_reused_samples_and_with_a_moving_reference(model_dir, tmp_path, settings):
     assert_resumes(REUSING, model_dir, tmp_path, **settings)
 
 
 @pytest.mark.parametrize("settings", [MOVING | {"offload_frozen_models": True}, {"use_peft": True}], ids=str)
-def test_in_bf16(model_dir, tmp_path, settings):
+def test_a_resume_in_bf16_is_exact(model_dir, tmp_path, settings):
     assert_resumes(REUSING, model_dir, tmp_path, bf16=True, **settings)
 
 
-def test_d3_precomputed_log_probs_and_a_trained_adapter_come_from_the_start(model_dir, tmp_path):
+def test_precomputed_log_probs_and_a_trained_adapter_come_from_the_start(model_dir, tmp_path):
     config = LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir), config).save_pretrained(tmp_path / "adapter")
     assert_resumes(DPO(precompute_ref_log_probs=True), tmp_path / "adapter", tmp_path)
@@ -80,7 +80,7 @@ def test_a_signal_does_not_wait_for_a_hung_reward(model_dir, tmp_path):
     assert steps_kept(tmp_path) == [1]
 
 
-def test_qlora(saved_model, tmp_path):
+def test_a_resume_with_qlora_is_exact(saved_model, tmp_path):
     assert_resumes(DPO(), saved_model(hidden_size=64, intermediate_size=128), tmp_path, load_in_4bit=True)
 
 
@@ -167,7 +167,7 @@ def test_a_mesh_writes_each_piece_once(model_dir, tmp_path, tmp_path_factory):
         (DPO(), {"ref_model": tiny.make_model(seed=1)}, "is not the one that"),
     ],
 )
-def test_d3_another_run_is_named_and_refused_and_nothing_is_changed(model_dir, tmp_path, algorithm, settings, message):
+def test_another_run_is_named_and_refused_and_nothing_is_changed(model_dir, tmp_path, algorithm, settings, message):
     trained(DPO(), model_dir, tmp_path, max_steps=3)
     before = outcome(tmp_path), (tmp_path / "config.yaml").read_text()
     with pytest.raises(UserError, match=message):

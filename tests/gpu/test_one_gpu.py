@@ -15,12 +15,12 @@ import pytest
 import torch
 
 from algos import DPO, GRPO, ReMax
-from algos.loop.learner import Learner
-from rollout import Request, Sampling, flash
-from rollout.builtin import kernels as decode_kernels
-from rollout.builtin.engine import TorchRollout
-from rollout.logprobs import head, kernels
-from rollout.logprobs.choice import choose_path
+from algos.trainer.learner import Learner
+from rollout import Request, Sampling, flash_attention
+from rollout.engines.torch import decode_attention as decode_kernels
+from rollout.engines.torch.torch_rollout import TorchRollout
+from rollout.logprobs import chunked_head, packed_attention
+from rollout.logprobs.path_selection import choose_logprob_path
 from tests import plain, tiny
 from tests.algos.test_models import assert_starts_at_its_reference
 from tests.rollout.test_batching import with_large_biases
@@ -38,27 +38,27 @@ def make_model(kind="llama", **overrides):
 
 @pytest.fixture
 def flash_calls(monkeypatch):
-    calls, forward = [], flash.forward
-    monkeypatch.setattr(flash, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
+    calls, forward = [], flash_attention.forward
+    monkeypatch.setattr(flash_attention, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
     return calls
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])
 def test_flash_attention_gives_the_plain_log_probs_and_gradients_in_bf16(kind, flash_calls, monkeypatch):
     for name in ("CHUNK_LOGITS", "GPU_CHUNK_LOGITS"):
-        monkeypatch.setattr(head, name, 100 * tiny.VOCABULARY)
-    monkeypatch.setattr(kernels, "KEYS_IN_A_CALL", 700)
+        monkeypatch.setattr(chunked_head, name, 100 * tiny.VOCABULARY)
+    monkeypatch.setattr(packed_attention, "MAX_KEYS_PER_CALL", 700)
     groups = with_a_common_start(((3, (20,) * 9), (150, (70, 1, 30))))
     model, truth = make_model(kind), make_model(kind, attention="eager")
     expected = plain.group_logps(truth, groups)
     signs = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
     policy = tiny.prepared(model, use_cpu=False, bf16=True)
-    with choose_path(policy, 256) as path:
+    with choose_logprob_path(policy, 256) as path:
         flash_calls.clear()
         found = path(policy, groups).logps.cpu()
         gradient = plain.gradient(model, found @ signs).cpu()
         assert not torch.backends.cuda.cudnn_sdp_enabled()
-    assert (path.kernel, len(flash_calls)) == (kernels.varlen, 4)  # two for each layer
+    assert (path.kernel, len(flash_calls)) == (packed_attention.varlen, 4)  # two for each layer
     torch.testing.assert_close(found, expected, rtol=0, atol=0.08)
     assert plain.relative_error(gradient, plain.gradient(truth, expected @ signs)) < 0.06
 
@@ -83,11 +83,11 @@ def test_flash_decoding_in_cuda_graphs_samples_the_models_policy(kind, flash_cal
 def test_large_query_and_key_biases_leave_the_sampler_on_the_trainers_policy():
     policy = tiny.prepared(with_large_biases(), use_cpu=False, bf16=True)
     [group] = tiny.random_groups([(30, ())])
-    with choose_path(policy, 64) as path, torch.no_grad():
+    with choose_logprob_path(policy, 64) as path, torch.no_grad():
         rollout = TorchRollout(tiny.setup_of(policy, ()))
         [group.completions] = rollout.generate([Request(group.prompt_ids, list(range(8)), 24)], Sampling())
         trainers = path(policy, [group]).logps.cpu()
-    assert (path.kernel, rollout.decoding.kernel) == (kernels.varlen, decode_kernels.varlen)
+    assert (path.kernel, rollout.decoding.kernel) == (packed_attention.varlen, decode_kernels.varlen)
     samplers = torch.tensor([logp for completion in group.completions for logp in completion.sampling_logps])
     assert (samplers - trainers).abs().max() < 0.02
 

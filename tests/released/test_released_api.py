@@ -1,5 +1,7 @@
 """Code and commands that were written for the release still fit. Additions are fine; nothing may go or change."""
 
+from pkgutil import resolve_name
+
 import pytest
 
 from tests.released import interface
@@ -156,3 +158,19 @@ def test_the_signature_check_finds_a_break(function):
 
 def test_the_signature_check_allows_additions():
     assert not signature_breaks(lambda a=0, b=1, new=2, c=1e-8, **more: None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("sharding.launch.ranks:Ranks", "sharding:Ranks"),
+        ("sharding.models.model:Model", "sharding:PreparedModel"),
+        ("sharding.models.unplaced:Unplaced", "sharding:UnshardedModel"),
+        ("rewards.attempts:Attempts", "rewards:RewardInput"),
+        ("rewards.attempts:Progress", "rewards:TrainingProgress"),
+        ("rollout.data.rows:Layout", "rollout:ColumnLayout"),
+        ("rollout.options:Options", "rollout:RolloutOptions"),
+    ],
+)
+def test_a_class_that_a_plugin_is_handed_imports_from_where_it_was(old, new):
+    assert resolve_name(old) is resolve_name(new)

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import HfApi, ModelCard
 
 from algos import DPO, GRPO, Callback, RunError, UserError
-from algos.report import hub, trackers
+from algos.report import hub, model_card, trackers
 from tests import plain, tiny
 from tests.sharding.layouts import job
 
@@ -108,7 +108,11 @@ def test_the_card_is_valid_and_holds_no_local_path(run, model_dir, jsonl, tmp_pa
     assert "beta: 0.3" in card.text
     assert "Preference accuracy" in card.text
     assert str(tmp_path.parent) not in card.content
-    assert [hub._hub_id(name) for name in ("Qwen/Qwen3-0.6B", "<in memory>", "a`b")] == ["Qwen/Qwen3-0.6B", None, None]
+    assert [model_card._hub_id(name) for name in ("Qwen/Qwen3-0.6B", "<in memory>", "a`b")] == [
+        "Qwen/Qwen3-0.6B",
+        None,
+        None,
+    ]
 
 
 @pytest.fixture

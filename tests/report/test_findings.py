@@ -5,8 +5,8 @@ import re
 import pytest
 
 from algos import DPO, GRPO
-from algos.report.findings import Watch
-from algos.report.record import Record
+from algos.report.findings import FindingDetector
+from algos.report.log_reader import RunLog
 from tests import tiny
 
 
@@ -65,9 +65,11 @@ def test_a_resumed_run_counts_the_steps_before_it(run, model_dir, tmp_path, capl
 
 
 def test_nan_is_found_alike_while_it_runs_and_from_the_log(run):
-    config = Record.open(run(GRPO()).output_dir).config
+    config = RunLog.open(run(GRPO()).output_dir).config
     for broken in (float("nan"), None):
-        [finding] = Watch(config, 2, [{"step": 1, "grad_norm": 1}, {"step": 2, "grad_norm": broken}]).found.values()
+        [finding] = FindingDetector(
+            config, 2, [{"step": 1, "grad_norm": 1}, {"step": 2, "grad_norm": broken}]
+        ).found.values()
         assert "1 of 2 steps gave NaN" in finding.text
 
 
@@ -75,5 +77,5 @@ def test_nan_is_found_alike_while_it_runs_and_from_the_log(run):
 def test_a_collapse_is_found_when_skipped_samples_leave_no_entropy(at_first, alike_steps, found):
     varied = [{"entropy": 2, "frac_identical_samples": at_first}] * (10 - alike_steps)
     rows = varied + [{"frac_identical_samples": 1}] * alike_steps
-    watch = Watch({}, 10, [row | {"step": step, "reward": 0} for step, row in enumerate(rows, 1)])
+    watch = FindingDetector({}, 10, [row | {"step": step, "reward": 0} for step, row in enumerate(rows, 1)])
     assert ("Entropy has collapsed" in watch.found) == found

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from algos import DPO, GRPO, Callback
-from algos.report import charts, live
+from algos.report import charts, reporter
 from algos.report.__main__ import main
 from tests import plain, tiny
 
@@ -100,7 +100,7 @@ def test_it_is_refreshed_during_the_run_and_drawn_when_it_fails(run, monkeypatch
             if metrics["step"] == 2:
                 raise KeyError
 
-    monkeypatch.setattr(live, "REFRESH", 0)
+    monkeypatch.setattr(reporter, "REFRESH", 0)
     with pytest.raises(KeyError):
         run(DPO(), max_steps=5, learning_rate=0.01, write_report=True, output_dir=tmp_path / "run", callbacks=[Look()])
     assert seen == ["at step 1 of 5", "at step 2 of 5"]

@@ -50,7 +50,7 @@ from sharding import UserError
         (r"\boxed{\text{paris}}", "Paris"),
     ],
 )
-def test_right(completion, gold):
+def test_a_right_answer_scores_1(completion, gold):
     assert accuracy([completion], [gold]) == [1.0]
 
 
@@ -93,7 +93,7 @@ def test_right(completion, gold):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_wrong(completion, gold):
+def test_a_wrong_answer_scores_0(completion, gold):
     assert accuracy([completion], [gold]) == [0.0]
 
 
@@ -107,7 +107,7 @@ def test_exact_match():
     assert rewards.exact_match([" 007\n", "7", "<think>7</think> 007"], ["007"] * 3) == [1, 0, 1]
 
 
-def test_formats():
+def test_format_rewards_score_only_their_format():
     texts = [
         "<think>a\nb</think> c",
         "a</think> c",

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from rewards import Scorer
-from rewards.attempts import Attempts, Progress
+from rewards.inputs import RewardInput, TrainingProgress
 from sharding import UserError
 
-BATCH = [Attempts("a?", {"answer": "007"}, ["7", "8", "9"], [[1], [2], [3]], "rows.csv, line 2")]
+BATCH = [RewardInput("a?", {"answer": "007"}, ["7", "8", "9"], [[1], [2], [3]], "rows.csv, line 2")]
 TWO_ROWS = [*BATCH, replace(BATCH[0], texts=["1", "x", "3"], where="rows.csv, line 3")]
 
 
@@ -27,7 +27,7 @@ def rewards_in(scores):
 
 def rewards_of(functions, weights=None, batch=BATCH, **options):
     with closing(Scorer(functions, weights, **options)) as scorer:
-        return rewards_in(scorer.score(batch, Progress()))
+        return rewards_in(scorer.score(batch, TrainingProgress()))
 
 
 def test_a_function_gets_trls_keywords_in_the_rows_form():
@@ -37,10 +37,10 @@ def test_a_function_gets_trls_keywords_in_the_rows_form():
         seen.update(keywords)
         return [0, 0]
 
-    rewards_of([spy], batch=[Attempts("a?", {"answer": "007"}, ["x"], [[1]]), Attempts(chat, {}, ["y"], [[2]])])
+    rewards_of([spy], batch=[RewardInput("a?", {"answer": "007"}, ["x"], [[1]]), RewardInput(chat, {}, ["y"], [[2]])])
     assert all(map(callable, (seen.pop("log_metric"), seen.pop("log_extra"))))
     assert seen == {
-        "trainer_state": Progress(),
+        "trainer_state": TrainingProgress(),
         "prompts": ["a?", chat],
         "completions": ["x", [{"role": "assistant", "content": "y"}]],
         "completion_ids": [[1], [2]],
@@ -48,7 +48,7 @@ def test_a_function_gets_trls_keywords_in_the_rows_form():
     }
 
 
-def test_c9_functions_of_every_form_are_summed_by_weight():
+def test_functions_of_every_form_are_summed_by_weight():
     async def later(completions):
         await asyncio.sleep(0)
         return torch.tensor([1.0, 2.0, 3.0])
@@ -56,18 +56,18 @@ def test_c9_functions_of_every_form_are_summed_by_weight():
     assert rewards_of(["accuracy", later, lambda completions, answer: [True] * 3], [10, 1, 0.5]) == [11.5, 2.5, 3.5]
 
 
-def test_c2_a_missing_score_gives_no_edge():
+def test_a_missing_score_gives_no_edge():
     assert rewards_of([lambda: [None, -1, -3], lambda: [1, 1, 1]]) == [-1, 0, -2]
     assert rewards_of([lambda: [None, math.nan, 1]]) == [None, None, 1]
 
 
 def test_functions_with_one_name_are_told_apart():
-    [[score, *_]] = Scorer([lambda: [1] * 3, lambda: [2] * 3]).score(BATCH, Progress()).by_row
+    [[score, *_]] = Scorer([lambda: [1] * 3, lambda: [2] * 3]).score(BATCH, TrainingProgress()).by_row
     assert score.by_function == {"<lambda>": 1, "<lambda>_2": 2}
 
 
 @pytest.mark.parametrize("result", [1.0, None, ["1", "2", "3"], [1, 2], [1, 2, math.inf], [[1], [2], [3]]])
-def test_c3_a_bad_result_names_the_function_and_the_value(result):
+def test_a_bad_result_names_the_function_and_the_value(result):
     def mine():
         return result
 
@@ -125,7 +125,7 @@ def test_what_a_function_logs_comes_back(workers):
         return [0] * len(completions)
 
     with closing(Scorer([mine], workers=workers)) as scorer:
-        scores = scorer.score(TWO_ROWS, Progress())
+        scores = scorer.score(TWO_ROWS, TrainingProgress())
     assert scores.metrics == {"digits": pytest.approx(5 / 6), "rewards/mine/failures": 0}
     assert [score.extras for score in scores.by_row[1]] == [{"twice": text} for text in ("11", "xx", "33")]
 
@@ -134,13 +134,13 @@ def test_rewards_written_for_trl_run_unchanged():
     from trl.rewards import accuracy_reward, get_soft_overlong_punishment, think_format_reward
 
     texts = [r"<think>a</think> \boxed{\frac{1}{3}}", r"\boxed{2}"]
-    batch = [Attempts([{"role": "user", "content": "a?"}], {"solution": r"$\frac{1}{3}$"}, texts, [[1], [1, 2]])]
+    batch = [RewardInput([{"role": "user", "content": "a?"}], {"solution": r"$\frac{1}{3}$"}, texts, [[1], [1, 2]])]
     functions = [accuracy_reward, think_format_reward, get_soft_overlong_punishment(2, 1)]
     assert rewards_of(functions, [1, 10, 100], batch) == [11, -100]
 
 
 @pytest.mark.parametrize("how", ["raises", "exits", "crashes", "sleeps", "hangs in C"])
-def test_c4_a_failure_costs_one_completion_its_score_and_is_named(caplog, how):
+def test_a_failure_costs_one_completion_its_score_and_is_named(caplog, how):
     def mine(completions):
         if "x" in completions:
             {
@@ -153,7 +153,7 @@ def test_c4_a_failure_costs_one_completion_its_score_and_is_named(caplog, how):
         return [int(text) for text in completions]
 
     with closing(Scorer([mine], timeout=60 if how in ("raises", "exits", "crashes") else 1.5)) as scorer:
-        scores = scorer.score(TWO_ROWS, Progress())
+        scores = scorer.score(TWO_ROWS, TrainingProgress())
     assert rewards_in(scores) == [7, 8, 9, 1, None, 3]
     assert scores.metrics["rewards/mine/failures"] == 1
     assert "mine failed for 1 of 6 completions" in caplog.text
@@ -177,7 +177,7 @@ def test_a_worker_is_no_rank_and_sees_its_ranks_gpu(monkeypatch):
     assert rewards_of([mine], workers=1) == [0, 0, 6]
 
 
-def test_c4_a_function_that_always_hangs_is_given_up_with_all_that_it_started(tmp_path):
+def test_a_function_that_always_hangs_is_given_up_with_all_that_it_started(tmp_path):
     def mine():
         (tmp_path / str(subprocess.Popen(["sleep", "1000"]).pid)).touch()
         time.sleep(1e6)
@@ -194,12 +194,12 @@ def test_c4_a_function_that_always_hangs_is_given_up_with_all_that_it_started(tm
                 time.sleep(0.01)
 
 
-def test_c4_failure_that_persists_stops_with_the_users_traceback():
+def test_failure_that_persists_stops_with_the_users_traceback():
     with closing(Scorer([lambda completions: [1 / (text == "7") for text in completions]])) as scorer:
         for _ in range(2):
-            assert rewards_in(scorer.score(BATCH, Progress())) == [1, None, None]
+            assert rewards_in(scorer.score(BATCH, TrainingProgress())) == [1, None, None]
         with pytest.raises(UserError, match=r"(?s)3 batches in a row.*line 2.*test_scorer\.py.*ZeroDivision") as error:
-            scorer.score(BATCH, Progress())
+            scorer.score(BATCH, TrainingProgress())
     assert "functions.py" not in str(error.value)
 
 
@@ -221,7 +221,7 @@ def test_a_named_file_is_imported_once_in_a_worker_and_keeps_its_state(tmp_path)
         f"def second():\n    return [next(calls) * (os.getpid() != {os.getpid()})] * 3\n"
     )
     with closing(Scorer([f"{tmp_path}/mine.py:first", f"{tmp_path}/mine.py:second"])) as scorer:
-        assert [rewards_in(scorer.score(BATCH, Progress()))[0] for _ in range(2)] == [21, 25]
+        assert [rewards_in(scorer.score(BATCH, TrainingProgress()))[0] for _ in range(2)] == [21, 25]
 
 
 def test_what_cannot_run_in_a_worker_is_named(tmp_path):
@@ -237,5 +237,7 @@ def test_what_cannot_run_in_a_worker_is_named(tmp_path):
 
 def test_a_function_of_the_training_script_is_not_named_for_import(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text("from rewards.names import name_for_config\ndef score(): ...\nprint(name_for_config(score))")
+    script.write_text(
+        "from rewards.function_lookup import name_for_config\ndef score(): ...\nprint(name_for_config(score))"
+    )
     assert subprocess.check_output([sys.executable, script], text=True).strip() == "None"

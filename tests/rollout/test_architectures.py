@@ -4,12 +4,12 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from rollout.base import Request, Sampling
-from rollout.builtin.decoders import ModelCache, Uncached
-from rollout.builtin.engine import TorchRollout
-from rollout.builtin.shared import SharedPrompt
-from rollout.logprobs import head
-from rollout.logprobs.choice import PACKED_MODEL_TYPES, choose_path
+from rollout.engines.torch.decoders import ModelCacheDecoder, UncachedDecoder
+from rollout.engines.torch.shared_prompt_decoder import SharedPromptDecoder
+from rollout.engines.torch.torch_rollout import TorchRollout
+from rollout.interface import Request, Sampling
+from rollout.logprobs import chunked_head
+from rollout.logprobs.path_selection import PACKED_MODEL_TYPES, choose_logprob_path
 from sharding import UserError
 from tests import plain, tiny
 
@@ -22,7 +22,7 @@ def assert_parity(model, truth, groups, request="auto", **options):
     expected = plain.group_logps(truth, groups, 0.7)
     signs = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
     policy = tiny.prepared(model, **options)
-    with choose_path(policy, max(group.length for group in groups), request) as path:
+    with choose_logprob_path(policy, max(group.length for group in groups), request) as path:
         found = path(policy, groups, 0.7).logps
         gradient = plain.gradient(model, found @ signs)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
@@ -33,7 +33,7 @@ def assert_parity(model, truth, groups, request="auto", **options):
 def assert_sampling(model, truth, prompts):
     """Greedy tokens against `generate`, and sampled log-probs against a plain pass. Returns the decoder taken."""
     policy = tiny.prepared(model)
-    with choose_path(policy, 40) as _:
+    with choose_logprob_path(policy, 40) as _:
         rollout = TorchRollout(tiny.setup_of(policy, max_sequences_in_flight=16, max_tokens_per_microbatch=14))
         results = rollout.generate([Request(p, [1, None, 2, 3], 12) for p in prompts], Sampling(temperature=0.7))
     for prompt, completions in zip(prompts, results, strict=True):
@@ -43,12 +43,12 @@ def assert_sampling(model, truth, prompts):
         for completion in completions:
             expected = plain.logps(truth, prompt, completion.ids, 0.7)
             assert completion.sampling_logps == pytest.approx(expected.tolist(), rel=1e-4, abs=1e-4)
-    return rollout.decoding.kind
+    return rollout.decoding.decoder_class
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_log_probs_and_gradients_match_a_plain_forward(kind, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+    monkeypatch.setattr(chunked_head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
     path = assert_parity(tiny.make_model(kind), tiny.make_model(kind, attention="eager"), tiny.random_groups())
     assert path.layout == ("padded" if kind in PLAIN else "packed")
     assert path.head is not None
@@ -58,11 +58,11 @@ def test_log_probs_and_gradients_match_a_plain_forward(kind, monkeypatch):
 def test_greedy_equals_generate_and_sampled_log_probs_are_the_models(kind):
     prompts = [group.prompt_ids for group in tiny.random_groups()]
     decoder = assert_sampling(tiny.make_model(kind), tiny.make_model(kind, attention="eager"), prompts)
-    assert decoder is (ModelCache if kind in PLAIN else SharedPrompt)
+    assert decoder is (ModelCacheDecoder if kind in PLAIN else SharedPromptDecoder)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "opt", "mixtral", "lfm2"])
-def test_a17_gradient_checkpointing_with_use_cache_gives_the_same_gradient(kind):
+def test_gradient_checkpointing_with_use_cache_gives_the_same_gradient(kind):
     model, calls = tiny.make_model(kind, use_cache=True).train(), []
     layer = next(
         module for name, module in model.named_modules() if name.endswith((".0.conv", ".0.self_attn", ".0.attn"))
@@ -75,7 +75,7 @@ def test_a17_gradient_checkpointing_with_use_cache_gives_the_same_gradient(kind)
 def test_the_plain_path_keeps_an_attention_cap_that_a_short_probe_would_not_notice():
     model = tiny.make_model("gemma2", attn_logit_softcapping=500.0)
     own = model.config._attn_implementation  # sdpa, wherever transformers allows it for Gemma 2
-    with choose_path(tiny.prepared(model), 40, "plain") as path:
+    with choose_logprob_path(tiny.prepared(model), 40, "plain") as path:
         assert (path.layout, model.config._attn_implementation) == ("padded", "eager")
     assert model.config._attn_implementation == own
 
@@ -88,7 +88,7 @@ def test_a_model_without_a_usable_cache_is_sampled_without_one():
     model = Forgetful(tiny.make_config())
     truth = tiny.make_model()
     model.load_state_dict(truth.state_dict())
-    assert assert_sampling(model, truth, [[5, 6, 7], [9]]) is Uncached
+    assert assert_sampling(model, truth, [[5, 6, 7], [9]]) is UncachedDecoder
 
 
 def changed(change, **config):
@@ -147,7 +147,7 @@ def test_packing_can_be_asked_for_and_is_refused_where_it_is_wrong():
 
 
 def test_a_model_that_looks_ahead_is_refused():
-    with pytest.raises(UserError, match="causal"), choose_path(tiny.prepared(tiny.make_model("bert")), 40):
+    with pytest.raises(UserError, match="causal"), choose_logprob_path(tiny.prepared(tiny.make_model("bert")), 40):
         pass
 
 
@@ -161,7 +161,7 @@ def test_long_rope_is_exact_on_both_sides_of_its_switch(switch, layout):
     assert assert_parity(make(), make(), tiny.random_groups()).layout == layout
 
     prompt, policy = tiny.random_groups()[0].prompt_ids, tiny.prepared(make())
-    with choose_path(policy, 25):
+    with choose_logprob_path(policy, 25):
         [[sample]] = TorchRollout(tiny.setup_of(policy, ())).generate([Request(prompt, [0], 12)], Sampling())
     truth = make()
     for index, token in enumerate(sample.ids):
@@ -172,6 +172,6 @@ def test_long_rope_is_exact_on_both_sides_of_its_switch(switch, layout):
 def test_a_packed_model_still_serves_ordinary_calls():
     model, ids = tiny.make_model("gemma2"), torch.tensor([[0, 0, 5, 6, 7, 8, 9], [3, 4, 5, 6, 7, 8, 9]])
     options = {"attention_mask": ids != 0, "max_new_tokens": 6, "do_sample": False}
-    with choose_path(tiny.prepared(model), 40):
+    with choose_logprob_path(tiny.prepared(model), 40):
         found = model.generate(ids, **options)
     assert found.tolist() == tiny.make_model("gemma2", attention="eager").generate(ids, **options).tolist()

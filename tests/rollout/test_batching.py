@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout.base import Request, Sampling
-from rollout.builtin import graphs, kernels, scheduler, tokens
-from rollout.builtin.cache import Capacity
-from rollout.builtin.engine import TorchRollout
-from rollout.logprobs.choice import choose_path
+from rollout.engines.torch import continuous_batching, cuda_graphs, decode_attention, token_sampling
+from rollout.engines.torch.kv_cache import CacheCapacity
+from rollout.engines.torch.torch_rollout import TorchRollout
+from rollout.interface import Request, Sampling
+from rollout.logprobs.path_selection import choose_logprob_path
 from tests import gpu_stand_ins, plain, tiny
 from tests.rollout.test_kernels import assert_same_samples, sample
 from tests.waits import HostWaits
@@ -21,7 +21,7 @@ PROMPT = list(range(200, 240))
 
 def generate(requests, end_tokens=(), model=None, bf16=False, sampling=None, before=lambda: None, **options):
     policy = tiny.prepared(model or tiny.make_model(), bf16=bf16)
-    with choose_path(policy, 256):
+    with choose_logprob_path(policy, 256):
         rollout = TorchRollout(tiny.setup_of(policy, end_tokens, **options))
         before()
         return rollout, rollout.generate(requests, sampling or Sampling())
@@ -32,7 +32,7 @@ def generate(requests, end_tokens=(), model=None, bf16=False, sampling=None, bef
 def test_long_tails_leave_no_row_idle(request, monkeypatch, group_size, with_graphs):
     if with_graphs:  # for their stride. Each step is run as it is, which is quicker than tracing it
         request.getfixturevalue("as_on_a_gpu")
-        monkeypatch.setattr(graphs.Recorder, "record", lambda _, step: step)
+        monkeypatch.setattr(cuda_graphs.CudaGraphRecorder, "record", lambda _, step: step)
     seeds = iter(range(96))
     requests = [Request([5 + n, 6, 7], [next(seeds) for _ in range(group_size)], 200) for n in range(96 // group_size)]
     rollout, results = generate(requests, range(100, 112), max_sequences_in_flight=8)
@@ -48,14 +48,14 @@ def test_a_step_reads_the_live_tokens_and_each_prompt_once(as_on_a_gpu, limit):
     requests = [Request(PROMPT[:7], [0], 2), Request(PROMPT, [None] * 8, limit)]
     [[greedy]] = generate([Request(PROMPT, [None], 4)], bf16=True)[1]
     rollout, results = generate(requests, greedy.ids[-1:], bf16=True, before=gpu_stand_ins.keys_read.clear)
-    assert rollout.decoding.kernel is kernels.varlen
+    assert rollout.decoding.kernel is decode_attention.varlen
     assert [[len(c.ids) for c in group] for group in results] == [[2], [4] * 8]
     last_layer_by_step = gpu_stand_ins.keys_read[1::2]
     assert last_layer_by_step[-2:] == [len(PROMPT) + 8 * 2, len(PROMPT) + 8 * 3]
 
 
 def test_a_prompt_is_held_once():
-    capacity = Capacity.for_requests([Request(PROMPT, list(range(8)), 5)] * 2, rows=128)
+    capacity = CacheCapacity.for_requests([Request(PROMPT, list(range(8)), 5)] * 2, rows=128)
     assert capacity.tokens == 2 * len(PROMPT) + (16 + 1) * 5
 
 
@@ -82,7 +82,7 @@ def test_a_step_that_cannot_be_recorded_runs_without_graphs(as_on_a_gpu, caplog)
 
 
 def test_the_host_waits_once_in_a_stride(as_on_a_gpu, monkeypatch):
-    downloads, download = [], scheduler.download
+    downloads, download = [], continuous_batching.download
     waits = HostWaits()
 
     def counted(tensors):
@@ -97,8 +97,8 @@ def test_the_host_waits_once_in_a_stride(as_on_a_gpu, monkeypatch):
         return call
 
     def watch():
-        monkeypatch.setattr(scheduler, "download", counted)
-        monkeypatch.setattr(scheduler, "next_tokens", watched(tokens.next_tokens))
+        monkeypatch.setattr(continuous_batching, "download", counted)
+        monkeypatch.setattr(continuous_batching, "next_tokens", watched(token_sampling.next_tokens))
 
     sampling = Sampling(top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.2)
     rollout, _ = generate([Request(PROMPT, [1, None], 200)], sampling=sampling, before=watch)
@@ -135,7 +135,7 @@ def test_large_query_and_key_biases_leave_the_sampler_on_the_trainers_policy(req
         request.getfixturevalue("as_on_a_gpu")
     policy = tiny.prepared(with_large_biases(sliding_window=window), bf16=True)
     [group] = tiny.random_groups([(30, ())])
-    with choose_path(policy, 64) as path, torch.no_grad():
+    with choose_logprob_path(policy, 64) as path, torch.no_grad():
         rollout = TorchRollout(tiny.setup_of(policy, (), fast_kernels=kernel != "padded"))
         [group.completions] = rollout.generate([Request(group.prompt_ids, list(range(8)), 24)], Sampling())
         trainers = path(policy, [group]).logps
@@ -153,8 +153,8 @@ def test_the_draw_finds_the_token_that_a_whole_running_sum_would(vocabulary, see
     draws = torch.tensor([0.0, *(stream.random() for _ in range(5))], dtype=torch.float64)
     running = probs.double().cumsum(-1)
     expected = (running <= draws[:, None] * running[:, -1:]).sum(-1)
-    assert tokens._inverse_cdf(probs, draws).tolist() == expected.tolist()
-    last = tokens._inverse_cdf(probs, torch.full((6,), 1 - 2**-53, dtype=torch.float64))
+    assert token_sampling._inverse_cdf(probs, draws).tolist() == expected.tolist()
+    last = token_sampling._inverse_cdf(probs, torch.full((6,), 1 - 2**-53, dtype=torch.float64))
     assert (probs.gather(-1, last[:, None]) > 0).all()
 
 

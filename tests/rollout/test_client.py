@@ -6,14 +6,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from algos import GRPO
-from rollout.vllm.client import Client
+from rollout.engines.vllm.http_client import VllmClient
 from sharding import RunError, UserError
 
 
 @pytest.fixture
 def served(monkeypatch):
     """The URL of a server that gives these answers in turn, and the list of those that are left."""
-    monkeypatch.setattr("rollout.vllm.client.PAUSES", (0, 0))
+    monkeypatch.setattr("rollout.engines.vllm.http_client.RETRY_DELAYS", (0, 0))
     answers, released = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -40,7 +40,7 @@ def served(monkeypatch):
 
 def test_a_passing_fault_is_retried(served):
     url, _ = served(503, "drop", 200)
-    assert Client(f"{url}/v1/", 60).get("/") == {"said": "this"}
+    assert VllmClient(f"{url}/v1/", 60).get("/") == {"said": "this"}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_passing_fault_is_retried(served):
 def test_retries_are_bounded_and_a_refusal_or_a_time_out_is_final(served, answers, message):
     url, left = served(*answers, 200)
     with pytest.raises(RunError, match=message):
-        Client(url, 0.5 if "hang" in answers else 60).get("/")
+        VllmClient(url, 0.5 if "hang" in answers else 60).get("/")
     assert left == [200]
 
 
@@ -75,6 +75,6 @@ def test_a_server_that_cannot_serve_is_named_before_anything_is_written(run, ser
     ],
 )
 def test_settings_that_cannot_work_are_refused(run, monkeypatch, settings, message):
-    monkeypatch.setattr("rollout.vllm.colocated.find_spec", lambda _: None)
+    monkeypatch.setattr("rollout.engines.vllm.colocated_rollout.find_spec", lambda _: None)
     with pytest.raises(UserError, match=message):
         run(GRPO(), **settings)

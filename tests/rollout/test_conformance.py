@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from examples.engine import SecondCopy
-from rollout.choice import find_rollout
 from rollout.conformance import check
-from rollout.options import Options
+from rollout.engines.registry import find_rollout
+from rollout.options import RolloutOptions
 from sharding import UserError
-from sharding.options import Options as SharderOptions
+from sharding.options import SharderOptions
 
 OUTSIDE = "examples.engine:SecondCopy"
 ON_CPU = SharderOptions(use_cpu=True)
@@ -34,18 +34,18 @@ def test_a_rollout_that_ignores_top_p_fails(model_dir, monkeypatch):
     [
         ("cpu", True, None, "TorchRollout"),
         ("cuda", False, None, "TorchRollout"),
-        ("cuda", True, None, "Colocated"),
-        ("cpu", False, "http://127.0.0.1:1", "Server"),
+        ("cuda", True, None, "ColocatedVllmRollout"),
+        ("cpu", False, "http://127.0.0.1:1", "VllmServerRollout"),
     ],
 )
 def test_auto_says_what_it_takes(monkeypatch, caplog, device, installed, url, expected):
     caplog.set_level("INFO")
-    monkeypatch.setattr("rollout.choice.find_spec", lambda _: installed or None)
-    assert find_rollout("auto", Options(vllm_server_base_url=url), torch.device(device)).__name__ == expected
+    monkeypatch.setattr("rollout.engines.registry.find_spec", lambda _: installed or None)
+    assert find_rollout(RolloutOptions(vllm_server_base_url=url), torch.device(device)).__name__ == expected
     assert "--rollout auto takes" in caplog.text
 
 
 def test_an_outside_class_is_found():
-    assert find_rollout(OUTSIDE, Options(), torch.device("cpu")) is SecondCopy
+    assert find_rollout(RolloutOptions(rollout=OUTSIDE), torch.device("cpu")) is SecondCopy
     with pytest.raises(UserError, match="takes auto, torch, vllm, vllm-server or module:Class"):
-        find_rollout("sglang", Options(), torch.device("cpu"))
+        find_rollout(RolloutOptions(rollout="sglang"), torch.device("cpu"))

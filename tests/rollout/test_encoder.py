@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from rollout.data.encoder import Encoder
-from rollout.data.tokens import TextTokens
+from rollout.text.cached_tokenizer import CachedTokenizer
+from rollout.text.encoder import Encoder
 from sharding import UserError
 from tests import tiny
 
@@ -26,7 +26,7 @@ RENDERED = "<s>[user]What is it</s>[assistant]"
         ("auto", [*USER, {"role": "assistant", "content": "It is"}], RENDERED + "It is"),
     ],
 )
-def test_a6_a_prompt_has_exactly_one_bos(tokenizer, prompt_format, prompt, expected):
+def test_a_prompt_has_exactly_one_bos(tokenizer, prompt_format, prompt, expected):
     ids = Encoder(tokenizer, prompt_format).prompt(prompt)
     assert tokenizer.decode(ids) == expected
     assert ids.count(tiny.BOS) == 1
@@ -51,7 +51,7 @@ def test_a_tokenizer_that_appends_eos_does_not_end_the_prompt():
     assert tokenizer.decode(Encoder(tokenizer).prompt("What is")) == "<s>What is"
 
 
-def test_a8_a_token_across_the_boundary_goes_to_the_answers(tokenizer):
+def test_a_token_across_the_boundary_goes_to_the_answers(tokenizer):
     prompt, answers = Encoder(tokenizer, "plain").answers("The answer is ", ["yes", "no"])
     assert tokenizer.decode(prompt) == "<s>The answer is"
     assert [[tokenizer.decode(token) for token in ids] for ids in answers] == [[" yes", "</s>"], [" no", "</s>"]]
@@ -68,7 +68,7 @@ words = st.lists(st.sampled_from(["The", " ", "answer", " is", "y", "es", "no", 
 
 
 @given(prompt=words, answers=st.lists(words, min_size=2, max_size=2), chat=st.booleans())
-def test_a8_no_character_is_lost(tokenizer, prompt, answers, chat):
+def test_no_character_is_lost(tokenizer, prompt, answers, chat):
     start, endings = Encoder(tokenizer, "chat" if chat else "plain").answers(prompt, answers)
     opening = f"<s>[user]{prompt}</s>[assistant]" if chat else f"<s>{prompt}"
     assert [tokenizer.decode(start + ids) for ids in endings] == [f"{opening}{answer}</s>" for answer in answers]
@@ -93,7 +93,7 @@ def test_encoding_in_parts_equals_the_tokenizers_own(scheme, parts):
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     core.add_special_tokens(["<a>", AddedToken("<b>", lstrip=True), AddedToken("<c>", rstrip=True), "x<a>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template="<a><b><c>x<a>")
-    assert TextTokens(tokenizer)("".join(parts)) == tokenizer.encode("".join(parts), add_special_tokens=False)
+    assert CachedTokenizer(tokenizer)("".join(parts)) == tokenizer.encode("".join(parts), add_special_tokens=False)
 
 
 def test_chat_rows_need_a_template():

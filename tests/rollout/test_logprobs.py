@@ -7,16 +7,18 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rollout.logprobs import head
-from rollout.logprobs.choice import choose_path
-from rollout.logprobs.path import LogProbPath
+from rollout.logprobs import chunked_head
+from rollout.logprobs.logprob_path import LogProbPath
+from rollout.logprobs.microbatches import split_into_microbatches
+from rollout.logprobs.path_selection import choose_logprob_path
+from sharding import UserError
 from tests import tiny
 
 
 @pytest.fixture
 def packed():
     policy = tiny.prepared(tiny.make_model("qwen2"))
-    with choose_path(policy, 256) as path:
+    with choose_logprob_path(policy, 256) as path:
         yield policy, path
 
 
@@ -34,15 +36,15 @@ class Shapes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("request_", ["packed", "plain"])
-def test_a5_a_prompt_gives_the_same_log_probs_alone_and_beside_longer_ones(request_):
+def test_a_prompt_gives_the_same_log_probs_alone_and_beside_longer_ones(request_):
     policy, groups = tiny.prepared(tiny.make_model("gpt2")), tiny.random_groups([(30, (9, 4)), (3, (5,))])
-    with choose_path(policy, 40, request_) as path:
+    with choose_logprob_path(policy, 40, request_) as path:
         torch.testing.assert_close(path(policy, groups).logps[-5:], path(policy, groups[1:]).logps, rtol=0, atol=1e-5)
 
 
-def test_a16_saved_vocabulary_wide_activations_do_not_grow(packed, monkeypatch):
+def test_saved_vocabulary_wide_activations_do_not_grow(packed, monkeypatch):
     policy, path = packed
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+    monkeypatch.setattr(chunked_head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
     weights = {weight.untyped_storage().data_ptr() for weight in policy.lm.parameters()}
 
     def saved(length):
@@ -57,7 +59,7 @@ def test_a16_saved_vocabulary_wide_activations_do_not_grow(packed, monkeypatch):
             path(policy, tiny.random_groups([(4, (length, length))]))
         return sum(sizes)
 
-    assert saved(10) == saved(100) == head.CHUNK_LOGITS
+    assert saved(10) == saved(100) == chunked_head.CHUNK_LOGITS
     path = LogProbPath("single", path.head)
     assert saved(100) == 0
     path = LogProbPath("packed", head=None)  # the count does see logits where there are some
@@ -66,7 +68,7 @@ def test_a16_saved_vocabulary_wide_activations_do_not_grow(packed, monkeypatch):
 
 def test_nothing_grows_with_the_square_of_the_row_or_with_row_times_vocabulary(packed, monkeypatch):
     policy, path = packed
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 10 * tiny.VOCABULARY)
+    monkeypatch.setattr(chunked_head, "CHUNK_LOGITS", 10 * tiny.VOCABULARY)
     with Shapes() as shapes:
         path(policy, tiny.random_groups([(10, (11,) * 8)] * 5)).logps.sum().backward()
     assert (1, 450, 32) in shapes.seen  # each prompt once, and no padding
@@ -89,7 +91,7 @@ def test_entropy_is_the_distributions_at_the_temperature(packed):
 )
 def test_microbatches_hold_each_completion_once_within_the_budget(shapes, budget, layout, whole):
     groups, path = tiny.random_groups(shapes), LogProbPath(layout, None)
-    batches = path.microbatches(groups, budget, whole)
+    batches = split_into_microbatches(path, groups, budget, whole)
 
     def pairs(groups):
         return sorted((id(c), g.prompt_ids) for g in groups for c in g.completions)
@@ -104,13 +106,24 @@ def test_microbatches_hold_each_completion_once_within_the_budget(shapes, budget
 
 
 def test_a_prompt_over_the_budget_is_not_computed_again_for_every_completion():
-    assert len(LogProbPath("packed", None).microbatches(tiny.random_groups([(4000, (64,) * 8)]), 2048, False)) == 1
+    assert (
+        len(split_into_microbatches(LogProbPath("packed", None), tiny.random_groups([(4000, (64,) * 8)]), 2048, False))
+        == 1
+    )
 
 
 def test_a_microbatch_grows_past_enough_only_to_share_a_start():
     path, groups = LogProbPath("packed", None), tiny.random_groups([(10, (20, 20))] * 4)
-    assert [len(batch) for batch in path.microbatches(groups, 1000, False, enough=110)] == [2, 2]
+    assert [len(batch) for batch in split_into_microbatches(path, groups, 1000, False, enough=110)] == [2, 2]
     for group in groups:
         group.prompt_ids[:0] = range(100)
-    assert [len(batch) for batch in path.microbatches(groups, 1000, False, enough=110)] == [4]
-    assert [len(batch) for batch in path.microbatches(groups, 200, False, enough=110)] == [2, 2]
+    assert [len(batch) for batch in split_into_microbatches(path, groups, 1000, False, enough=110)] == [4]
+    assert [len(batch) for batch in split_into_microbatches(path, groups, 200, False, enough=110)] == [2, 2]
+
+
+def test_the_packed_path_refuses_a_model_that_it_has_not_set_up():
+    earlier_reference = tiny.prepared(tiny.make_model(seed=1))
+    with choose_logprob_path(tiny.prepared(tiny.make_model()), longest=64) as path:
+        assert path.layout == "packed"
+        with pytest.raises(UserError, match="not set up for the packed log-prob path"):
+            path(earlier_reference, tiny.random_groups(), 1.0)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from rollout.data.records import Record
-from rollout.data.rows import Layout
+from algos.data.raw_rows import RawRow
+from rollout.text.rows import ColumnLayout
 from sharding import UserError
 
 
@@ -18,7 +18,7 @@ SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "yes"}]
 
 
 def row_of(columns, **names):
-    return Layout.find(columns, **names).row(Record("row 1", dict(columns)))
+    return ColumnLayout.find(columns, **names).row(RawRow("row 1", dict(columns)))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def row_of(columns, **names):
         ({"prompt": [{"role": "User", "content": [{"type": "text", "text": "q"}], "name": None}]}, [ASKED]),
     ],
 )
-def test_b2_b5_the_prompt_is_found(columns, expected):
+def test_the_prompt_is_found(columns, expected):
     assert row_of(columns).prompt == expected
 
 
@@ -88,7 +88,7 @@ def test_a_column_that_looks_like_part_of_the_prompt_is_named(caplog):
         ),
     ],
 )
-def test_b5_pairs_of_every_form(columns, expected):
+def test_pairs_of_every_form(columns, expected):
     assert row_of(columns).prompt_and_answers("chosen", "rejected") == expected
 
 
@@ -96,13 +96,13 @@ def test_b5_pairs_of_every_form(columns, expected):
     ("columns", "message"),
     [
         ({"query": "q", "chosen": "It is yes", "rejected": "It is no"}, "--prompt_column"),
-        ({"chosen": "Seven.", "rejected": "Nine."}, "share no start"),
+        ({"chosen": "Seven.", "rejected": "Nine."}, "share no prefix"),
         ({"chosen": [YES], "rejected": [NO]}, "--prompt_column"),
         ({"chosen": [ASKED, YES], "rejected": [turn("user", "other"), NO]}, "the same question"),
         ({"prompt": "q", "chosen": [ASKED, YES], "rejected": [NO]}, "not for the other"),
         ({"prompt": "q", "chosen": [turn("assistant", " ")], "rejected": [NO]}, "empty answer in 'chosen'"),
     ],
 )
-def test_b2_a_pair_is_never_without_its_question(columns, message):
+def test_a_pair_is_never_without_its_question(columns, message):
     with pytest.raises(UserError, match=message):
         row_of(columns).prompt_and_answers("chosen", "rejected")

@@ -14,16 +14,16 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from rollout.base import Request, Sampling, sample_seed
-from rollout.builtin.engine import TorchRollout
-from rollout.logprobs.choice import choose_path
+from rollout.engines.torch.torch_rollout import TorchRollout
+from rollout.interface import Request, Sampling, sample_seed
+from rollout.logprobs.path_selection import choose_logprob_path
 from tests import plain, tiny
 
 
 @contextmanager
 def rollout_of(model, end_tokens=tiny.END_TOKENS, max_sequences=64, token_budget=100):
     policy = tiny.prepared(model)
-    with choose_path(policy, 64):
+    with choose_logprob_path(policy, 64):
         yield TorchRollout(
             tiny.setup_of(
                 policy, end_tokens, max_sequences_in_flight=max_sequences, max_tokens_per_microbatch=token_budget
@@ -106,7 +106,7 @@ def test_a_prompt_is_prefilled_once_and_only_live_rows_are_computed(kind, bound)
     assert max(fed[1:]) <= bound  # the first is the long prompt's prefill
 
 
-def test_a7_either_end_token_stops_a_sample_and_one_in_the_prompt_does_not():
+def test_either_end_token_stops_a_sample_and_one_in_the_prompt_does_not():
     model, prompt = tiny.make_model(vocab_size=12, pad_token_id=2), [5, 2, 6, 7, 2, 4]
     with rollout_of(model, end_tokens=[2, 7]) as rollout:
         [samples] = rollout.generate([Request(prompt, list(range(60)), 4)], Sampling(temperature=3))

@@ -5,7 +5,7 @@ import pytest
 from algos import DPO
 from examples.sharder import SplitOptimizer
 from sharding import UserError
-from sharding.choice import find_sharder
+from sharding.backends import registry
 from sharding.conformance import check
 from tests.sharding.layouts import SHARDERS
 
@@ -40,9 +40,9 @@ def test_an_entry_point_names_a_sharder(tmp_path, monkeypatch):
     (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
     (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text(f"[policy_zoo.sharding]\nsplit = {OUTSIDE}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert find_sharder("split") is SplitOptimizer
+    assert registry.SHARDERS.find("split") is SplitOptimizer
     with pytest.raises(UserError, match="takes auto, split, none"):
-        find_sharder("fsdp")
+        registry.SHARDERS.find("fsdp")
 
 
 @pytest.mark.parametrize(
@@ -56,4 +56,4 @@ def test_an_entry_point_names_a_sharder(tmp_path, monkeypatch):
 )
 def test_what_is_no_sharder_is_refused(name, message):
     with pytest.raises(UserError, match=message):
-        find_sharder(name)
+        registry.SHARDERS.find(name)

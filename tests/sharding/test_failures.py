@@ -24,7 +24,7 @@ def errors(two_ranks, model_dir, tmp_path):
 
 
 @pytest.mark.parametrize("sharding", SPLIT)
-def test_c4_a_reward_that_keeps_failing_in_one_rank_stops_both_with_a_checkpoint(errors, tmp_path, sharding):
+def test_a_reward_that_keeps_failing_in_one_rank_stops_both_with_a_checkpoint(errors, tmp_path, sharding):
     def reward(completion_ids):
         if os.environ["RANK"] == "1":  # which has two of the three rows
             raise KeyError("my own bug")
@@ -57,13 +57,15 @@ def test_a_rank_that_waits_in_a_collective_is_ended(two_ranks, model_dir, tmp_pa
     assert "ZeroDivisionError" in log
 
 
-@pytest.mark.parametrize("broken", ["sharding.models.saving.save_file", "sharding.backends.fsdp2._Units.whole"])
+@pytest.mark.parametrize(
+    "broken", ["sharding.state.save_pretrained.save_file", "sharding.backends.fsdp2._FSDP2Placement.whole"]
+)
 def test_a_save_that_fails_in_the_first_rank_leaves_no_rank_waiting(two_ranks, model_dir, tmp_path, broken):
     work = job(GRPO(num_generations=2), model_dir, tmp_path / "out", sharding="fsdp2", max_steps=1)
 
     def failing():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("sharding.models.saving.FILE_BYTES", 50_000)
+            patch.setattr("sharding.state.save_pretrained.FILE_BYTES", 50_000)
             if os.environ["RANK"] == "0":
                 patch.setattr(broken, lambda *_, **__: 1 / 0)
             work()
@@ -108,7 +110,7 @@ def test_a_layout_that_cannot_be_had_is_refused_before_anything_is_written(error
     ("module", "package", "settings"),
     [
         ("backends.zero", "deepspeed", {"sharding": "zero3"}),
-        ("models.quantized", "bitsandbytes", {"load_in_4bit": True}),
+        ("backends.registry", "bitsandbytes", {"load_in_4bit": True}),
     ],
 )
 def test_a_missing_extra_is_named(run, monkeypatch, module, package, settings):

@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from algos import DPO, GRPO
 from sharding import UserError
-from sharding.choice import make_sharder
-from sharding.launch.ranks import Ranks
-from sharding.options import Options
+from sharding.backends.registry import make_sharder
+from sharding.distributed.ranks import Ranks
+from sharding.options import SharderOptions
 from tests import plain, tiny
 from tests.sharding.layouts import SHARDERS, SPLIT, deepspeed_json, share_held
 
@@ -28,7 +28,7 @@ def adapter(model_dir, tmp_path_factory):
 
 
 @pytest.mark.parametrize("sharding", [*SHARDERS, "zero1"])
-def test_precomputed_log_probs(on_ranks, alone, sharding):
+def test_precomputed_log_probs_change_nothing(on_ranks, alone, sharding):
     settings = {"eval_dataset": tiny.PAIRS[:3]}
     on_ranks(DPO(precompute_ref_log_probs=True), sharding=sharding, **settings).assert_same(alone(DPO(), **settings))
 
@@ -49,7 +49,7 @@ def test_a_reference_of_another_architecture(same_as_alone, saved_model, shardin
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero2", "zero3"])
-def test_a_moving_reference(same_as_alone, alone, sharding, lora):
+def test_a_moving_reference_equals_one_process(same_as_alone, alone, sharding, lora):
     found = same_as_alone(DPO(), sharding=sharding, use_peft=lora, **MOVING)
     assert found.metrics[2]["loss"] > alone(DPO(), use_peft=lora).metrics[2]["loss"] + 1e-3
 
@@ -90,8 +90,8 @@ def test_a_classifier_is_sharded_frozen_and_in_eval_mode(two_ranks, model_dir, t
     json = deepspeed_json(tmp_path, 3) if sharding == "zero3" else None
 
     def work():
-        options = Options(gradient_checkpointing=True, deepspeed=json)
-        with Ranks() as ranks, closing(make_sharder(sharding, options, ranks)) as sharder, torch.no_grad():
+        options = SharderOptions(sharding=sharding, gradient_checkpointing=True, deepspeed=json)
+        with Ranks() as ranks, closing(make_sharder(options, ranks)) as sharder, torch.no_grad():
             sharder.load_policy(str(model_dir))
             model = sharder.frozen(str(tmp_path), AutoModelForSequenceClassification)
             logits = model.run(lambda lm: lm(torch.tensor(ids)).logits)

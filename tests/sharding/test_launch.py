@@ -13,10 +13,10 @@ import torch
 from algos import DPO
 from algos.config.launcher import settings_for_launch
 from sharding import UserError
+from sharding.backends.registry import make_sharder
 from sharding.backends.zero import engine_config
-from sharding.choice import make_sharder
-from sharding.launch.ranks import Ranks
-from sharding.options import Options
+from sharding.distributed.ranks import Ranks
+from sharding.options import SharderOptions
 from tests import plain, tiny
 from tests.ranks import LOOPBACK, free_port
 from tests.sharding.layouts import Outcome
@@ -106,7 +106,7 @@ FSDP, DEEPSPEED = "ACCELERATE_USE_FSDP=true FSDP_VERSION=2", "ACCELERATE_USE_DEE
     ],
 )
 def test_accelerates_config_becomes_flags(launched, variables, expected):
-    assert vars(launched(variables)).items() >= expected.items()
+    assert launched(variables).flag_values().items() >= expected.items()
 
 
 def test_a_deepspeed_json_becomes_flags_and_the_engine_gets_the_rest(launched):
@@ -124,8 +124,8 @@ def test_a_deepspeed_json_becomes_flags_and_the_engine_gets_the_rest(launched):
     settings = launched(config=config)
     expected = {"sharding": "zero3", "bf16": True, "max_grad_norm": 0.3, "gradient_accumulation_steps": 4}
     expected |= {"learning_rate": 1e-4, "adam_beta2": 0.9, "adam_epsilon": 1e-8, "warmup_steps": 7, "max_steps": 70}
-    assert vars(settings).items() >= expected.items()
-    engine = engine_config(3, settings.sharder_options())
+    assert settings.flag_values().items() >= expected.items()
+    engine = engine_config(3, settings.sharder)
     assert engine["zero_optimization"] == {key: value for key, value in zero.items() if value != "auto"}
     assert engine["gradient_clipping"] == 0.3
     assert not engine.keys() & {"optimizer", "scheduler", "bf16", "train_batch_size"}
@@ -134,11 +134,11 @@ def test_a_deepspeed_json_becomes_flags_and_the_engine_gets_the_rest(launched):
 def test_a_flag_overrides_the_launch_config_with_a_warning(launched):
     with pytest.warns(UserWarning, match="--max_grad_norm 2.0 overrides the launch config's 0.3"):
         settings = launched(config={"gradient_clipping": 0.3, "zero_optimization": {"stage": 2}}, max_grad_norm="2")
-    assert settings.max_grad_norm == 2
+    assert settings.sharder.max_grad_norm == 2
 
 
 def test_stage_0_is_ddp(launched):
-    settings = launched(config={"gradient_clipping": 0.3, "zero_optimization": {"stage": 0}})
+    settings = launched(config={"gradient_clipping": 0.3, "zero_optimization": {"stage": 0}}).sharder
     assert (settings.sharding, settings.deepspeed, settings.max_grad_norm) == ("ddp", None, 0.3)
 
 
@@ -197,8 +197,8 @@ def test_a_sharder_on_every_gpu_of_the_node(name, model_dir, tmp_path, jsonl):
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_the_timeout_reaches_the_groups_that_a_sharder_makes(two_ranks, name):
     def work():
-        options = Options(shard_group_size=1) if name == "fsdp2" else Options()
-        with Ranks(timeout=77) as ranks, closing(make_sharder(name, options, ranks)) as sharder:
+        options = SharderOptions(sharding=name, shard_group_size=1 if name == "fsdp2" else None)
+        with Ranks(timeout=77) as ranks, closing(make_sharder(options, ranks)) as sharder:
             if name == "fsdp2":
                 groups = sharder.mesh.get_all_groups()
             else:
@@ -212,8 +212,8 @@ def test_zeros_buckets_follow_the_model_unless_the_json_sets_them(two_ranks, mod
     (tmp_path / "own.json").write_text(json.dumps({"zero_optimization": {"stage": 3, "prefetch_bucket_size": 123}}))
 
     def work():
-        options = Options(deepspeed=str(tmp_path / "own.json"))
-        with Ranks() as ranks, closing(make_sharder("zero3", options, ranks)) as sharder:
+        options = SharderOptions(sharding="zero3", deepspeed=str(tmp_path / "own.json"))
+        with Ranks() as ranks, closing(make_sharder(options, ranks)) as sharder:
             sharder.load_policy(str(model_dir))
             engine = sharder.engine
             return (

@@ -14,14 +14,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from algos import DPO, GRPO
-from rollout import attention
-from rollout.logprobs import head
-from sharding import base, choice
-from sharding.choice import make_sharder
-from sharding.launch.ranks import Ranks
-from sharding.models.unplaced import Unplaced
-from sharding.options import Lora, Options
-from sharding.state.training import fingerprint
+from rollout import attention_hook
+from rollout.logprobs import chunked_head
+from sharding import Placement, Sharder
+from sharding.backends import registry
+from sharding.backends.registry import make_sharder
+from sharding.distributed.ranks import Ranks
+from sharding.models.unsharded_model import UnshardedModel
+from sharding.options import Lora, SharderOptions
+from sharding.state.sharded_state import ShardedState
 from tests import plain, tiny
 from tests.sharding.layouts import SPLIT, deepspeed_json
 
@@ -49,7 +50,10 @@ def on_a_sharder(pool, sharding, folder, source, work, **options):
     json = deepspeed_json(folder, int(sharding[-1])) if sharding.startswith("zero") else None
 
     def job():
-        with Ranks() as ranks, closing(make_sharder(sharding, Options(deepspeed=json, **options), ranks)) as sharder:
+        with (
+            Ranks() as ranks,
+            closing(make_sharder(SharderOptions(sharding=sharding, deepspeed=json, **options), ranks)) as sharder,
+        ):
             sharder.load_policy(str(source))
             return work(sharder)
 
@@ -111,7 +115,9 @@ def test_a_lora_base_and_a_reference_take_two_bytes_a_weight(two_ranks, model_di
 def test_a_frozen_model_never_passes_through_a_whole_float32_copy(tmp_path, kind):
     model = tiny.make_model(num_hidden_layers=40, hidden_size=64, intermediate_size=256).bfloat16()
     model.save_pretrained(tmp_path)
-    with closing(make_sharder("none", Options(bf16=True, lora=Lora(r=1)), Ranks(use_cpu=True))) as sharder:
+    with closing(
+        make_sharder(SharderOptions(sharding="none", bf16=True, lora=Lora(r=1)), Ranks(use_cpu=True))
+    ) as sharder:
         if kind == "reference":
             sharder.load_policy(tiny.make_model())
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -127,7 +133,7 @@ def test_a_layer_is_whole_only_until_it_is_sharded(two_ranks, tmp_path, sharding
     model.save_pretrained(tmp_path)
 
     def work(sharder):
-        units, storages, most = Unplaced.units, [], []
+        units, storages, most = UnshardedModel.units, [], []
 
         def watched(self, device):
             for unit in units(self, device):
@@ -135,7 +141,7 @@ def test_a_layer_is_whole_only_until_it_is_sharded(two_ranks, tmp_path, sharding
                 most.append(sum(not storage.expired() for storage in storages))
                 yield unit
 
-        with patch.object(Unplaced, "units", watched):
+        with patch.object(UnshardedModel, "units", watched):
             sharder.reference()
         return max(most[:-1])
 
@@ -168,13 +174,13 @@ def test_the_first_kl_is_zero_and_the_sampler_follows_the_update(on_ranks, shard
 def test_the_sampler_has_graphs_under_every_sharder(two_ranks, model_dir, tmp_path, sharding):
     def sample(sharder):
         from rollout import Request, Sampling
-        from rollout.builtin.engine import TorchRollout
-        from rollout.logprobs.choice import choose_path
+        from rollout.engines.torch.torch_rollout import TorchRollout
+        from rollout.logprobs.path_selection import choose_logprob_path
         from tests import gpu_stand_ins
 
         with pytest.MonkeyPatch.context() as patch:
             gpu_stand_ins.install(patch)
-            with choose_path(sharder.policy, 64):
+            with choose_logprob_path(sharder.policy, 64):
                 rollout = TorchRollout(tiny.setup_of(sharder.policy, ()))
                 [[found]] = rollout.generate([Request([5, 6], [1], 4 + 3 * sharder.ranks.rank)], Sampling())
         return rollout.decoding.use_graphs, rollout.decoding.kernel.__name__, found.ids, found.sampling_logps
@@ -201,7 +207,7 @@ def test_the_stream_comes_in_the_engines_dtype(two_ranks, model_dir, tmp_path, s
 @pytest.mark.parametrize("sharding", ["ddp", *SPLIT])
 def test_a_checkpoint_knows_its_reference_in_either_precision(two_ranks, model_dir, tmp_path, sharding, lora):
     def work(sharder):
-        return fingerprint(sharder, sharder.reference())
+        return ShardedState(sharder).fingerprint(sharder.reference())
 
     [exact] = on_a_sharder(lambda job: [job()], "none", tmp_path, model_dir, work, lora=lora)
     assert on_a_sharder(two_ranks, sharding, tmp_path, model_dir, work, lora=lora, bf16=True) == [exact] * 2
@@ -293,7 +299,7 @@ def test_experts_compute_in_bf16(two_ranks, saved_model, tmp_path, sharding):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
 def test_qloras_attention_and_cache_are_bf16(run, saved_model, monkeypatch, kind):
-    seen, forward = set(), attention.forward
+    seen, forward = set(), attention_hook.forward
 
     def watched(lm, layout, *arguments, **options):
         attend = layout.attend
@@ -306,11 +312,11 @@ def test_qloras_attention_and_cache_are_bf16(run, saved_model, monkeypatch, kind
         layout.attend = noting
         return forward(lm, layout, *arguments, **options)
 
-    monkeypatch.setattr(attention, "forward", watched)
+    monkeypatch.setattr(attention_hook, "forward", watched)
     found = run(
         GRPO(beta=0.1), model=saved_model(kind, hidden_size=64, intermediate_size=64), load_in_4bit=True, bf16=True
     )
-    assert seen == {(layout, torch.bfloat16) for layout in ("Packed", "_Prefill", "_Step")}
+    assert seen == {(layout, torch.bfloat16) for layout in ("PackedBatch", "_Prefill", "_Step")}
     assert found.metrics[0]["kl"] == 0
 
 
@@ -328,7 +334,7 @@ def test_adapters_that_read_their_base_weights(run, monkeypatch, kind, adapter):
         before = plain.weights(model)
         return run(DPO(), model=model, bf16=bf16).weights - before
 
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+    monkeypatch.setattr(chunked_head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
     assert plain.relative_error(update(True), update(False)) < 0.2
 
 
@@ -342,8 +348,8 @@ def test_a_moving_copy_of_the_policy_begins_unrounded(model_dir, tmp_path):
 
 def test_zero3_says_that_it_does_not_compile(two_ranks, model_dir, tmp_path):
     def job():
-        with patch.object(choice.log, "warning") as warning, Ranks() as ranks:
-            with closing(make_sharder("zero3", Options(torch_compile=True), ranks)) as sharder:
+        with patch.object(registry.log, "warning") as warning, Ranks() as ranks:
+            with closing(make_sharder(SharderOptions(sharding="zero3", torch_compile=True), ranks)) as sharder:
                 sharder.load_policy(str(model_dir))
             return sharder.policy.compiled, "--torch_compile has no effect" in warning.call_args[0][0]
 
@@ -358,14 +364,14 @@ def test_a_callers_float32_base_is_given_back_unrounded(run):
 
 
 def test_a_plug_in_that_does_not_ask_for_bf16_weights_gets_float32_ones():
-    class Earlier(base.Sharder):
+    class Earlier(Sharder):
         backward = step = None
 
-        def place(self, model: Unplaced, trainable):
+        def place(self, model: UnshardedModel, trainable):
             self.dtypes = {weight.dtype for weight in model.whole(self.ranks.device).parameters()}
-            return base.Placement(model.root)
+            return Placement(model.root)
 
-    sharder = Earlier(Options(bf16=True), Ranks(use_cpu=True))
+    sharder = Earlier(SharderOptions(bf16=True), Ranks(use_cpu=True))
     frozen = sharder.frozen(tiny.make_model())
     assert sharder.dtypes == {torch.float32}
     assert frozen.run_apart(lambda lm: lm(torch.tensor([[5]])).logits).dtype == torch.bfloat16

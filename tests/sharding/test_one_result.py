@@ -39,7 +39,7 @@ def test_two_ranks_give_one_processs_result(same_as_alone, model_dir, name, shar
     assert min(moved) > 5e-4  # 50 times the tolerance
 
 
-def test_zero1(same_as_alone):
+def test_zero1_equals_one_process(same_as_alone):
     assert_sharded(same_as_alone(ONLINE, sharding="zero1", use_peft=False), "zero1")
 
 
@@ -52,7 +52,7 @@ def test_a_two_by_two_mesh_and_more_ranks_than_prompts(same_as_alone, tmp_path_f
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 @pytest.mark.parametrize("sharding", SPLIT)
-def test_heads(same_as_alone, saved_model, sharding, tied):
+def test_tied_and_untied_heads_equal_one_process(same_as_alone, saved_model, sharding, tied):
     found = same_as_alone(DPO(), model=saved_model(tie_word_embeddings=tied), sharding=sharding)
     assert_sharded(found, sharding)
     assert ("lm_head.weight" in found.weights) != tied
@@ -65,12 +65,12 @@ def test_sgd_without_clipping_shows_the_gradients_scale(same_as_alone, sharding)
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("sharding", SPLIT)
-def test_gradient_checkpointing(same_as_alone, sharding, lora):
+def test_gradient_checkpointing_equals_one_process(same_as_alone, sharding, lora):
     same_as_alone(DPO(), sharding=sharding, use_peft=lora, gradient_checkpointing=True)
 
 
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero1", "zero2", "zero3"])
-def test_cpu_offload(same_as_alone, sharding):
+def test_cpu_offload_equals_one_process(same_as_alone, sharding):
     assert_sharded(same_as_alone(ONLINE, sharding=sharding, use_peft=False, cpu_offload=True), sharding)
 
 
@@ -94,7 +94,7 @@ def test_bf16_is_the_same_arithmetic(on_ranks, alone, model_dir, sharding):
 
 @pytest.mark.parametrize("kind", ["llama", "mamba"])
 @pytest.mark.parametrize("sharding", SPLIT)
-def test_sampling_in_lockstep(same_as_alone, saved_model, sharding, kind):
+def test_sampling_in_lockstep_equals_one_process(same_as_alone, saved_model, sharding, kind):
     """The second step has one prompt, so one rank only keeps the other company."""
     found = same_as_alone(ONLINE, model=saved_model(kind), sharding=sharding, gather_for_generation=False, max_steps=2)
     assert len({len(sample["completion_ids"]) for sample in found.samples}) > 2
@@ -102,7 +102,7 @@ def test_sampling_in_lockstep(same_as_alone, saved_model, sharding, kind):
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma3", "lfm2", "gpt_oss", "qwen3_moe"])
 @pytest.mark.parametrize("sharding", SPLIT)
-def test_other_architectures(same_as_alone, saved_model, sharding, kind):
+def test_other_architectures_equal_one_process(same_as_alone, saved_model, sharding, kind):
     same_as_alone(ONLINE, model=saved_model(kind), sharding=sharding, max_steps=2)
 
 
@@ -119,7 +119,7 @@ def test_lora_on_the_head_and_on_experts(same_as_alone, saved_model, two_ranks, 
     def small_chunks(work):
         def chunked():
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr("rollout.logprobs.head.CHUNK_LOGITS", 5 * tiny.VOCABULARY)
+                patch.setattr("rollout.logprobs.chunked_head.CHUNK_LOGITS", 5 * tiny.VOCABULARY)
                 return work()
 
         return two_ranks(chunked)

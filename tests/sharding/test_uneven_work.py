@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algos import DPO, GRPO
-from rollout.logprobs.path import LogProbPath
-from sharding.choice import make_sharder
-from sharding.launch.ranks import Ranks
-from sharding.options import Options
+from rollout.logprobs.logprob_path import LogProbPath
+from rollout.logprobs.microbatches import split_over_ranks
+from sharding.backends.registry import make_sharder
+from sharding.distributed.ranks import Ranks
+from sharding.options import SharderOptions
 from tests import tiny
 from tests.sharding.layouts import SHARDERS, deepspeed_json
 
@@ -38,7 +39,7 @@ class Given(GRPO):
 
 @pytest.mark.parametrize("budget", [999, 14])
 @pytest.mark.parametrize("sharding", SHARDERS)
-def test_a9_eight_lengths_in_any_split(same_as_alone, sharding, budget):
+def test_eight_lengths_in_any_split(same_as_alone, sharding, budget):
     advantages = tuple((index - 3) / 4 for index in range(8))
     algorithm = Given(lengths=tuple(range(1, 9)), by_step=(advantages,) * 2, beta=0.1, loss_type="grpo")
     settings = {"sharding": sharding, "max_tokens_per_microbatch": budget, "within": 1e-6}
@@ -54,7 +55,7 @@ def test_a9_eight_lengths_in_any_split(same_as_alone, sharding, budget):
     ids=["3 and 1", "0 and 1"],
 )
 @pytest.mark.parametrize("sharding", EVERY)
-def test_d6_unequal_numbers_of_live_samples(same_as_alone, sharding, lengths, shares, within):
+def test_unequal_numbers_of_live_samples(same_as_alone, sharding, lengths, shares, within):
     algorithm = Given(lengths=lengths, by_step=((1, -1, 0.5, -0.5, 0)[: len(lengths)],))
     live = tiny.random_groups([(6, lengths[:4])])
     assert [sum(len(group.completions) for group in share_of(live, rank, 2)) for rank in (0, 1)] == shares
@@ -62,7 +63,7 @@ def test_d6_unequal_numbers_of_live_samples(same_as_alone, sharding, lengths, sh
 
 
 @pytest.mark.parametrize("sharding", EVERY)
-def test_d6_four_live_samples_and_none(alone, on_ranks, two_ranks, sharding):
+def test_four_live_samples_and_none(alone, on_ranks, two_ranks, sharding):
     """The loop would even them out, so they are dealt by force."""
 
     def all_to_the_first(work):
@@ -101,10 +102,10 @@ def test_fewer_rows_than_ranks(same_as_alone, sharding):
 @pytest.mark.parametrize("guard", [True, False])
 def test_a_param_in_flight(two_ranks, model_dir, tmp_path, guard):
     """A pass that ends before the head, as a probe may, leaves ZeRO-3 fetching it, which trips the next gather."""
-    options = Options(deepspeed=deepspeed_json(tmp_path, 3))
+    options = SharderOptions(sharding="zero3", deepspeed=deepspeed_json(tmp_path, 3))
 
     def work():
-        with Ranks() as ranks, closing(make_sharder("zero3", options, ranks)) as sharder, torch.no_grad():
+        with Ranks() as ranks, closing(make_sharder(options, ranks)) as sharder, torch.no_grad():
             sharder.load_policy(str(model_dir))
             policy, ids = sharder.policy, torch.tensor([[5, 6, 7]])
             if not guard:
@@ -126,7 +127,7 @@ def test_a_param_in_flight(two_ranks, model_dir, tmp_path, guard):
 def share_of(groups, rank, size, whole_groups=False):
     ranks = SimpleNamespace(rank=rank, size=size)
     ranks.share = lambda items, costs: Ranks.share(ranks, items, costs)
-    return LogProbPath("packed", None).share(groups, ranks, whole_groups)
+    return split_over_ranks(LogProbPath("packed", None), groups, ranks, whole_groups)
 
 
 @given(

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from algos import DPO, GRPO, train
 from sharding import UserError
-from sharding.choice import make_sharder
-from sharding.launch.ranks import Ranks
+from sharding.backends.registry import make_sharder
+from sharding.distributed.ranks import Ranks
 from sharding.models.loading import load_trainable
-from sharding.options import Lora, Options
+from sharding.options import Lora, SharderOptions
 from tests import plain, tiny
 from tests.sharding.layouts import SPLIT, deepspeed_json
 
@@ -29,7 +29,7 @@ def streamed(sharding, model, folder, **options):
     def work():
         with (
             Ranks(True) as ranks,
-            closing(make_sharder(sharding, Options(deepspeed=json, **options), ranks)) as sharder,
+            closing(make_sharder(SharderOptions(sharding=sharding, deepspeed=json, **options), ranks)) as sharder,
         ):
             sharder.load_policy(str(model))
             for name, part in sharder.policy.parts(trainable=True).items():
@@ -85,7 +85,7 @@ def test_loading_leaves_each_rank_half_of_every_layer(two_ranks, saved_model):
 
         with Ranks() as ranks:
             before = alive()
-            _model = load_trainable(str(folder), Options(), ranks)
+            _model = load_trainable(str(folder), SharderOptions(), ranks)
             return alive() - before
 
     whole, ends = plain.weights(AutoModelForCausalLM.from_pretrained(folder)).nbytes, 2 * tiny.VOCABULARY * 32 * 4
@@ -93,7 +93,7 @@ def test_loading_leaves_each_rank_half_of_every_layer(two_ranks, saved_model):
 
 
 def test_a_large_model_is_saved_in_several_files(run, monkeypatch):
-    monkeypatch.setattr("sharding.models.saving.FILE_BYTES", 50_000)
+    monkeypatch.setattr("sharding.state.save_pretrained.FILE_BYTES", 50_000)
     found = run(DPO())
     files = {path.name for path in found.output_dir.glob("*.safetensors")}
     assert len(files) > 2

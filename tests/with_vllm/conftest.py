@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout.vllm.client import Client
+from rollout.engines.vllm.http_client import VllmClient
 from tests.ranks import free_port
 
 ON_CPU = "--dtype float32 --enforce-eager --no-enable-chunked-prefill --kv-cache-memory-bytes 64M"
@@ -48,7 +48,7 @@ def serving(tmp_path_factory):
             process.wait()
 
         try:
-            Client(f"http://127.0.0.1:{port}", 60).wait(400)
+            VllmClient(f"http://127.0.0.1:{port}", 60).wait(400)
             yield f"http://127.0.0.1:{port}", kill
         finally:
             kill()

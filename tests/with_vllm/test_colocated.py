@@ -9,11 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from algos import GRPO, ReMax, RunError
 from rollout.conformance import check
-from rollout.options import Options
-from rollout.vllm.colocated import Colocated
+from rollout.engines.vllm.colocated_rollout import ColocatedVllmRollout
+from rollout.options import RolloutOptions
 from sharding import Sharder, UserError
-from sharding.options import Lora
-from sharding.options import Options as SharderOptions
+from sharding.options import Lora, SharderOptions
 from tests import tiny
 from tests.sharding.layouts import deepspeed_json
 
@@ -25,19 +24,19 @@ def passed(model, options=None, sharding="auto", filters=False, **sharder_option
 
 
 @pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
-def test_one_process(model_dir, lora):
+def test_vllm_conforms_in_one_process(model_dir, lora):
     assert passed(model_dir, lora=lora, filters=not lora)() == (2 if lora else 3)
 
 
 @pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
-def test_sharded_ranks(two_ranks, model_dir, tmp_path, sharding, lora):
+def test_vllm_conforms_on_sharded_ranks(two_ranks, model_dir, tmp_path, sharding, lora):
     json = deepspeed_json(tmp_path, 3) if sharding == "zero3" else None
     assert two_ranks(passed(model_dir, sharding=sharding, lora=lora, deepspeed=json)) == [2, 2]
 
 
-def test_tensor_parallelism(two_ranks, model_dir):
-    assert two_ranks(passed(model_dir, Options(vllm_tensor_parallel_size=2))) == [2, 2]
+def test_vllm_conforms_with_tensor_parallelism(two_ranks, model_dir):
+    assert two_ranks(passed(model_dir, RolloutOptions(vllm_tensor_parallel_size=2))) == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -48,15 +47,15 @@ def test_tensor_parallelism(two_ranks, model_dir):
         ("llama", {"tie_word_embeddings": True}, Lora(target_modules=["lm_head", "q_proj"])),
     ],
 )
-def test_other_models(make_model_dir, kind, overrides, lora):
+def test_vllm_conforms_with_other_architectures(make_model_dir, kind, overrides, lora):
     assert passed(make_model_dir(kind, **overrides), lora=lora)() == 2
 
 
 @pytest.mark.parametrize("removed", ["sync", "reset_prefix_cache"])
 def test_the_check_fails_without(model_dir, monkeypatch, removed):
-    sync, calls = Colocated.sync, []
+    sync, calls = ColocatedVllmRollout.sync, []
     if removed == "sync":
-        monkeypatch.setattr(Colocated, "sync", lambda self: calls or calls.append(sync(self)))
+        monkeypatch.setattr(ColocatedVllmRollout, "sync", lambda self: calls or calls.append(sync(self)))
     else:
         monkeypatch.setattr("vllm.LLM.reset_prefix_cache", lambda _: True)
     with pytest.raises(AssertionError, match="are the weights stale"):
@@ -85,9 +84,9 @@ def test_a_model_changed_in_memory_is_what_samples_and_the_process_is_left_as_it
     assert (random.getstate(), torch.set_num_threads, os.environ["LOCAL_WORLD_SIZE"]) == before
 
 
-def test_d4_an_engine_that_slept_gets_its_weights_again(run, model_dir, monkeypatch):
+def test_an_engine_that_slept_gets_its_weights_again(run, model_dir, monkeypatch):
     """A CPU's engine goes through the states of sleep but keeps its weights, so they are wiped here."""
-    start, naps = Colocated.__init__, []
+    start, naps = ColocatedVllmRollout.__init__, []
 
     def sleepy(self, setup):
         start(self, setup)
@@ -98,14 +97,14 @@ def test_d4_an_engine_that_slept_gets_its_weights_again(run, model_dir, monkeypa
         def loss(self, batch):
             return {"loss": super().loss(batch)["loss"] * (torch.nan if len(naps) == 2 else 1)}
 
-    monkeypatch.setattr(Colocated, "__init__", sleepy)
+    monkeypatch.setattr(ColocatedVllmRollout, "__init__", sleepy)
     found = run(NanOnce(), model=model_dir, rollout="vllm", max_steps=3, learning_rate=0.05)
     assert [row["grad_norm"] is None for row in found.metrics] == [False, True, False]
     assert len(naps) == 3
     assert max(row[MAX] for row in found.metrics) < 1e-3
 
 
-def test_d4_a_sync_that_loses_weights_stops_the_run(run, model_dir, monkeypatch, tmp_path):
+def test_a_sync_that_loses_weights_stops_the_run(run, model_dir, monkeypatch, tmp_path):
     stream, calls = Sharder.stream, []
 
     def lossy(self):
@@ -118,8 +117,8 @@ def test_d4_a_sync_that_loses_weights_stops_the_run(run, model_dir, monkeypatch,
     assert (tmp_path / "checkpoint-1").exists()
 
 
-def test_d5_a_hundred_lora_syncs_in_bf16_leave_the_base_bit_identical(run, model_dir, monkeypatch):
-    sync = Colocated.sync
+def test_a_hundred_lora_syncs_in_bf16_leave_the_base_bit_identical(run, model_dir, monkeypatch):
+    sync = ColocatedVllmRollout.sync
 
     def engine_weights(rollout):
         return rollout.llm.apply_model(lambda model: {k: x.clone() for k, x in model.named_parameters()})[0]
@@ -137,7 +136,7 @@ def test_d5_a_hundred_lora_syncs_in_bf16_leave_the_base_bit_identical(run, model
         torch.testing.assert_close(parts, before, rtol=0, atol=0)
         assert {x.dtype for x in engine.values()} == {torch.bfloat16}
 
-    monkeypatch.setattr(Colocated, "sync", a_hundred_times)
+    monkeypatch.setattr(ColocatedVllmRollout, "sync", a_hundred_times)
     found = run(GRPO(), model=model_dir, rollout="vllm", use_peft=True, bf16=True)
     assert 1e-4 < found.metrics[0]["sampling/sampling_logp_difference/mean"] < 0.05
 
@@ -161,7 +160,7 @@ def test_what_vllm_cannot_do_is_refused(run, model_dir, settings, message):
 
 @pytest.mark.gpu
 def test_sleep_on_a_gpu(model_dir):
-    assert passed(model_dir, Options(vllm_enable_sleep_mode=True))() == 2
+    assert passed(model_dir, RolloutOptions(vllm_enable_sleep_mode=True))() == 2
 
 
 def test_more_prompt_tokens_than_the_engine_takes_at_once(run, model_dir):
@@ -171,7 +170,7 @@ def test_more_prompt_tokens_than_the_engine_takes_at_once(run, model_dir):
 
 
 def test_the_engine_takes_any_argument_and_gets_weights_in_its_own_dtype(run, model_dir, monkeypatch):
-    stream_as, sync, sent, engines = Sharder.stream_as, Colocated.sync, set(), []
+    stream_as, sync, sent, engines = Sharder.stream_as, ColocatedVllmRollout.sync, set(), []
 
     def watched_stream(self, dtype):
         for name, value in stream_as(self, dtype):
@@ -183,7 +182,7 @@ def test_the_engine_takes_any_argument_and_gets_weights_in_its_own_dtype(run, mo
         sync(self)
 
     monkeypatch.setattr(Sharder, "stream_as", watched_stream)
-    monkeypatch.setattr(Colocated, "sync", watched_sync)
+    monkeypatch.setattr(ColocatedVllmRollout, "sync", watched_sync)
     arguments = '{"dtype": "bfloat16", "max_num_seqs": 5, "enable_prefix_caching": false}'
     for _ in range(2):
         run(GRPO(num_generations=2), model=model_dir, rollout="vllm", vllm_engine_kwargs=arguments, ddp_timeout=77)

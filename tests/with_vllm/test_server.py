@@ -8,12 +8,11 @@ import torch
 
 from algos import GRPO, ReMax, RunError
 from rollout.conformance import check
-from rollout.options import Options
-from rollout.vllm import transfer
-from rollout.vllm.client import Client
+from rollout.engines.vllm import weight_transfer
+from rollout.engines.vllm.http_client import VllmClient
+from rollout.options import RolloutOptions
 from sharding import UserError
-from sharding.options import Lora
-from sharding.options import Options as SharderOptions
+from sharding.options import Lora, SharderOptions
 from tests import plain, tiny
 from tests.ranks import free_port
 from tests.recipes import launch, tiny_size
@@ -37,51 +36,51 @@ def remote(server, model_dir):
 
 
 def passed(url, model, sharding="auto", filters=False, **sharder_options):
-    options = Options(vllm_server_base_url=url), sharding, SharderOptions(**sharder_options), filters
+    options = RolloutOptions(vllm_server_base_url=url), sharding, SharderOptions(**sharder_options), filters
     return lambda: len(list(check("vllm-server", str(model), *options)))
 
 
-def test_the_example(model_dir, tmp_path):
+def test_the_example_launch_script_trains(model_dir, tmp_path):
     variables = {"MODEL": str(model_dir), "PORT": str(free_port()), "SERVE_FLAGS": ON_CPU}
     assert launch("vllm_server.sh", tiny_size(model_dir, tmp_path), **variables).wait(600) == 0
     assert "Late" in (tmp_path / "run/report.html").read_text()
     assert plain.read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
 
 
-def test_one_process(server, model_dir):
+def test_the_server_conforms_in_one_process(server, model_dir):
     assert passed(server[0], model_dir, filters=True)() == 3
 
 
 @pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
-def test_sharded_ranks(two_ranks, server, model_dir, tmp_path, sharding, lora):
+def test_the_server_conforms_on_sharded_ranks(two_ranks, server, model_dir, tmp_path, sharding, lora):
     json = deepspeed_json(tmp_path, 3) if sharding == "zero3" else None
     assert two_ranks(passed(server[0], model_dir, sharding, lora=lora, deepspeed=json)) == [2, 2]
 
 
 @pytest.mark.parametrize("removed", ["/collective_rpc", "/reset_prefix_cache"])
 def test_the_check_fails_without(server, model_dir, monkeypatch, removed):
-    post, calls = Client.post, []
+    post, calls = VllmClient.post, []
 
     def only_the_first(self, route, *args):
         calls.append(route)
         return {"success": True} if route == removed and calls.count(route) > 1 else post(self, route, *args)
 
-    monkeypatch.setattr(Client, "post", only_the_first)
+    monkeypatch.setattr(VllmClient, "post", only_the_first)
     with pytest.raises(AssertionError, match="are the weights stale"):
         passed(server[0], model_dir)()
 
 
 def test_lora_sends_only_the_adapter_and_leaves_nothing_behind(run, remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "write_weights", None)
+    monkeypatch.setattr(weight_transfer, "write_weights", None)
     shared = tmp_path / "shared"
     found = run(ReMax(temperature=0.7, top_p=0.9), use_peft=True, vllm_shared_dir=shared, **remote)
     assert max(row[MAX] for row in found.metrics) < 1e-3
     assert list(shared.iterdir()) == []
-    assert len(Client(remote["vllm_server_base_url"], 60).get("/v1/models")["data"]) == 1
+    assert len(VllmClient(remote["vllm_server_base_url"], 60).get("/v1/models")["data"]) == 1
 
 
-def test_sampling_ahead(run, remote, caplog):
+def test_batches_sampled_ahead_are_one_step_stale(run, remote, caplog):
     found = run(GRPO(), max_staleness=1, eval_dataset=tiny.QUESTIONS[:2], eval_steps=2, **remote)
     assert [row[MAX] > 0.01 for row in found.metrics if MAX in row] == [False, True, True]
     assert "did not ask" not in caplog.text
@@ -113,9 +112,9 @@ def reward_that(action):
     return [reward]
 
 
-def test_d4_a_server_that_another_run_has_taken_stops_this_one(run, remote, tmp_path):
+def test_a_server_that_another_run_has_taken_stops_this_one(run, remote, tmp_path):
     def take():
-        Client(remote["vllm_server_base_url"], 60).post("/update_weight_version", {"new_version": "theirs"})
+        VllmClient(remote["vllm_server_base_url"], 60).post("/update_weight_version", {"new_version": "theirs"})
 
     with pytest.raises(RunError, match="no longer holds this run's weights"):
         run(GRPO(), reward_funcs=reward_that(take), output_dir=tmp_path, **remote)
@@ -146,7 +145,7 @@ def test_a_server_killed_mid_run_stops_all_ranks_with_a_checkpoint(two_ranks, se
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs one GPU for the server and one for the trainer")
-def test_weights_by_nccl(serving, model_dir, caplog):
+def test_weights_reach_the_server_by_nccl(serving, model_dir, caplog):
     caplog.set_level("INFO")
     flags = '--dtype float32 --gpu-memory-utilization 0.3 --weight-transfer-config {"backend":"nccl"}'
     with serving(model_dir, flags, CUDA_VISIBLE_DEVICES="1") as (url, _):

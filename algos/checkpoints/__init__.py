@@ -1,1 +1,0 @@
-"""Checkpoints: what they hold, writing them, and resuming from them."""

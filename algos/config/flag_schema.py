@@ -1,0 +1,95 @@
+"""Which flags a run takes: its algorithm's, the components', and those that its plug-ins add."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from algos.base.algorithm import Algorithm
+from algos.config.settings import Settings
+from algos.config.trl_flags import TRL_ONLY_FLAGS, ignore_or_refuse
+from rollout import rollout_options_class
+from sharding import Flag, UserError, sharder_options_class
+
+PLUG_IN_FLAGS = ("sharding", "rollout")  # their values name classes, which may add flags
+
+
+class FlagSchema:
+    """The flags of one run.
+
+    An algorithm's flag hides a component's flag of the same name, so a new release's flag breaks no algorithm.
+
+    Args:
+        algorithm: The algorithm's class.
+        given: The flags that were given. Only `PLUG_IN_FLAGS` are read.
+
+    Attributes:
+        groups: The class of each field of `Settings`.
+        algorithm_flags: The names of the algorithm's own flags.
+        flags_by_owner: The flags of the algorithm and of each group, in the order of `--help`.
+    """
+
+    def __init__(self, algorithm: type[Algorithm], given: Mapping[str, Any]) -> None:
+        own_flags = Flag.of_fields(algorithm)
+        self._algorithm = algorithm
+        self.algorithm_flags = {flag.name for flag in own_flags}
+        self.groups = Settings.groups()
+        self._add_plug_ins({name: value for name, value in given.items() if name not in self.algorithm_flags})
+
+        self.flags_by_owner: dict[type, list[Flag]] = {algorithm: own_flags}
+        for group in self.groups.values():
+            self.flags_by_owner[group] = [flag for flag in group.flags() if flag.name not in self.algorithm_flags]
+
+        self._names: dict[str, str] = {}  # each flag's name, by its name and by its alias
+        for flags in self.flags_by_owner.values():
+            for flag in flags:
+                self._names[flag.name] = flag.name
+                if flag.alias:
+                    self._names[flag.alias] = flag.name
+
+    def knows(self, key: Any) -> bool:
+        """Whether `key` is a flag's name or alias."""
+        return _spelling(key) in self._names
+
+    def canonical(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`values` under their flags' own names. An unknown name is refused, unless it is a harmless one of TRL's."""
+        result = {}
+        for key, value in values.items():
+            name = self._names.get(_spelling(key))
+            if name is None and _spelling(key) in TRL_ONLY_FLAGS:
+                ignore_or_refuse(_spelling(key), value)
+            elif name is None:
+                raise self._unknown(key)
+            elif name in result:
+                raise UserError(f"{name} is given twice, under two names. Drop one.")
+            else:
+                result[name] = value
+        return result
+
+    def _unknown(self, key: Any) -> UserError:
+        nearest = difflib.get_close_matches(str(key), self._names, n=1)
+        advice = f"Did you mean {nearest[0]}?" if nearest else "--help lists them."
+        return UserError(f"There is no setting {key!r} for {self._algorithm.__name__}. {advice}")
+
+    def _add_plug_ins(self, given: Mapping[str, Any]) -> None:
+        self._use_group("sharder", sharder_options_class(given.get("sharding", "auto")))
+        may_sample = "max_completion_length" in self.algorithm_flags or self._algorithm.max_completion_length
+        if may_sample:
+            self._use_group("rollout", rollout_options_class(given.get("rollout", "auto")))
+
+    def _use_group(self, field: str, group: Any) -> None:
+        """Put a plug-in's subclass in the place of its base, unless one of its new flags is taken."""
+        inherited = {flag.name for flag in self.groups[field].flags()}
+        others = [flag for other in self.groups.values() for flag in other.flags()]
+        taken = {"config", "help", *self.algorithm_flags}
+        taken.update(name for flag in others for name in (flag.name, flag.alias) if name)
+        for flag in group.flags():
+            clashes = taken & {flag.name, flag.alias}
+            if clashes and flag.name not in inherited:
+                raise UserError(f"{group.__name__} adds --{min(clashes)}, which is a flag already. Rename that field.")
+        self.groups[field] = group
+
+
+def _spelling(key: Any) -> str:
+    return str(key).replace("-", "_")

@@ -1,0 +1,44 @@
+"""The flags that set-up itself reads: which model to train, and how to fit it into memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rollout import RolloutOptions
+from sharding import FlagGroup, UserError, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(FlagGroup):
+    """The model to train."""
+
+    model_name_or_path: Any = flag(None, "Hub id or folder of a model or a LoRA adapter", alias="model")
+    tokenizer_name_or_path: Any = flag(
+        None, "Hub id or folder of the tokenizer; by default the model's own", alias="tokenizer"
+    )
+    check: bool = flag(False, "Check settings, data and rewards without loading weights, and exit")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model_name_or_path is None:
+            raise UserError("--model_name_or_path is missing. Give a path or a Hub id.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions(FlagGroup):
+    """Memory. These flags change the result only by rounding."""
+
+    max_tokens_per_microbatch: int | None = flag(
+        None,
+        f"Bounds memory in training; by default {RolloutOptions.max_tokens_per_microbatch}, or sized for the GPU",
+        minimum=1,
+    )
+    max_sequences_in_flight: int | None = flag(
+        None,
+        f"Bounds memory in sampling; by default {RolloutOptions.max_sequences_in_flight}, or sized for the GPU",
+        minimum=1,
+    )
+    logprob_path: Literal["auto", "packed", "plain"] = flag(
+        "auto", "packed computes a prompt once for all its completions, and plain once for each"
+    )

@@ -1,0 +1,97 @@
+"""What became of a data set's rows: how many were kept or dropped and why, their lengths, and their fingerprint."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from array import array
+from collections import Counter
+
+from rollout import BadRow, ColumnLayout, Group
+
+MAX_LISTED_BAD_ROWS = 10
+
+
+class DatasetStats:
+    """The counts for one data set, which `DatasetPreprocessor` fills in.
+
+    Args:
+        name: `training` or `evaluation`, for messages.
+        layout: Which columns hold what.
+
+    Attributes:
+        rows_read: All rows, kept or not.
+        bad_rows: The number of malformed rows.
+        first_bad_rows: The first few of them.
+        truncated_answers: Answers that were cut to a length limit.
+        rendered_prompts: Plain-text prompts that hold the chat template's markup already.
+        highest_token: The highest token id.
+        columns: The names of all columns.
+        prompt_hashes: For each kept row, a hash of its prompt.
+        prompt_lengths: For each kept row, its prompt's tokens.
+        lengths: For each kept row, the tokens of its prompt and its longest answer.
+    """
+
+    def __init__(self, name: str, layout: ColumnLayout) -> None:
+        self.name = name
+        self.layout = layout
+        self.rows_read = 0
+        self.bad_rows = 0
+        self.first_bad_rows: list[BadRow] = []
+        self.truncated_answers = 0
+        self.rendered_prompts = 0
+        self.highest_token = 0
+        self.columns: set[str] = set()
+        self.prompt_hashes = array("q")
+        self.prompt_lengths = array("i")
+        self.lengths = array("i")
+        self._digest = hashlib.sha256()
+        self._dropped: Counter[str] = Counter()  # by reason
+        self._first_dropped: dict[str, str] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the kept rows' tokens and columns, in order. Checkpoints store it, so it must not change."""
+        return self._digest.hexdigest()
+
+    @property
+    def drop_reports(self) -> list[str]:
+        """One phrase for each reason for which rows were dropped, with its count and its first row."""
+        reports = []
+        if self.bad_rows:
+            first = str(self.first_bad_rows[0]).rstrip(".")
+            reports.append(f"{self.bad_rows} because they are bad (first: {first})")
+        for reason, count in self._dropped.items():
+            reports.append(f"{count} because {reason} (first: {self._first_dropped[reason]})")
+        return reports
+
+    def add_bad(self, fault: BadRow) -> None:
+        """Count a malformed row."""
+        self.rows_read += 1
+        self.bad_rows += 1
+        if self.bad_rows <= MAX_LISTED_BAD_ROWS:
+            self.first_bad_rows.append(fault)
+
+    def add_dropped(self, reason: str, where: str) -> None:
+        """Count a well-formed row that cannot be trained on."""
+        self.rows_read += 1
+        self._dropped[reason] += 1
+        self._first_dropped.setdefault(reason, where)
+
+    def add_kept(self, group: Group, is_rendered: bool) -> None:
+        """Count a row that is kept."""
+        self.rows_read += 1
+        sequences = [group.prompt_ids, *(completion.ids for completion in group.completions)]
+        for ids in sequences:
+            self._digest.update(array("i", [*ids, -1]))
+        columns = json.dumps(group.columns, skipkeys=True, default=lambda value: type(value).__name__)
+        self._digest.update(columns.encode())
+
+        self.highest_token = max(self.highest_token, *map(max, sequences))
+        self.columns.update(group.columns)
+        self.prompt_hashes.append(hash(tuple(group.prompt_ids)))  # the hash of integers is the same in every process
+        self.prompt_lengths.append(len(group.prompt_ids))
+        self.lengths.append(group.length)
+        self.truncated_answers += sum(not completion.finished for completion in group.completions)
+        if is_rendered:
+            self.rendered_prompts += 1

@@ -1,0 +1,46 @@
+"""The flags that say where the rows come from, and how they become prompts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sharding import FlagGroup, UserError, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(FlagGroup):
+    """The data set, its columns and the chat template."""
+
+    dataset_name: Any = flag(None, "File, folder or Hub id of the data set", alias="dataset")
+    dataset_config: str | None = flag(None, "The configuration of a Hub data set, or a sub-folder of a local one")
+    dataset_train_split: str = flag("train", "The split to train on")
+    dataset_test_split: str = flag("test", "The split to evaluate on")
+    dataset_encoding: str | None = flag(None, "The encoding of text files; by default it is detected")
+    eval_dataset: Any = flag(None, "File, folder or Hub id to evaluate on")
+    eval_fraction: float = flag(0.0, "The share of the training rows to hold out for evaluation", minimum=0, below=1)
+    prompt_column: str | None = flag(
+        None, "The prompt's column; by default prompt, question, problem, instruction, messages or conversations"
+    )
+    answer_column: str | None = flag(None, "The column that rewards get as `answer`")
+    skip_bad_rows: bool = flag(False, "Drop and count malformed or empty rows, which otherwise stop the run")
+    max_prompt_length: int | None = flag(None, "Drop and count rows whose prompt has more tokens", minimum=1)
+    system_prompt: str | None = flag(None, "A system prompt for rows that have none of their own")
+    chat_template: str | None = flag(
+        None, "A Jinja template, or its file, in place of the tokenizer's", alias="chat_template_path"
+    )
+    chat_template_kwargs: dict[str, Any] | None = flag(
+        None, 'Variables for the chat template, such as {"enable_thinking": false}'
+    )
+    prompt_format: Literal["auto", "chat", "plain"] = flag(
+        "auto", "Whether a plain-text prompt becomes a user turn; with auto, if the tokenizer has a chat template"
+    )
+    shuffle_dataset: bool = flag(True, "Take the rows in a new random order in each epoch")
+    remove_unused_columns: bool = flag(False, "Has no effect, as every column is kept; for scripts written for TRL")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dataset_name is None:
+            raise UserError("--dataset_name is missing. Give a path or a Hub id.")
+        if self.eval_dataset is not None and self.eval_fraction:
+            raise UserError("--eval_dataset and --eval_fraction both say what to evaluate on. Drop one.")

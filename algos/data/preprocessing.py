@@ -1,0 +1,156 @@
+"""One pass over a data set: tokenizing each row, and dropping those that are bad or too long."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import NamedTuple
+
+from jinja2 import TemplateError
+
+from algos.base.algorithm import Algorithm
+from algos.data.dataset_stats import MAX_LISTED_BAD_ROWS, DatasetStats
+from algos.data.options import DataOptions
+from algos.data.raw_rows import RawRow
+from algos.data.sources import RawRows
+from algos.data.tokenized_dataset import TokenizedDataset
+from rewards import Scorer
+from rollout import BadRow, ColumnLayout, DropRow, Encoder, Group
+from sharding import UserError
+
+log = logging.getLogger("policy_zoo")
+
+_LAYOUT_ROWS = 1000  # the first rows, whose column names decide the layout
+_CHUNK_ROWS = 128  # that a thread encodes at a time
+
+
+class _Dropped(NamedTuple):
+    reason: str
+    where: str
+
+
+_Encoded = Group | BadRow | _Dropped
+
+
+@dataclass(frozen=True)
+class DatasetPreprocessor:
+    """Turns raw rows into tokenized groups.
+
+    Attributes:
+        algorithm: Its `encode` makes a group of each row.
+        options: The data flags.
+        encoder: The chat template and the tokenizer.
+        scorer: It says which columns the rewards need.
+        context_length: The most tokens that the model takes.
+    """
+
+    algorithm: Algorithm
+    options: DataOptions
+    encoder: Encoder
+    scorer: Scorer
+    context_length: int
+
+    def run(self, raw_rows: RawRows, name: str) -> tuple[TokenizedDataset, DatasetStats]:
+        """The rows that can be used, and what became of the others. `name` is what messages call the data."""
+        first_rows = list(islice(raw_rows, _LAYOUT_ROWS))
+        if not first_rows:
+            raise UserError(f"The {name} data has no rows. Check the data set.")
+        stats = DatasetStats(name, self._find_layout(first_rows))
+        encoded = self._encode_all(chain(first_rows, raw_rows), stats.layout)
+        dataset = TokenizedDataset(self._keep_and_count(encoded, stats))
+
+        self._require_usable(dataset, stats)
+        self.scorer.expect(stats.columns, dataset[0].prompt)
+        _log_stats(stats)
+        return dataset, stats
+
+    def _find_layout(self, rows: list[RawRow | BadRow]) -> ColumnLayout:
+        names = dict.fromkeys(name for row in rows if isinstance(row, RawRow) for name in row.columns)
+        if not names:
+            return ColumnLayout(None)
+        return ColumnLayout.find(names, self.options.prompt_column, self.options.answer_column)
+
+    def _encode_all(self, raw_rows: RawRows, layout: ColumnLayout) -> Iterator[_Encoded]:
+        """In order. Threads help, as the tokenizer releases the GIL."""
+
+        def encode_chunk(chunk: list[RawRow | BadRow]) -> list[_Encoded]:
+            return [self._encode(raw_row, layout) for raw_row in chunk]
+
+        threads = min(4, os.cpu_count() or 1)
+        pending: deque[Future[list[_Encoded]]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            while chunk := list(islice(raw_rows, _CHUNK_ROWS)):
+                pending.append(pool.submit(encode_chunk, chunk))
+                if len(pending) > threads:
+                    yield from pending.popleft().result()
+            for future in pending:
+                yield from future.result()
+
+    def _encode(self, raw_row: RawRow | BadRow, layout: ColumnLayout) -> _Encoded:
+        if isinstance(raw_row, BadRow):
+            return raw_row
+        try:
+            row = layout.row(raw_row)
+            group = self.algorithm.encode(row, self.encoder.for_row(row))
+            problem = self.scorer.objection(row.columns)
+            if problem:
+                raise BadRow(row.where, problem)
+            self._check_lengths(group)
+        except DropRow as reason:
+            return _Dropped(str(reason), raw_row.where)
+        except BadRow as fault:
+            return fault
+        except TemplateError as error:
+            return BadRow(raw_row.where, f"is refused by the chat template: {str(error).rstrip('.')}.")
+        group.where = raw_row.where
+        return group
+
+    def _check_lengths(self, group: Group) -> None:
+        if not group.prompt_ids or not all(completion.ids for completion in group.completions):
+            raise DropRow("the prompt or an answer has no tokens")
+        prompt_length = len(group.prompt_ids)
+        limit = self.options.max_prompt_length
+        if limit and prompt_length > limit:
+            raise DropRow(f"the prompt is longer than --max_prompt_length {limit}")
+        if not limit and prompt_length > self.context_length:
+            raise DropRow(f"the prompt is longer than the model's context of {self.context_length}")
+        if max(group.length, prompt_length + 1) > self.context_length:
+            raise DropRow(f"the text is too long for the model's context of {self.context_length} tokens")
+
+    def _keep_and_count(self, encoded: Iterator[_Encoded], stats: DatasetStats) -> Iterator[Group]:
+        for item in encoded:
+            if isinstance(item, BadRow):
+                stats.add_bad(item)
+            elif isinstance(item, _Dropped):
+                stats.add_dropped(item.reason, item.where)
+            else:
+                stats.add_kept(item, self.encoder.is_rendered(item.prompt))
+                yield item
+
+    def _require_usable(self, dataset: TokenizedDataset, stats: DatasetStats) -> None:
+        if stats.bad_rows and not (self.options.skip_bad_rows and dataset):
+            lines = [f"{stats.bad_rows} of {stats.rows_read} {stats.name} rows are bad:"]
+            lines += [f"  {fault}" for fault in stats.first_bad_rows]
+            if stats.bad_rows > MAX_LISTED_BAD_ROWS:
+                lines.append("  ...")
+            lines.append("Fix or remove them, or drop them with --skip_bad_rows." if dataset else "Fix the data.")
+            raise UserError("\n".join(lines))
+        if not dataset:
+            reasons = "; ".join(stats.drop_reports)
+            raise UserError(f"No {stats.name} rows are left. Dropped {reasons}. Fix them, or raise the limit.")
+
+
+def _log_stats(stats: DatasetStats) -> None:
+    if stats.layout != ColumnLayout("prompt"):
+        log.log(logging.INFO if stats.layout.prompt else logging.WARNING, "%s", stats.layout)
+    for report in stats.drop_reports:
+        log.warning("Of %d %s rows, dropped %s.", stats.rows_read, stats.name, report)
+    if stats.truncated_answers:
+        log.warning("%d answers in the %s rows were cut to fit the length limit.", stats.truncated_answers, stats.name)
+    if stats.rendered_prompts:
+        log.info("%d prompts already hold the chat template's markup and are left as they are.", stats.rendered_prompts)

@@ -1,0 +1,230 @@
+"""Reading rows, one at a time, from a file, a folder, the Hub or an object. No value's type is ever guessed."""
+
+from __future__ import annotations
+
+import logging
+import re
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from algos.data.csv_reader import read_table
+from algos.data.json_reader import read_json
+from algos.data.raw_rows import RawRow, to_raw_row
+from algos.data.text_encoding import open_text
+from rollout import BadRow
+from sharding import UserError, first_line
+
+log = logging.getLogger("policy_zoo")
+
+RawRows = Iterator[RawRow | BadRow]
+
+_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_METADATA_FILES = {"dataset_info.json", "dataset_infos.json"}
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # `name` or `owner/name`
+_MAX_LOGGED_FILES = 5
+
+_SPLIT_NAMES = {"train", "validation", "valid", "val", "dev", "eval", "test"}
+_SPLIT_SPELLING = re.compile(r"^(train|test|val|dev|eval)(ing|uation)?(set|data)?$")  # `training`, `testset`
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z])(?=[A-Z])")
+
+
+class NoSuchSplit(UserError):
+    """The data set at `source` exists, but does not have the requested `split`."""
+
+    def __init__(self, source: str, split: str) -> None:
+        super().__init__(f"{source} has no {split!r} split. Check --dataset_train_split and --dataset_test_split.")
+
+
+@dataclass(frozen=True)
+class DatasetReader:
+    """Reads one split of a data set, from any kind of source.
+
+    Attributes:
+        split: The split to read, such as `train`.
+        config: The Hub configuration, or the sub-folder of a local folder.
+        encoding: The encoding of text files, or None to detect it for each file.
+        known_columns: Column names in lower case, by which a table's header is told from title rows above it.
+        unsplit_ok: Whether a source that has no splits gives all of its rows. If not, it raises `NoSuchSplit`.
+    """
+
+    split: str
+    config: str | None = None
+    encoding: str | None = None
+    known_columns: Collection[str] = ()
+    unsplit_ok: bool = True
+
+    def read(self, source: Any) -> RawRows:
+        """The rows of `source`: a path, a Hub id, a `Dataset`, a `DatasetDict` or an iterable of dicts.
+
+        A missing source or split raises at once. A fault inside a file shows only when its rows are reached.
+        """
+        if not isinstance(source, str):
+            return self._read_object("the data set", source)
+        path = Path(source).expanduser()
+        if self.config and (path / self.config).is_dir():
+            path /= self.config
+        elif self.config and path.exists():
+            log.warning("--dataset_config has no effect on %s, which has no sub-folder %r.", path, self.config)
+
+        if path.is_dir():
+            return self._read_folder(path)
+        if path.exists():
+            if not self.unsplit_ok:
+                raise NoSuchSplit(source, self.split)
+            return self._read_file(path, _format_of(path.name))
+        if _format_of(source) in _FORMATS or not _HUB_ID.fullmatch(source):
+            raise UserError(f"There is no file or folder {source!r}. Check the path.")
+        return self.hub(source)
+
+    def hub(self, name: str) -> RawRows:
+        """The rows of the Hub data set `name`.
+
+        Plain CSV and JSON files are only downloaded and then read as local files, because `datasets` would guess
+        their types and turn `007` into 7.
+        """
+        from datasets import DownloadManager, load_dataset, load_dataset_builder
+
+        try:
+            builder = load_dataset_builder(name, self.config)
+            files_by_split = builder.config.data_files
+            if files_by_split and self.split not in files_by_split:
+                raise NoSuchSplit(name, self.split)
+            urls = list(files_by_split[self.split]) if files_by_split else []
+            formats = [_format_of(url) for url in urls]
+            # With `field`, the rows are nested under one key of a JSON document.
+            is_plain = builder.name in ("csv", "json") and not getattr(builder.config, "field", None)
+            if not (urls and is_plain and set(formats).issubset(_FORMATS)):
+                return self._read_object(name, load_dataset(name, self.config))
+            paths = DownloadManager().download(urls)
+        except UserError:
+            raise
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{name!r} is no file or folder, and the Hub did not give it: {first_line(error)}\n"
+                "Check the name and --dataset_config."
+            ) from error
+        files = zip(paths, formats, strict=True)  # a downloaded file's own name has no extension
+        return chain.from_iterable(self._read_file(Path(path), file_format) for path, file_format in files)
+
+    def _read_file(self, path: Path, file_format: str) -> RawRows:
+        if file_format not in _FORMATS:
+            raise UserError(f"Cannot tell the format of {path}. Save it as one of: {', '.join(_FORMATS)}.")
+        try:
+            if file_format == ".parquet":
+                yield from _read_parquet(path)
+            elif file_format in (".csv", ".tsv"):
+                with open_text(path, self.encoding) as file:
+                    yield from read_table(file, path, self.known_columns)
+            else:
+                with open_text(path, self.encoding) as file:
+                    yield from read_json(file, path)
+        except UserError:
+            raise
+        except (OSError, EOFError, ValueError, zlib.error) as error:
+            raise _unreadable(path, error) from error
+
+    def _read_object(self, name: str, data: Any) -> RawRows:
+        """The rows of an iterable, or of one split in a mapping of splits. `name` is for messages."""
+        if isinstance(data, Mapping) and self.split in data:
+            data = data[self.split]
+        elif isinstance(data, Mapping) or not self.unsplit_ok:
+            raise NoSuchSplit(name, self.split)
+        is_dataframe = hasattr(data, "iloc")  # iterating over one gives its column names
+        if is_dataframe or not isinstance(data, Iterable):
+            raise UserError(f"The data set is a {type(data).__name__}. Give a path, a Dataset or a list of dicts.")
+        return _numbered_rows(name, data)
+
+    def _read_folder(self, folder: Path) -> RawRows:
+        is_from_save_to_disk = (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
+        if is_from_save_to_disk:
+            return self._read_object(str(folder), _load_from_disk(folder))
+
+        names = self._files_of_split(folder)
+        _refuse_duplicate_rows(folder, names)
+        listing = ", ".join(names[:_MAX_LOGGED_FILES])
+        if len(names) > _MAX_LOGGED_FILES:
+            listing += ", ..."
+        log.info("Reading %d file(s) in %s: %s.", len(names), folder, listing)
+        return chain.from_iterable(self._read_file(folder / name, _format_of(name)) for name in names)
+
+    def _files_of_split(self, folder: Path) -> list[str]:
+        """The data files that have the split's name in their path, or all of them if none names any split."""
+        all_names = _data_files(folder)
+        split_words = _words(self.split)
+        names = [name for name in all_names if split_words <= _words(name)]
+        if names:
+            return names
+        if not self.unsplit_ok or any(_names_a_split(name) for name in all_names):
+            raise NoSuchSplit(str(folder), self.split)
+        return all_names
+
+
+def _format_of(name: str) -> str:
+    """A file name's extension in lower case, without any `.gz` after it."""
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def _numbered_rows(source: str, values: Iterable[Any]) -> RawRows:
+    return (to_raw_row(f"{source}, row {number}", value) for number, value in enumerate(values, 1))
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(f"Cannot read {path}: {first_line(error)}. Check that it is complete.")
+
+
+def _read_parquet(path: Path) -> RawRows:
+    from pyarrow import parquet
+
+    with parquet.ParquetFile(path) as table:
+        batches = table.iter_batches(batch_size=256)
+        values = chain.from_iterable(batch.to_pylist() for batch in batches)
+        yield from _numbered_rows(str(path), values)
+
+
+def _load_from_disk(folder: Path) -> Any:
+    from datasets import load_from_disk
+
+    try:
+        return load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise _unreadable(folder, error) from error
+
+
+def _data_files(folder: Path) -> list[str]:
+    """The sorted relative paths of the data files at any depth in `folder`, without hidden ones."""
+    names = []
+    for path in sorted(folder.rglob("*")):
+        relative = path.relative_to(folder)
+        is_hidden = any(component.startswith(".") for component in relative.parts)
+        is_data = _format_of(path.name) in _FORMATS and path.name not in _METADATA_FILES
+        if is_data and not is_hidden and path.is_file():
+            names.append(str(relative))
+    return names
+
+
+def _words(text: str) -> set[str]:
+    """The lower-case words and numbers in a path. `trainset`, `training` and `myTrain1` all have the word `train`."""
+    spaced = _CAMEL_CASE_BOUNDARY.sub(" ", text).lower()
+    return {_SPLIT_SPELLING.sub(r"\1", word) for word in re.findall(r"[a-z]+|\d+", spaced)}
+
+
+def _names_a_split(text: str) -> bool:
+    return bool(_words(text) & _SPLIT_NAMES)
+
+
+def _refuse_duplicate_rows(folder: Path, names: list[str]) -> None:
+    """Refuse files that look like the same split in several configurations, or in several formats."""
+    split_files = [Path(name) for name in names if _names_a_split(Path(name).name)]
+    sub_folders = {file.parent.parts[:1] for file in split_files}
+    if len(sub_folders) > 1:
+        raise UserError(
+            f"{folder} has that split in several places, {min(names)} and {max(names)}. Give one of the "
+            f"{len(sub_folders)} sub-folders as --dataset_config, or a file."
+        )
+    without_extensions = {Path(name.removesuffix(".gz")).with_suffix("") for name in names}
+    if len(without_extensions) < len(names):
+        raise UserError(f"{folder} seems to have the same rows in two formats. Give one of its files.")

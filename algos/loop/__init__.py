@@ -1,1 +1,0 @@
-"""The one training loop. It knows no algorithm and no layout by name."""

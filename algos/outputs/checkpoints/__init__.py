@@ -1,0 +1,1 @@
+"""Checkpoints: their format, writing and pruning them, and resuming from one."""

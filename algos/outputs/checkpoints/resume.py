@@ -1,0 +1,104 @@
+"""Finding the checkpoint to resume from, and making sure that it belongs to this run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from algos.outputs.checkpoints.manifest import (
+    CONFIG,
+    Checkpoint,
+    DamagedCheckpoint,
+    find_checkpoint,
+    newest_checkpoint,
+)
+from algos.outputs.config_yaml import RunConfig
+from sharding import UserError
+
+log = logging.getLogger("policy_zoo")
+
+_NEW_RUN = "For a new run from its weights, export it with python -m algos.export."
+# A resume is refused if one of these, or of the algorithm's flags, has changed: they give the stored state its meaning.
+_MUST_NOT_CHANGE = (
+    *("seed", "prompts_per_step", "shuffle_dataset", "eval_fraction", "optim", "sync_ref_model", "load_in_4bit"),
+    *("lora_r", "lora_alpha", "lora_target_modules"),
+)
+# A resume warns if one of these has changed: the run can go on, but not as it would have.
+_CHANGES_THE_RESULT = (
+    *("max_steps", "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "router_aux_loss_coef"),
+    *("model_name_or_path", "reward_funcs", "reward_weights", "reward_kwargs"),
+    *("ref_model_sync_steps", "ref_model_mixup_alpha"),
+)
+
+
+def find_resume_checkpoint(asked: str | bool | None, output_dir: str | None) -> Checkpoint | None:
+    """The checkpoint that `--resume_from_checkpoint` asks for: a path, or True for the newest in `output_dir`."""
+    if isinstance(asked, str):
+        return find_checkpoint(Path(asked).expanduser())
+    if not (asked and output_dir):
+        return None
+    checkpoint = newest_checkpoint(Path(output_dir).expanduser())
+    if checkpoint is None:
+        log.info("%s has no complete checkpoint, so the run starts afresh.", output_dir)
+    return checkpoint
+
+
+def is_same_run(path: Path, config: RunConfig) -> bool:
+    """Whether the config.yaml at `path` is of the run that `config` describes, on the same model and data set."""
+    return not _changes(path, config, [*_fixed_flags(config), "model_name_or_path", "dataset_name"])
+
+
+def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint: str, steps: int) -> None:
+    """Refuse a checkpoint of other settings or data, or one beyond the run's `steps`. Warn of lesser changes."""
+    path = checkpoint.folder / CONFIG
+    changes = _changes(path, config, _fixed_flags(config))
+    if not changes and checkpoint.data_fingerprint != data_fingerprint:
+        changes = ["the data set has changed: its rows, their order, or their tokens under the tokenizer and template"]
+    if changes:
+        raise UserError(f"Cannot resume from {checkpoint.folder}, as {'; '.join(changes)}. Undo that. {_NEW_RUN}")
+    if checkpoint.step > steps:
+        raise UserError(f"{checkpoint.folder} is beyond this run's {steps} steps. Raise --max_steps.")
+    for change in _changes(path, config, _CHANGES_THE_RESULT):
+        log.warning("The run goes on differently from its checkpoint, as %s.", change)
+
+
+def require_same_model(checkpoint: Checkpoint, shapes: dict[str, list[int]], frozen_fingerprint: str) -> None:
+    """Refuse a checkpoint whose weights have other `shapes`, or that was trained beside other frozen weights."""
+    for name in shapes | checkpoint.shapes:
+        if shapes.get(name) != checkpoint.shapes.get(name):
+            raise UserError(
+                f"{checkpoint.folder} is of another model: {name} has the shape {checkpoint.shapes.get(name)} "
+                f"there and {shapes.get(name)} here. Give the run's own --model and LoRA flags."
+            )
+    if frozen_fingerprint != checkpoint.frozen_fingerprint:
+        raise UserError(
+            f"The reference or the adapter's base is not the one that {checkpoint.folder} was trained with. Give "
+            "--model and --ref_model as they were when the run began; a model object has been trained in place."
+        )
+
+
+def _fixed_flags(config: RunConfig) -> list[str]:
+    """A flag that names a column is left out, as the data's fingerprint covers it. So is one for evaluation alone."""
+    of_algorithm = [
+        name
+        for name in config.algorithm_flags
+        if not name.endswith(("_column", "_eval")) and name != "precompute_ref_log_probs"
+    ]
+    return [*of_algorithm, *_MUST_NOT_CHANGE]
+
+
+def _changes(path: Path, config: RunConfig, names: Iterable[str]) -> list[str]:
+    """How the flags `names` differ from the config.yaml at `path`. A flag that is newer than the file is no change."""
+    try:
+        before = dict(yaml.safe_load(path.read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise DamagedCheckpoint(path.parent, f"its {path.name} cannot be read") from error
+    now = config.values
+    if before.get("algorithm") != now["algorithm"]:
+        return [f"the algorithm was {before.get('algorithm')} and is now {now['algorithm']}"]
+    changed = [name for name in names if name in before and before[name] != now[name]]
+    return [f"--{name} was {before[name]} and is now {now[name]}" for name in changed]

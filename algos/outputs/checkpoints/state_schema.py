@@ -1,0 +1,132 @@
+"""The schema of a checkpoint's state.json, in format 1.
+
+Every key is spelled out here, so renaming a field changes no file. A new field is stored only once it is listed here.
+Changing or removing a key needs a new format version, and a migration that reads the old one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from algos.outputs.checkpoints.trainer_state import TrainerState
+from rollout import Completion, Group, PrefetchedBatch, Request, Sampling
+from sharding import Ranks
+
+Json = dict[str, Any]
+
+# Each table maps a key in the file to the field that holds its value.
+STATE_KEYS = {
+    "step": "step",
+    "updates": "applied_updates",
+    "last_update": "last_applied_step",
+    "position": "rows_drawn",
+    "tokens": "num_tokens",
+    "metrics": "metrics",
+    "collected": "group_metrics",
+    "sampled_finite": "sampled_finite",
+}  # and "groups", "ahead" and "generators", which are nested
+COMPLETION_KEYS = {
+    "ids": "ids",
+    "mask": "mask",
+    "finished": "finished",
+    "text": "text",
+    "reward": "reward",
+    "scores": "scores",
+    "extras": "extras",
+    "advantage": "advantage",
+    "sampling_logps": "sampling_logps",
+    "untempered": "untempered",
+    "sampled_ahead": "sampled_ahead",
+}
+# Tensors, stored as lists or null. Only the rank that has trained on a completion has them.
+COMPLETION_TENSOR_KEYS = {"old_logps": "old_logps", "ref_logps": "ref_logps", "gap": "gap"}
+REQUEST_KEYS = {"prompt_ids": "prompt_ids", "seeds": "seeds", "max_tokens": "max_tokens"}
+SAMPLING_KEYS = {
+    "repetition_penalty": "repetition_penalty",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+}
+
+
+def state_to_json(state: TrainerState, ranks: Ranks) -> Json:
+    """The contents of state.json, gathered from all ranks. Every rank calls it at once."""
+    groups_by_rank = ranks.gather([_group_to_json(group) for group in state.groups])
+    return _dump(state, STATE_KEYS) | {
+        "groups": [_merge_group(versions) for versions in zip(*groups_by_rank, strict=True)],
+        "ahead": ranks.on_first(lambda: _prefetched_to_json(state.prefetched)),
+        "generators": ranks.gather(state.rng_states),
+    }
+
+
+def state_from_json(stored: Json, rank: int) -> TrainerState:
+    """The state for `rank`. A run on more ranks than were saved reuses the saved random generators in turn."""
+    rng_states = stored["generators"]
+    return TrainerState(
+        **_load(stored, STATE_KEYS),
+        groups=[_group_from_json(group) for group in stored["groups"]],
+        prefetched=_prefetched_from_json(stored["ahead"]),
+        rng_states=rng_states[rank % len(rng_states)],
+    )
+
+
+def _dump(source: Any, keys: Mapping[str, str]) -> Json:
+    return {key: getattr(source, field) for key, field in keys.items()}
+
+
+def _load(stored: Json, keys: Mapping[str, str]) -> dict[str, Any]:
+    return {field: stored[key] for key, field in keys.items()}
+
+
+def _completion_to_json(completion: Completion) -> Json:
+    stored = _dump(completion, COMPLETION_KEYS) | _dump(completion, COMPLETION_TENSOR_KEYS)
+    # An algorithm may have put a tensor into any field.
+    return {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in stored.items()}
+
+
+def _completion_from_json(stored: Json) -> Completion:
+    lists = _load(stored, COMPLETION_TENSOR_KEYS)
+    tensors: dict[str, Any] = {field: torch.tensor(values) for field, values in lists.items() if values is not None}
+    return Completion(**_load(stored, COMPLETION_KEYS), **tensors)
+
+
+def _group_to_json(group: Group) -> Json:
+    completions = [_completion_to_json(completion) for completion in group.completions]
+    return {"prompt_ids": group.prompt_ids, "completions": completions}
+
+
+def _group_from_json(stored: Json) -> Group:
+    return Group(stored["prompt_ids"], [_completion_from_json(completion) for completion in stored["completions"]])
+
+
+def _merge_group(versions: tuple[Json, ...]) -> Json:
+    """One group from each rank's version of it, with every completion's tensors from the rank that has them."""
+    merged, *others = versions
+    for other in others:
+        for completion, theirs in zip(merged["completions"], other["completions"], strict=True):
+            completion.update({key: theirs[key] for key in COMPLETION_TENSOR_KEYS if theirs[key] is not None})
+    return merged
+
+
+def _prefetched_to_json(batch: PrefetchedBatch | None) -> Json | None:
+    if batch is None or batch.results.exception():  # a batch that failed is sampled again after the resume
+        return None
+    results = [[_completion_to_json(completion) for completion in group] for group in batch.results.result()]
+    return {
+        "requests": [_dump(request, REQUEST_KEYS) for request in batch.requests],
+        "sampling": _dump(batch.sampling, SAMPLING_KEYS),
+        "results": results,
+    }
+
+
+def _prefetched_from_json(stored: Json | None) -> PrefetchedBatch | None:
+    if stored is None:
+        return None
+    requests = [Request(**_load(request, REQUEST_KEYS)) for request in stored["requests"]]
+    sampling = Sampling(**_load(stored["sampling"], SAMPLING_KEYS))
+    results = [[_completion_from_json(completion) for completion in group] for group in stored["results"]]
+    return PrefetchedBatch.done(requests, sampling, results)

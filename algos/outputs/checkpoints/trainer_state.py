@@ -1,0 +1,39 @@
+"""Where a run stands between two steps, apart from its tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout import Group, PrefetchedBatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerState:
+    """All that a resume needs beside the weights and the optimizer state. `state_schema.py` stores it.
+
+    Attributes:
+        step: The steps that are done.
+        applied_updates: Those of them that changed the weights. A step with NaN or inf does not.
+        last_applied_step: The last step that did.
+        rows_drawn: The position in the stream of training rows.
+        num_tokens: The tokens so far, as TRL counts them.
+        metrics: The last step's row of metrics.jsonl.
+        groups: The groups that the next step trains on again, under `--num_iterations`.
+        group_metrics: The rewards and lengths of the newest groups.
+        sampled_finite: Whether the logits were finite while those groups were sampled.
+        prefetched: The batch that `--max_staleness` is sampling ahead.
+        rng_states: This rank's global random generators, from which only users' code draws.
+    """
+
+    step: int = 0
+    applied_updates: int = 0
+    last_applied_step: int = 0
+    rows_drawn: int = 0
+    num_tokens: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+    group_metrics: dict[str, float] = field(default_factory=dict)
+    sampled_finite: bool = True
+    prefetched: PrefetchedBatch | None = None
+    rng_states: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,47 @@
+"""What the user sees in the terminal while a run goes on."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+from transformers.utils import logging as transformers_logging
+
+log = logging.getLogger("policy_zoo")
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+@contextmanager
+def terminal_logging(rank: int) -> Iterator[None]:
+    """Send our log to standard error, unless the program has set logging up, and hide transformers' progress bars.
+
+    Every rank has the same to say, so only rank 0 says it.
+    """
+    handler = _AboveProgressBar()
+    previous_level = log.level
+    had_progress_bars = transformers_logging.is_progress_bar_enabled()
+    if not log.hasHandlers():
+        log.addHandler(handler)
+    log.setLevel(logging.ERROR if rank > 0 else previous_level or logging.INFO)
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(previous_level)
+        if had_progress_bars:
+            transformers_logging.enable_progress_bar()
+
+
+def format_metrics(metrics: Mapping[str, Any], names: Sequence[str]) -> str:
+    """One line with those of `names` that are in `metrics`, each without its prefix."""
+    return ", ".join(f"{name.rpartition('/')[2]} {metrics[name]:.4g}" for name in names if name in metrics)

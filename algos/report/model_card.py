@@ -1,0 +1,72 @@
+"""The model card: README.md beside the final model."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from algos.base.callback import Callback
+from algos.outputs.atomic_writes import replace_own_file
+from algos.report.log_reader import RunLog
+from algos.report.summary import changes
+
+log = logging.getLogger("policy_zoo")
+
+CARD_MARK = "<!-- Written by policy-zoo. Remove this line to keep a later run from replacing the card. -->"
+_SHOWN_SETTINGS = ("prompts_per_step", "learning_rate", "lr_scheduler_type", "optim", "seed")
+
+
+class ModelCard(Callback):
+    """Writes the card, unless the user has their own README.md there. It shows the `algorithm_flags`."""
+
+    def __init__(self, algorithm_flags: Sequence[str]) -> None:
+        self._algorithm_flags = algorithm_flags
+
+    def on_end(self, output_dir: Path) -> None:
+        is_adapter = (output_dir / "adapter_config.json").exists()
+        text = self._text(RunLog.open(output_dir), is_adapter)
+        try:
+            replace_own_file(output_dir / "README.md", text, CARD_MARK)
+        except OSError as error:
+            log.warning("No model card was written: %s.", error)
+
+    def _text(self, run: RunLog, is_adapter: bool) -> str:
+        config = run.config
+        algorithm = config["algorithm"]
+        base_model = _hub_id(config["model_name_or_path"])
+        dataset = _hub_id(config["dataset_name"])
+        header = ModelCardData(
+            base_model=base_model,
+            datasets=[dataset] if dataset else None,
+            library_name="peft" if is_adapter else "transformers",
+            pipeline_tag="text-generation",
+            tags=["policy-zoo", algorithm.lower()],
+        )
+        subject = "An adapter" if is_adapter else "A model"
+        trained_from = f"`{base_model}`" if base_model else "a local model"
+        trained_on = f"`{dataset}`" if dataset else "local data"
+        steps = run.best["step"] if run.best else len(run.steps)
+        shown = [
+            name for name in (*self._algorithm_flags, *_SHOWN_SETTINGS) if "/" not in str(config[name])
+        ]  # no paths
+        lines = [
+            f"---\n{header.to_yaml()}\n---\n{CARD_MARK}\n",
+            f"# {subject} trained with `{algorithm}`\n",
+            f"policy-zoo trained it from {trained_from} on {trained_on}, for {steps} steps.\n",
+            *(f"- {change}" for change in changes(run)),
+            "\n## Settings\n",
+            *(f"    {name}: {json.dumps(config[name])}" for name in shown),  # a code block, so no value is Markdown
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _hub_id(name: Any) -> str | None:
+    """`name` if it is an id on the Hub. A local path would mean nothing to a reader, and is not for one to see."""
+    is_id = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not Path(name).exists()
+    return name if is_id else None

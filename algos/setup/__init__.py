@@ -1,0 +1,1 @@
+"""From a command line or a call of `train` to a running Trainer."""

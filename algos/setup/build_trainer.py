@@ -1,0 +1,163 @@
+"""The stages of set-up that load the models, and put the Trainer together."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tqdm import tqdm
+from transformers import set_seed
+
+from algos.base.callback import Callback
+from algos.data.row_stream import RowStream
+from algos.data.splits import DatasetSplits
+from algos.data.tokenized_dataset import TokenizedDataset
+from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
+from algos.outputs.checkpoints.trainer_state import TrainerState
+from algos.setup.preflight import Inputs, Plan, Run
+from algos.trainer.callback_list import open_callbacks
+from algos.trainer.collector import Collector
+from algos.trainer.evaluator import Evaluator
+from algos.trainer.importance_sampling import ImportanceSamplingCorrection
+from algos.trainer.learner import Learner
+from algos.trainer.reference import Reference
+from algos.trainer.throughput import Throughput
+from algos.trainer.trainer import Trainer
+from rollout import RolloutManager, choose_logprob_path, end_tokens
+from sharding import ShardedState, tuned_malloc
+
+log = logging.getLogger("policy_zoo")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Models:
+    """All that holds weights: the `learner`, the `rollout` and the `checkpoints`. `data` has any precomputed values."""
+
+    learner: Learner
+    rollout: RolloutManager
+    checkpoints: CheckpointManager
+    data: DatasetSplits
+
+
+def load_models(run: Run, inputs: Inputs, plan: Plan) -> Models:
+    """Load the policy, the reward models and the reference."""
+    sharder = inputs.sharder
+    sharder.recompute = plan.budget.plan.checkpointing
+    sharder.load_policy(run.settings.run.model_name_or_path)
+    if sharder.options.fast_kernels and run.ranks.device.type == "cpu":
+        run.cleanup.enter_context(tuned_malloc())
+    inputs.scorer.attach(sharder)
+
+    learner = _make_learner(run, inputs, plan)
+    checkpoints = _make_checkpoint_manager(run, inputs, learner.reference)  # while the reference is there to hash
+    data = inputs.data
+    if learner.reference and run.algorithm.precompute_ref_log_probs:
+        data = _with_reference_logps(run, data, learner, learner.reference)
+        learner.reference.free()
+
+    setup = replace(plan.rollout_setup, end_tokens=end_tokens(data.encoder.tokenizer, sharder.policy.lm))
+    rollout = run.cleanup.enter_context(RolloutManager(plan.budget.rollout_class, setup))
+    return Models(learner=learner, rollout=rollout, checkpoints=checkpoints, data=data)
+
+
+def _make_learner(run: Run, inputs: Inputs, plan: Plan) -> Learner:
+    settings = run.settings
+    sharder = inputs.sharder
+    longest = inputs.data.longest
+    router_coef = settings.training.router_aux_loss_coef
+    request = settings.memory.logprob_path
+    path = run.cleanup.enter_context(
+        choose_logprob_path(sharder.policy, longest, request, bool(router_coef), sharder.options.fast_kernels)
+    )
+    reference = None
+    if run.algorithm.needs_reference:
+        reference = Reference(settings.reference, sharder, run.algorithm.temperature, longest, request)
+    else:
+        log.info("Reference: none.")
+    sampler_has_own_weights = plan.budget.rollout_class.foreign
+    return Learner(
+        algorithm=run.algorithm,
+        sharder=sharder,
+        path=path,
+        reference=reference,
+        correction=ImportanceSamplingCorrection(settings.importance_sampling, run.ranks, sampler_has_own_weights),
+        microbatch_tokens=plan.budget.plan.microbatch_tokens,
+        router_aux_loss_coef=router_coef,
+    )
+
+
+def _make_checkpoint_manager(run: Run, inputs: Inputs, reference: Reference | None) -> CheckpointManager:
+    """A reference that moves is stored. One that does not is loaded again on a resume, and has to be the same."""
+    model = reference.model if reference else None
+    moves = run.settings.reference.sync_ref_model
+    tensors = ShardedState(inputs.sharder, moving_reference=model if moves else None)
+    return CheckpointManager(
+        run.settings.checkpoints,
+        run.directory,
+        tensors,
+        inputs.data.encoder.tokenizer,
+        data_fingerprint=inputs.data.fingerprint,
+        frozen_fingerprint=tensors.fingerprint(fixed_reference=None if moves else model),
+    )
+
+
+def _with_reference_logps(run: Run, data: DatasetSplits, learner: Learner, reference: Reference) -> DatasetSplits:
+    """A copy of `data` with the reference's log-probs. The rows of `data` itself are deleted."""
+    hide_bar = run.settings.output.disable_tqdm or run.ranks.rank > 0
+    train_rows = tqdm(data.train, "Reference log-probs", disable=hide_bar)
+    train = TokenizedDataset(reference.precompute(train_rows, learner.microbatches))
+    held_out = TokenizedDataset(reference.precompute(data.held_out, learner.microbatches))
+    data.train.close()
+    data.held_out.close()
+    return replace(data, train=train, held_out=held_out)
+
+
+def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[Callback]) -> Trainer:
+    """Load the checkpoint to resume from, take over the output folder, and put the Trainer together."""
+    settings = run.settings
+    seed = settings.sharder.seed
+    schedule = inputs.schedule
+    directory = run.directory
+
+    set_seed(seed % 2**32)
+    state = models.checkpoints.load(directory.resume_from) if directory.resume_from else TrainerState()
+    directory.begin(schedule.steps, needs_checkpoints=models.checkpoints.will_save(schedule.steps))
+    callback_list = run.cleanup.enter_context(
+        open_callbacks(callbacks, settings.report, directory, schedule.steps, run.ranks)
+    )
+
+    collector = Collector(
+        rollout=models.rollout,
+        scorer=inputs.scorer,
+        encoder=models.data.encoder,
+        ranks=run.ranks,
+        seed=seed,
+        max_completion_length=run.algorithm.max_completion_length,
+        context_length=models.data.context_length,
+    )
+    evaluator = Evaluator(
+        options=settings.evaluation,
+        algorithm=run.algorithm,
+        rows=models.data.held_out,
+        collector=collector,
+        learner=models.learner,
+        schedule=schedule,
+        logging_steps=settings.output.logging_steps,
+    )
+    return Trainer(
+        algorithm=run.algorithm,
+        sharder=inputs.sharder,
+        schedule=schedule,
+        stream=RowStream(models.data.train, seed, settings.data.shuffle_dataset),
+        collector=collector,
+        learner=models.learner,
+        evaluator=evaluator,
+        throughput=Throughput(inputs.sharder.policy),
+        checkpoints=models.checkpoints,
+        directory=directory,
+        callbacks=callback_list,
+        state=state,
+        samples_ahead=settings.rollout.max_staleness > 0,
+        writes_report=settings.report.write_report,
+    )

@@ -1,0 +1,92 @@
+"""What `--check` prints. It loads no weights."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from algos.data.splits import DatasetSplits
+from algos.setup.memory_budget import MemoryBudget
+from algos.trainer.step_schedule import Schedule
+from rewards import RewardInput, Scorer, gold_of
+
+_TRIED_ROWS = 8
+_WRONG_ANSWER = "The answer is 918273645."
+_NEUTRAL_ANSWER = "Here is a short reply, which tries to be of help."
+_MEMORY_USES = ("weights", "reference", "gradients", "optimizer", "activations", "sampling")
+
+
+def print_lines(lines: Sequence[str]) -> None:
+    """Print `lines`, with escapes for the characters that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:
+    """What became of the rows, their lengths, the first one as the model sees it, and the steps."""
+    for stats in data.stats:
+        yield f"The {stats.name} data: {stats.rows_read} rows read, {len(stats.lengths)} kept."
+        for report in stats.drop_reports:
+            yield f"  Dropped {report}."
+        yield f"  {stats.layout}"
+        yield f"  Prompt tokens: {_percentiles(stats.prompt_lengths)}"
+        if stats.lengths != stats.prompt_lengths:
+            yield f"  With the longer answer: {_percentiles(stats.lengths)}"
+
+    first = data.train[0]
+    decode = data.encoder.tokenizer.decode
+    yield f"The first prompt, as the model sees it: {decode(first.prompt_ids)!r}"
+    for number, completion in enumerate(first.completions, 1):
+        yield f"  Answer {number}: {decode(completion.ids)!r}"
+    yield (
+        f"Steps: {schedule.steps}, of {schedule.prompts_per_step} rows each. "
+        f"{len(data.train)} rows to train on, {len(data.held_out)} to evaluate on."
+    )
+
+
+def describe_memory(budget: MemoryBudget) -> Iterator[str]:
+    """The estimate of a rank's memory, and the flags that it holds for."""
+    estimate = budget.planner.estimate(budget.plan)
+    uses = {name: getattr(estimate, name) for name in _MEMORY_USES}
+    listed = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in uses.items() if size)
+    world_size = budget.sharder.ranks.size
+    yield f"Memory, a rough estimate for each of {world_size} rank(s): {estimate.peak / 1e9:.1f} GB ({listed})."
+    yield f"  That is the peak with {budget.flags(budget.plan)}."
+
+
+def try_rewards(data: DatasetSplits, scorer: Scorer) -> Iterator[str]:
+    """Each reward function's score for the first rows' gold answers, and for a wrong answer."""
+    rows = data.train[:_TRIED_ROWS]
+    golds = [gold_of(row.columns) for row in rows]
+    has_gold = any(gold is not None for gold in golds)
+    tried = "gold answers" if has_gold else "a placeholder answer (no column has a gold)"
+    inputs = []
+    for row, gold in zip(rows, golds, strict=True):
+        texts = [_NEUTRAL_ANSWER if gold is None else str(gold), _WRONG_ANSWER]
+        ids = [data.encoder.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        inputs.append(RewardInput(row.prompt, row.columns, texts, ids, row.where))
+
+    pairs = scorer.score(inputs).by_row
+    for name in scorer.names:
+        if name not in pairs[0][0].by_function:
+            yield f"The reward {name} is a model, whose weights are not loaded here, so it was not tried."
+            continue
+        right = [of_gold.by_function[name] for of_gold, _ in pairs]
+        wrong = [of_wrong.by_function[name] for _, of_wrong in pairs]
+        yield f"The reward {name}, on {len(rows)} rows: {_mean(right)} for {tried}, {_mean(wrong)} for a wrong one."
+        if right == wrong:
+            yield f"Warning: {name} gives both the same score. Unless it judges only form, check what it reads."
+
+
+def _percentiles(lengths: Sequence[int]) -> str:
+    names = ("min", "p50", "p90", "p99", "max")
+    values = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest")
+    return ", ".join(f"{name} {value}" for name, value in zip(names, values, strict=True))
+
+
+def _mean(scores: list[float | None]) -> str:
+    given = [score for score in scores if score is not None]
+    return f"{fmean(given):.3g}" if given else "no score"

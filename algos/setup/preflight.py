@@ -1,0 +1,232 @@
+"""The stages of set-up that load no weights: the output folder, the data and rewards, and the memory plan."""
+
+from __future__ import annotations
+
+import logging
+import math
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from algos.base.algorithm import Algorithm
+from algos.config.settings import Settings
+from algos.data.splits import DatasetSplits, load_splits
+from algos.outputs.checkpoints.manifest import Checkpoint
+from algos.outputs.checkpoints.resume import find_resume_checkpoint, require_same_run
+from algos.outputs.config_yaml import RunConfig
+from algos.outputs.run_directory import RunDirectory, default_output_dir
+from algos.report import hub
+from algos.report.trackers import require_trackers_installed
+from algos.setup import dry_run
+from algos.setup.memory_budget import MemoryBudget
+from algos.setup.reference_checks import check_reference
+from algos.trainer.options import DEFAULT_PROMPTS_PER_STEP, TrainingOptions
+from algos.trainer.step_schedule import Schedule
+from rewards import Scorer
+from rollout import Encoder, RolloutOptions, Setup, find_rollout, with_chat_template
+from sharding import Ranks, Sharder, UserError, load_config, load_tokenizer, make_sharder
+
+log = logging.getLogger("policy_zoo")
+
+_TRL_DEFAULT_BATCH_SIZE = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What every later stage needs.
+
+    Attributes:
+        algorithm: What is trained.
+        settings: With `output_dir` and `prompts_per_step` set, so that they give the same run on any number of ranks.
+        ranks: The run's processes.
+        model_config: The policy's.
+        directory: The run's folder, which has been checked and not yet changed.
+        cleanup: A stage puts here whatever has to be closed when the run ends.
+    """
+
+    algorithm: Algorithm
+    settings: Settings
+    ranks: Ranks
+    model_config: Any
+    directory: RunDirectory
+    cleanup: ExitStack
+
+
+def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: ExitStack) -> Run:
+    """Find the checkpoint to resume from, settle the output folder and the batch size, and check that folder."""
+    ranks.on_first(lambda: require_trackers_installed(settings.report))
+    model_config = load_config(settings.run.model_name_or_path)
+    asked_to_resume = settings.checkpoints.resume_from_checkpoint
+    resume_from = ranks.on_first(lambda: find_resume_checkpoint(asked_to_resume, settings.output.output_dir))
+    output_dir = ranks.on_first(lambda: settings.output.output_dir or _output_dir_for(algorithm, resume_from))
+    settled = replace(
+        settings,
+        output=replace(settings.output, output_dir=output_dir),
+        training=_with_prompts_per_step(settings.training, algorithm, ranks.size),
+    )
+
+    sources = (settings.run.model_name_or_path, model_config, settings.reference.ref_model)
+    directory = RunDirectory(
+        settled.output,
+        RunConfig.of(algorithm, settled.flag_values()),
+        ranks,
+        source_models=[model if isinstance(model, str) else getattr(model, "name_or_path", "") for model in sources],
+        asked_to_resume=bool(asked_to_resume),
+        resume_from=resume_from,
+    )
+    cleanup.enter_context(closing(directory))
+    directory.check(take_lock=not settings.run.check)
+    return Run(
+        algorithm=algorithm,
+        settings=settled,
+        ranks=ranks,
+        model_config=model_config,
+        directory=directory,
+        cleanup=cleanup,
+    )
+
+
+def _output_dir_for(algorithm: Algorithm, resume_from: Checkpoint | None) -> str:
+    return str(resume_from.folder.absolute().parent) if resume_from else default_output_dir(type(algorithm).__name__)
+
+
+def _with_prompts_per_step(options: TrainingOptions, algorithm: Algorithm, world_size: int) -> TrainingOptions:
+    """TRL's batch size counts completions in one rank. Ours counts prompts in all of them."""
+    prompts = options.prompts_per_step or DEFAULT_PROMPTS_PER_STEP
+    if options.per_device_train_batch_size or options.gradient_accumulation_steps:
+        batch_size = options.per_device_train_batch_size or _TRL_DEFAULT_BATCH_SIZE
+        accumulation = options.gradient_accumulation_steps or 1
+        prompts = math.ceil(batch_size * accumulation * world_size / algorithm.num_generations)
+        log.info(
+            "A batch size of %d with %d accumulation steps on %d rank(s) is --prompts_per_step %d.",
+            *(batch_size, accumulation, world_size, prompts),
+        )
+    return replace(
+        options, prompts_per_step=prompts, per_device_train_batch_size=None, gradient_accumulation_steps=None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """The `sharder` and the `scorer`, which hold no models yet, the tokenized `data`, and the `schedule` for it."""
+
+    sharder: Sharder
+    scorer: Scorer
+    data: DatasetSplits
+    schedule: Schedule
+
+
+def prepare_inputs(run: Run) -> Inputs:
+    """Import the rewards, tokenize the data, and check both against the models, the other ranks and the checkpoint."""
+    settings = run.settings
+    sharder = run.cleanup.enter_context(closing(make_sharder(settings.sharder, run.ranks)))
+    scorer = run.cleanup.enter_context(_make_scorer(run))
+    has_router = hasattr(run.model_config.get_text_config(), "output_router_logits")
+    if settings.training.router_aux_loss_coef and not has_router:
+        raise UserError(f"A {run.model_config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
+
+    data = _load_data(run, scorer)
+    check_reference(run.algorithm, settings.reference, data, run.model_config)
+    if settings.checkpoints.metric_for_best_model and not data.held_out:
+        raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
+
+    schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations)
+    agreed = (schedule.steps, schedule.prompts_per_step, settings.sharder.seed, settings.checkpoints.save_steps)
+    run.ranks.require_same(agreed, "settings", "Give every node the same flags.")
+    if run.directory.resume_from:
+        require_same_run(run.directory.resume_from, run.directory.config, data.fingerprint, schedule.steps)
+    return Inputs(sharder=sharder, scorer=scorer, data=data, schedule=schedule)
+
+
+def _make_scorer(run: Run) -> Scorer:
+    options = run.settings.rewards
+    return Scorer(
+        options.reward_funcs,
+        options.reward_weights,
+        timeout=options.reward_timeout,
+        workers=options.reward_workers,
+        kwargs=options.reward_kwargs,
+        model_label=options.reward_model_label,
+        max_completion_length=run.algorithm.max_completion_length,
+        token_budget=run.settings.memory.max_tokens_per_microbatch or RolloutOptions.max_tokens_per_microbatch,
+    )
+
+
+def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
+    settings = run.settings
+    options = settings.data
+    tokenizer = load_tokenizer(settings.run.tokenizer_name_or_path, settings.run.model_name_or_path)
+    tokenizer = with_chat_template(tokenizer, options.chat_template)
+    # Some templates print the date, which would change the prompts between nodes, or on a resume.
+    fixed_date = {"strftime_now": datetime.fromisoformat(run.directory.began).strftime}
+    variables = fixed_date | (options.chat_template_kwargs or {})
+    encoder = Encoder(tokenizer, options.prompt_format, options.system_prompt, variables)
+
+    strategy = settings.evaluation.eval_strategy
+    evaluates = strategy != "auto" or settings.evaluation.eval_steps is not None or options.eval_dataset is not None
+    data = load_splits(
+        run.algorithm,
+        options,
+        encoder,
+        scorer,
+        run.model_config,
+        needs_eval_split=evaluates and strategy != "no" and not options.eval_fraction,
+        seed=settings.sharder.seed,
+    )
+    fingerprints = [stats.fingerprint for stats in data.stats]
+    run.ranks.require_same(fingerprints, "data", "Give every rank all of the rows, in one order: the run splits them.")
+    return data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The memory `budget`, which names the Rollout's class, and the `rollout_setup` with that budget's limits."""
+
+    budget: MemoryBudget
+    rollout_setup: Setup
+
+
+def plan_run(run: Run, inputs: Inputs) -> Plan:
+    """Choose the Rollout, and fit the run into memory."""
+    options = run.settings.rollout
+    samples = run.algorithm.max_completion_length > 0
+    budget = MemoryBudget(
+        algorithm=run.algorithm,
+        settings=run.settings,
+        data=inputs.data,
+        sharder=inputs.sharder,
+        model_config=run.model_config,
+        rollout_class=find_rollout(options if samples else RolloutOptions(rollout="torch"), run.ranks.device),
+    )
+    limits = budget.plan
+    rollout_setup = Setup(
+        sharder=inputs.sharder,
+        config=run.model_config,
+        options=replace(
+            options, max_tokens_per_microbatch=limits.microbatch_tokens, max_sequences_in_flight=limits.rows
+        ),
+        sampling=run.algorithm.sampling,
+        longest=inputs.data.longest,
+        longest_prompt=inputs.data.longest_prompt,
+        output_dir=run.directory.folder,
+    )
+    return Plan(budget=budget, rollout_setup=rollout_setup)
+
+
+def print_dry_run(run: Run, inputs: Inputs, plan: Plan) -> None:
+    """What `--check` does in place of the remaining stages."""
+    lines = [
+        *dry_run.describe_data(inputs.data, inputs.schedule),
+        *dry_run.describe_memory(plan.budget),
+        *dry_run.try_rewards(inputs.data, inputs.scorer),
+    ]
+    run.ranks.on_first(lambda: dry_run.print_lines(lines))
+
+
+def connect_to_services(run: Run, plan: Plan) -> str | None:
+    """Check the Rollout's engine or server, and return the Hub repository if there is to be one."""
+    plan.budget.rollout_class.check(plan.rollout_setup)
+    if not run.settings.report.push_to_hub:
+        return None
+    return run.ranks.on_first(lambda: hub.make_repository(run.settings.report, run.directory.folder))

@@ -1,0 +1,86 @@
+"""From prompts to scored samples, in two stages: generate, and then score."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rewards import RewardInput, Scorer, TrainingProgress
+from rollout import Encoder, Group, Request, RolloutManager, Sampling, sample_seed
+from sharding import Ranks
+
+_PROBE_SAMPLES = 4
+_PROBE_TOKENS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collector:
+    """Samples and scores groups. Every rank makes the same calls, and gets all of the results.
+
+    Attributes:
+        rollout: What samples.
+        scorer: What scores.
+        encoder: It decodes the samples.
+        ranks: The run's processes.
+        seed: With the step and the row's position, it fixes each sample.
+        max_completion_length: The most tokens in a sample.
+        context_length: The most tokens that the model takes, which may end a sample earlier.
+    """
+
+    rollout: RolloutManager
+    scorer: Scorer
+    encoder: Encoder
+    ranks: Ranks
+    seed: int
+    max_completion_length: int
+    context_length: int
+
+    def generate(self, step: int, rows: Sequence[Group], sampling: Sampling, count: int, greedy: bool) -> list[Group]:
+        """Copies of the `rows`, each with `count` samples, and after them a greedy one if asked. None has a score."""
+        groups = []
+        with self.ranks.clock.phase("sampling"):
+            results = self.rollout.generate(self._requests(step, rows, count, greedy), sampling)
+            for row, completions in zip(rows, results, strict=True):
+                for completion in completions:
+                    without_end_token = completion.ids[:-1] if completion.finished else completion.ids
+                    completion.text = self.encoder.decode(without_end_token, row.prompt_ids)
+                groups.append(replace(row, completions=completions))
+        return groups
+
+    def score(self, groups: Sequence[Group], progress: TrainingProgress) -> dict[str, float]:
+        """Set the reward of every completion in `groups`, and return the metrics that the rewards have logged."""
+        with self.ranks.clock.phase("rewards"):
+            scores = self.scorer.score([_reward_input(group) for group in groups], progress)
+        for group, of_group in zip(groups, scores.by_row, strict=True):
+            for completion, score in zip(group.completions, of_group, strict=True):
+                completion.reward = score.reward
+                completion.scores = score.by_function
+                completion.extras = score.extras
+        return scores.metrics
+
+    def prefetch(self, step: int, rows: Sequence[Group], sampling: Sampling, count: int, greedy: bool) -> None:
+        """Start in the background what a later `generate` with the same arguments returns."""
+        self.rollout.prefetch(self._requests(step, rows, count, greedy), sampling)
+
+    def probe(self, row: Group, sampling: Sampling) -> Group:
+        """A few short samples from the present weights, to compare the sampler's log-probs with the trainer's."""
+        [request] = self._requests(0, [row], _PROBE_SAMPLES, greedy=False)
+        short_request = replace(request, max_tokens=min(_PROBE_TOKENS, request.max_tokens))
+        [samples] = self.rollout.generate([short_request], sampling)
+        return Group(row.prompt_ids, samples)
+
+    def _requests(self, step: int, rows: Sequence[Group], count: int, greedy: bool) -> list[Request]:
+        requests = []
+        for row in rows:
+            seeds: list[int | None] = [sample_seed(self.seed, step, row.position, index) for index in range(count)]
+            if greedy:
+                seeds.append(None)
+            max_tokens = min(self.max_completion_length, self.context_length - len(row.prompt_ids))
+            requests.append(Request(row.prompt_ids, seeds, max_tokens))
+        return requests
+
+
+def _reward_input(group: Group) -> RewardInput:
+    texts = [completion.text for completion in group.completions]
+    ids = [completion.ids for completion in group.completions]
+    return RewardInput(group.prompt, group.columns, texts, ids, group.where)

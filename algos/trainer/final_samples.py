@@ -1,0 +1,28 @@
+"""Sampling the run's first prompts once more, for the report to show before and after."""
+
+from __future__ import annotations
+
+import logging
+
+from algos.outputs.run_directory import RunDirectory
+from algos.report.log_reader import SHOWN_SAMPLES, first_samples
+from algos.trainer.collector import Collector
+from rollout import Group, Sampling
+
+log = logging.getLogger("policy_zoo")
+
+
+def log_final_samples(collector: Collector, directory: RunDirectory, sampling: Sampling, step: int) -> None:
+    """Write final_completions.jsonl from the model of `step`. That model is saved, so a failure is only a warning."""
+    ranks = collector.ranks
+    logged = ranks.on_first(lambda: [samples[0] for samples in first_samples(directory.folder)])
+    if not logged:
+        return
+    rows = [Group(row["prompt_ids"], prompt=row["prompt"], position=index) for index, row in enumerate(logged)]
+    try:
+        groups = collector.generate(0, rows, sampling, SHOWN_SAMPLES, greedy=False)
+        directory.logs.add_final_completions(step, groups)
+    except Exception as error:
+        if not ranks.all_raised(error):
+            raise
+        log.warning("The model is saved, but the report lacks its samples. %s", error)

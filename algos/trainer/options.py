@@ -1,0 +1,101 @@
+"""The flags of the training loop: its schedule, the reference model, importance sampling and evaluation."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sharding import FlagGroup, UserError, flag
+
+SchedulerType = Literal["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
+CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+
+DEFAULT_PROMPTS_PER_STEP = 8
+TRL_BATCH_SIZE_FLAGS = frozenset({"per_device_train_batch_size", "gradient_accumulation_steps"})
+EVAL_CHUNK_ROWS_PER_RANK = 1024  # several times what a sampler has in flight, so that it stays full
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(FlagGroup):
+    """The batch size, the run's length and the learning rate."""
+
+    prompts_per_step: int | None = flag(
+        None, f"Rows in one optimizer step, over all ranks; by default {DEFAULT_PROMPTS_PER_STEP}", minimum=1
+    )
+    per_device_train_batch_size: int | None = flag(None, "TRL's way to set prompts_per_step", minimum=1)
+    gradient_accumulation_steps: int | None = flag(None, "TRL's way to set prompts_per_step", minimum=1)
+    max_steps: int = flag(-1, "Optimizer steps; -1 leaves it to num_train_epochs", minimum=-1)
+    num_train_epochs: float = flag(3.0, "Passes over the data", above=0)
+    learning_rate: float = flag(1e-6, "The peak learning rate", minimum=0)
+    lr_scheduler_type: SchedulerType = flag("linear", "The learning-rate schedule")
+    warmup_steps: float = flag(0.0, "Warm-up steps, or below 1 a share of the run", minimum=0)
+    router_aux_loss_coef: float = flag(0.0, "Weight of a mixture of experts' load-balancing loss", minimum=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_steps == 0:
+            raise UserError("--max_steps must be at least 1, or -1 to leave it to --num_train_epochs.")
+        if self.prompts_per_step and (self.per_device_train_batch_size or self.gradient_accumulation_steps):
+            raise UserError(
+                "--prompts_per_step sets the size of a step, and so do --per_device_train_batch_size and "
+                "--gradient_accumulation_steps. Use one way. For memory, set --max_tokens_per_microbatch."
+            )
+        if self.warmup_steps and self.lr_scheduler_type == "constant":
+            raise UserError("The constant schedule has no warm-up. Use --lr_scheduler_type constant_with_warmup.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceOptions(FlagGroup):
+    """The reference model."""
+
+    ref_model: Any = flag(None, "Hub id or folder of the reference; by default the policy as training began")
+    sync_ref_model: bool = flag(False, "Move the reference towards the policy during the run")
+    ref_model_sync_steps: int = flag(512, "Steps between those moves", minimum=1)
+    ref_model_mixup_alpha: float = flag(0.6, "The policy's share in the moved reference", minimum=0, maximum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportanceSamplingOptions(FlagGroup):
+    """Correcting for a sampler whose log-probs differ from the trainer's."""
+
+    vllm_importance_sampling_correction: bool = flag(
+        True, "Weight samples by the trainer's probability / the sampler's"
+    )
+    vllm_importance_sampling_mode: CorrectionMode = flag(
+        "sequence_mask", "A weight for each token or each sequence; one out of bounds is truncated or masked"
+    )
+    vllm_importance_sampling_clip_min: float | None = flag(None, "The weights' lower bound", minimum=0, maximum=1)
+    vllm_importance_sampling_clip_max: float | None = flag(
+        3.0, "The weights' upper bound; `none` is off", minimum=1, alias="vllm_importance_sampling_cap"
+    )
+    max_sampling_logp_difference: float = flag(
+        0.2, "Stop if the sampler's log-probs are further than this from the trainer's on average; 0 is off", minimum=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions(FlagGroup):
+    """Evaluation during training."""
+
+    eval_strategy: Literal["auto", "no", "steps", "epoch"] = flag(
+        "auto",
+        "When to evaluate besides the start and the end; auto is every eval_steps, if that is given",
+        synonyms={"false": "no"},
+    )
+    eval_steps: int | None = flag(None, "Steps between evaluations", minimum=1)
+    eval_on_start: bool = flag(True, "Evaluate before the first step")
+    eval_chunk_size: int | None = flag(
+        None,
+        f"Held-out rows that are sampled and scored at a time; by default {EVAL_CHUNK_ROWS_PER_RANK} for each rank",
+        minimum=1,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eval_steps and self.eval_strategy == "epoch":
+            warnings.warn("--eval_steps has no effect with --eval_strategy epoch.", stacklevel=4)
+
+    def chunk_rows(self, world_size: int) -> int:
+        """The held-out rows in one chunk, on `world_size` ranks."""
+        return self.eval_chunk_size or EVAL_CHUNK_ROWS_PER_RANK * world_size

@@ -1,0 +1,61 @@
+"""The reward and length metrics of sampled groups, under TRL's names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from rollout import Completion, Group, completions_of
+
+
+def describe_samples(groups: Sequence[Group]) -> dict[str, float]:
+    """The metrics of `groups`. There are none for completions that the data set gave."""
+    samples = [completion for completion in completions_of(groups) if completion.sampling_logps]
+    if not samples:
+        return {}
+
+    metrics = _mean_and_std("reward", "reward_std", [sample.reward for sample in samples])
+    for name in samples[0].scores:
+        scores = [sample.scores[name] for sample in samples]
+        metrics |= _mean_and_std(f"rewards/{name}/mean", f"rewards/{name}/std", scores)
+    greedy_rewards = [group.greedy.reward for group in groups if group.greedy]
+    metrics |= _mean_and_std("greedy_reward", "greedy_reward_std", greedy_rewards)
+
+    metrics["frac_reward_zero_std"] = fmean(_has_equal_rewards(group) for group in groups)
+    metrics["frac_identical_samples"] = fmean(_has_identical_samples(group) for group in groups)
+    advantages = [sample.advantage for sample in samples if sample.advantage is not None]
+    if advantages:
+        metrics["frac_zero_advantage"] = fmean(advantage == 0 for advantage in advantages)
+
+    metrics["completions/clipped_ratio"] = fmean(not sample.finished for sample in samples)
+    metrics |= _length_metrics("length", [len(sample.ids) for sample in samples])
+    metrics |= _length_metrics("terminated_length", [len(sample.ids) for sample in samples if sample.finished])
+    return metrics
+
+
+def _mean_and_std(mean_name: str, std_name: str, scores: list[float | None]) -> dict[str, float]:
+    values = [score for score in scores if score is not None]
+    if not values:
+        return {}
+    return {mean_name: fmean(values), std_name: stdev(values) if len(values) > 1 else 0.0}
+
+
+def _length_metrics(name: str, lengths: list[int]) -> dict[str, float]:
+    return {
+        f"completions/mean_{name}": fmean(lengths) if lengths else 0,
+        f"completions/min_{name}": min(lengths, default=0),
+        f"completions/max_{name}": max(lengths, default=0),
+    }
+
+
+def _with_greedy(group: Group) -> list[Completion]:
+    return [*group.completions, group.greedy] if group.greedy else group.completions
+
+
+def _has_equal_rewards(group: Group) -> bool:
+    rewards = {completion.reward for completion in _with_greedy(group) if completion.reward is not None}
+    return len(rewards) <= 1
+
+
+def _has_identical_samples(group: Group) -> bool:
+    return len({tuple(completion.ids) for completion in _with_greedy(group)}) == 1

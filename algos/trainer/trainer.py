@@ -1,0 +1,305 @@
+"""The training loop: collect, update, log, evaluate and save, and stop safely on NaN, errors and signals."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from tqdm import tqdm
+
+from algos.base.algorithm import Algorithm
+from algos.base.callback import Callback
+from algos.data.row_stream import RowStream
+from algos.outputs.atomic_writes import WriteError
+from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
+from algos.outputs.checkpoints.rng_state import get_rng_states, set_rng_states
+from algos.outputs.checkpoints.trainer_state import TrainerState
+from algos.outputs.run_directory import RunDirectory
+from algos.outputs.terminal import format_metrics
+from algos.trainer.callback_list import CallbackList
+from algos.trainer.collector import Collector
+from algos.trainer.evaluator import Evaluator
+from algos.trainer.final_samples import log_final_samples
+from algos.trainer.learner import Learner
+from algos.trainer.sample_metrics import describe_samples
+from algos.trainer.step_context import StepContext
+from algos.trainer.step_schedule import Schedule
+from algos.trainer.stop_signals import StopSignals
+from algos.trainer.throughput import Throughput, count_tokens
+from rewards import TrainingProgress
+from rollout import Group, completions_of
+from sharding import Ranks, RunError, Sharder
+
+log = logging.getLogger("policy_zoo")
+
+MAX_BAD_STEPS = 3  # with NaN or inf, in a row, before the run stops
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    """Runs the steps, and saves the final model. Every rank runs it.
+
+    Attributes:
+        algorithm: It chooses each step's groups.
+        sharder: It holds the policy and the optimizer.
+        schedule: The run's length and learning rates.
+        stream: The training rows.
+        collector: What samples and scores.
+        learner: What computes the gradient.
+        evaluator: What measures the policy on held-out rows.
+        throughput: What gives the `perf/` metrics.
+        checkpoints: What saves and prunes checkpoints.
+        directory: The run's folder, with its logs.
+        callbacks: The report, the trackers and the user's callbacks.
+        state: That of the last finished step. It is replaced only once a step is done, so it is true after an error.
+        samples_ahead: Whether the next batch is sampled while this one trains.
+        writes_report: Whether there is a report, which shows samples from the final model.
+    """
+
+    algorithm: Algorithm
+    sharder: Sharder
+    schedule: Schedule
+    stream: RowStream
+    collector: Collector
+    learner: Learner
+    evaluator: Evaluator
+    throughput: Throughput
+    checkpoints: CheckpointManager
+    directory: RunDirectory
+    callbacks: CallbackList
+    state: TrainerState
+    samples_ahead: bool
+    writes_report: bool
+    _weights_are_ahead_of_state: bool = field(default=False, init=False)
+    _stop_requested: bool = field(default=False, init=False)  # by a callback
+
+    @property
+    def ranks(self) -> Ranks:
+        """The run's processes."""
+        return self.sharder.ranks
+
+    def run(self) -> None:
+        """Train from `state` to the end. After an error or a signal, save a checkpoint if that is possible."""
+        with StopSignals(self.sharder.policy, self.collector.scorer.stopping) as signals:
+            try:
+                self._train(signals)
+            except BaseException as error:
+                self._save_after_error(error)
+                raise
+            final_step = self._save_final_model()
+        self.sharder.hand_back()
+        if self.writes_report:
+            log_final_samples(self.collector, self.directory, self.algorithm.sampling, final_step)
+        self.callbacks.call(Callback.on_end, self.directory.folder)
+
+    def _train(self, signals: StopSignals) -> None:
+        hide_bar = self.directory.options.disable_tqdm or self.ranks.rank > 0
+        try:
+            self._restore()
+            with tqdm(total=self.schedule.steps, initial=self.state.step, unit="step", disable=hide_bar) as bar:
+                while self.state.step < self.schedule.steps and not self._stop_requested:
+                    signals.check()
+                    self._step(signals)
+                    bar.set_postfix_str(format_metrics(self.state.metrics, self.algorithm.headline), refresh=False)
+                    bar.update()
+                    self._after_step()
+        except RunError as error:
+            if self.ranks.all_raised(error):
+                signals.check()  # scoring is given up on a signal, which is then the real cause
+            raise
+        # A finite gradient does not ensure this, as an update can be large enough to overflow the next pass.
+        if not self._policy_is_finite():
+            raise self._diverged("The last update was too large")
+
+    def _restore(self) -> None:
+        """Go on from `state`, and log or evaluate whatever its step had not come to."""
+        state = self.state
+        self.stream.position = state.rows_drawn
+        self.collector.rollout.prefetched = state.prefetched
+        if state.rng_states:
+            set_rng_states(state.rng_states, self.ranks.device)
+
+        rows = self.directory.logs.metrics()
+        evaluations = [row for row in rows if "eval_runtime" in row]
+        self.checkpoints.recall_best(evaluations)
+        is_logged = any(row["step"] == state.step and "step_time" in row for row in rows)
+        if state.step and not is_logged:
+            self.directory.logs.add_metrics(state.metrics)
+        is_evaluated = any(row["step"] == state.step for row in evaluations)
+        if not is_evaluated and self._evaluate_if_due():
+            self._save_checkpoint()
+
+    def _step(self, signals: StopSignals) -> None:
+        self.ranks.clock.start()
+        state = self._collect(replace(self.state, step=self.state.step + 1))
+        self.collector.rollout.sleep()
+        signals.check()
+
+        metrics = self._compute_gradient(state)
+        self._weights_are_ahead_of_state = True
+        state = self._apply_gradient(state, metrics)
+
+        row = self._metrics_row(state, metrics)
+        next_step_reuses_groups = self.schedule.new_rows(state.step + 1) == 0
+        self.state = replace(
+            state,
+            metrics=row,
+            groups=state.groups if next_step_reuses_groups else [],
+            rng_states=get_rng_states(self.ranks.device),
+        )
+        self._weights_are_ahead_of_state = False
+
+        if self._logs_completions(state.step):
+            self.directory.logs.add_completions(state.step, state.groups)
+        self.directory.logs.add_metrics(row)
+
+    def _collect(self, state: TrainerState) -> TrainerState:
+        """`state` with its step's groups. A step that reuses the last batch has them already."""
+        row_count = self.schedule.new_rows(state.step)
+        if not row_count:
+            return state
+        step = StepContext(state.step, self.stream, row_count, self.collector, self.learner, self._progress())
+        groups = self.algorithm.collect(step)
+        if self.samples_ahead and step.asked:
+            self._prefetch_next_batch(step, groups)
+        return replace(
+            state,
+            rows_drawn=self.stream.position,
+            num_tokens=state.num_tokens + count_tokens(groups),
+            groups=groups,
+            group_metrics=step.reward_metrics | describe_samples(groups) | step.metrics,
+            sampled_finite=step.sampled_finite,
+            prefetched=self.collector.rollout.prefetched,
+        )
+
+    def _prefetch_next_batch(self, step: StepContext, groups: list[Group]) -> None:
+        """Start on it, assuming that the algorithm will ask for it as it did for this one."""
+        next_step = self.schedule.next_batch_step(step.number)
+        if next_step is None:
+            return
+        rows = self.stream.peek(self.schedule.new_rows(next_step))
+        sampling, count, greedy = step.asked[0]
+        with self.ranks.clock.phase("sampling"):
+            # Such a batch differs from the policy by design, so a probe has to show that the weight sync worked.
+            probe = self.collector.probe((groups or rows)[0], sampling)
+            self.learner.check_sampler(probe)
+            self.collector.prefetch(next_step, rows, sampling, count, greedy)
+
+    def _compute_gradient(self, state: TrainerState) -> dict[str, float]:
+        if not state.sampled_finite:
+            return {"loss": math.nan}
+        with torch.enable_grad(), self.ranks.clock.phase("forward_backward"):
+            metrics = self.learner.run(state.groups)
+        if not any(completion.sampled_ahead for completion in completions_of(state.groups)):
+            self.learner.correction.require_small_difference(metrics)
+        return metrics
+
+    def _apply_gradient(self, state: TrainerState, metrics: dict[str, float]) -> TrainerState:
+        """Take the optimizer step, unless the gradient is not finite, and add `grad_norm` to `metrics`."""
+        metrics["grad_norm"] = math.nan
+        if state.sampled_finite:
+            with self.ranks.clock.phase("optimizer"):
+                metrics["grad_norm"] = self.sharder.step(self.schedule.learning_rate(state.step))
+
+        if math.isfinite(metrics["grad_norm"]):
+            state = replace(state, applied_updates=state.applied_updates + 1, last_applied_step=state.step)
+            self.collector.rollout.weights_changed()
+        else:
+            place = "gradient" if math.isfinite(metrics["loss"]) else "loss"
+            if not state.sampled_finite:
+                place = "logits"
+            log.warning("Step %d: NaN or inf in the %s. The update was not applied.", state.step, place)
+
+        if self.learner.reference:
+            with self.ranks.clock.phase("reference"):
+                self.learner.reference.after_step(state.step)
+        return state
+
+    def _metrics_row(self, state: TrainerState, metrics: dict[str, float]) -> dict[str, float]:
+        """The step's line in metrics.jsonl."""
+        times = self.ranks.clock.metrics()
+        row = {"step": state.step} | state.group_metrics | metrics
+        row["step"] = state.step  # even if a reward or the loss has logged a metric of that name
+        row["learning_rate"] = self.schedule.learning_rate(state.step)
+        row["epoch"] = state.rows_drawn / self.schedule.rows
+        row["num_tokens"] = state.num_tokens
+        computed = self.learner.without_skipped(state.groups)
+        return row | times | self.throughput.metrics(state.groups, computed, times)
+
+    def _logs_completions(self, step: int) -> bool:
+        options = self.directory.options
+        interval = self.schedule.num_iterations * options.log_completions_steps
+        return options.log_completions and (step - 1) % interval == 0
+
+    def _progress(self) -> TrainingProgress:
+        return TrainingProgress(self.state.step, self.schedule.steps, self.state.rows_drawn / self.schedule.rows)
+
+    def _after_step(self) -> None:
+        step = self.state.step
+        if step % self.directory.options.logging_steps == 0:
+            shown = [*self.algorithm.headline, "grad_norm", "step_time", "perf/tokens_per_second"]
+            log.info("Step %d: %s", step, format_metrics(self.state.metrics, shown))
+        self._stop_requested = self.callbacks.call(Callback.on_step, self.state.metrics)
+
+        last_good_step = self.state.last_applied_step
+        if step - last_good_step >= min(MAX_BAD_STEPS, self.schedule.steps):
+            raise self._diverged(f"Steps {last_good_step + 1} to {step} all gave NaN or inf")
+        is_best = self._evaluate_if_due()
+        if is_best or self.checkpoints.is_due(step):
+            self._save_checkpoint()
+
+    def _evaluate_if_due(self) -> bool:
+        """Returns whether there was an evaluation, and it was the best so far."""
+        step = self.state.step
+        if not self.evaluator.is_due(self.schedule.steps if self._stop_requested else step):
+            return False
+        metrics = self.evaluator.run(self._progress())
+        row = {"step": step} | {f"eval_{name}": value for name, value in metrics.items()}
+        self.directory.logs.add_metrics(row)
+        self.state = replace(self.state, rng_states=get_rng_states(self.ranks.device))
+        log.info("Evaluation at step %d: %s", step, format_metrics(metrics, self.algorithm.headline))
+        with torch.no_grad():
+            self._stop_requested |= self.callbacks.call(Callback.on_evaluate, row)
+        return self.checkpoints.record_evaluation(row)
+
+    def _save_checkpoint(self) -> None:
+        self.callbacks.call(Callback.on_save, self.checkpoints.save(self.state))
+
+    def _save_final_model(self) -> int:
+        """Returns the step that the saved model is from."""
+        step = self.state.step
+        if self.checkpoints.options.load_best_model_at_end and self.checkpoints.best:
+            step = self.checkpoints.best.step
+            self.checkpoints.load_best()
+            self.collector.rollout.weights_changed()
+        self.directory.save_final_model(self.sharder, self.collector.encoder.tokenizer)
+        return step
+
+    def _policy_is_finite(self) -> bool:
+        return self.learner.path.gives_finite_logps(self.sharder.policy)
+
+    def _diverged(self, cause: str) -> BaseException:
+        weights = "Its last good weights are kept"
+        if not self._policy_is_finite():
+            weights = "Its weights give NaN or inf too; --save_steps keeps older ones"
+        remedy = "Lower --learning_rate, or check the rewards' size."
+        return self.ranks.shared(FloatingPointError(f"{cause}, so the run has stopped. {weights}. {remedy}"))
+
+    def _save_after_error(self, error: BaseException) -> None:
+        """Save the last finished step, if there is one and the ranks can still do so together."""
+        if not self.state.step or not getattr(error, "saves", True):
+            return
+        if not self.ranks.all_raised(error) or not self.directory.is_shared or self._weights_are_ahead_of_state:
+            return
+        if self.ranks.any(isinstance(error, WriteError)):
+            return
+        try:
+            # After a divergence, an older checkpoint may be the only good one.
+            folder = self.checkpoints.save(self.state, prune=not isinstance(error, FloatingPointError))
+        except RunError as failure:
+            log.warning("The run is stopping, and could not be saved. %s", failure)
+        else:
+            log.warning("The run is stopping. Step %d is saved in %s.", self.state.step, folder)
+            error.resume_from = self.directory.folder  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""The reward functions that `--reward_funcs` knows by name."""

@@ -1,0 +1,1 @@
+"""Where a reward is computed: in the training process, in a worker process, or by a model."""

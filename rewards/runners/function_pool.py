@@ -1,0 +1,122 @@
+"""Which process each reward function runs in, and dividing a batch among several worker processes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from rewards.inputs import RewardInput
+from rewards.options import DEFAULT_TIMEOUT
+from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSignature, Source
+from rewards.runners.retries import RewardResults, call_with_retries
+from rewards.runners.worker_process import WorkerProcess
+
+Runner = InProcessRunner | WorkerProcess
+
+
+@dataclass(frozen=True)
+class LoadedFunction:
+    """A reward function that is ready to be called.
+
+    Attributes:
+        signature: Its name and parameters.
+        runners: The runners that each hold a copy of it: the in-process one, or all the workers.
+        index: Its index among the functions of each of those runners.
+    """
+
+    signature: RewardSignature
+    runners: Sequence[Runner]
+    index: int
+
+    @property
+    def name(self) -> str:
+        """The function's own name."""
+        return self.signature.name
+
+
+class FunctionPool:
+    """The runners of a Scorer's reward functions: one in this process, and any number of worker processes.
+
+    Args:
+        workers: The number of worker processes, or None if the user did not say.
+        timeout: The seconds that a call in a worker may take, or None if the user did not say.
+        stopping: Once this is set, a call stops waiting for its worker.
+    """
+
+    def __init__(self, workers: int | None, timeout: float | None, stopping: threading.Event) -> None:
+        self._workers = workers
+        self._timeout = timeout
+        self._stopping = stopping
+        self._runners: list[Runner] = []
+        # These threads last as long as the pool, because a worker is killed when the thread that started it ends.
+        self._threads = ThreadPoolExecutor(workers or 1)
+
+    def load(self, sources: Mapping[int, Source]) -> dict[int, LoadedFunction]:
+        """Start the runners and load each of `sources` where it is to run. The result has the keys of `sources`."""
+        local = {key: source for key, source in sources.items() if not self._runs_in_worker(source)}
+        remote = {key: source for key, source in sources.items() if self._runs_in_worker(source)}
+        loaded = self._start_runners(local, InProcessRunner, count=1)
+        return loaded | self._start_runners(remote, self._start_worker, count=self._workers or 1)
+
+    def call(
+        self,
+        function: LoadedFunction,
+        batch: Sequence[RewardInput],
+        keywords_for: Callable[[Sequence[RewardInput]], dict[str, Any]],
+        settings: dict[str, Any],
+    ) -> RewardResults:
+        """Score a batch with one function. Each of the function's runners takes an equal number of rows.
+
+        Args:
+            function: The function to call.
+            batch: The rows to score.
+            keywords_for: Makes the function's keyword arguments for some of those rows.
+            settings: More keyword arguments, which the function gets only if it names them.
+        """
+        shard_count = len(function.runners)
+
+        def score_shard(shard: int) -> RewardResults:
+            def call_once(rows: Sequence[RewardInput]) -> CallOutcome:
+                return function.runners[shard].call(function.index, keywords_for(rows), settings)
+
+            start = shard * len(batch) // shard_count
+            end = (shard + 1) * len(batch) // shard_count
+            return call_with_retries(call_once, batch[start:end])
+
+        if shard_count == 1:
+            return score_shard(0)
+        return RewardResults.concatenate(list(self._threads.map(score_shard, range(shard_count))))
+
+    def close(self) -> None:
+        """End the workers, each of which gets a second to exit by itself."""
+        for runner in self._runners:
+            if isinstance(runner, WorkerProcess):
+                runner.close(grace=1)
+            else:
+                runner.close()
+        self._threads.shutdown(wait=False)
+
+    def _runs_in_worker(self, source: Source) -> bool:
+        if self._workers is not None:
+            return self._workers > 0
+        return bool(self._timeout) or isinstance(source, str)
+
+    def _start_worker(self, sources: Sequence[Source]) -> WorkerProcess:
+        return WorkerProcess(sources, self._timeout or DEFAULT_TIMEOUT, self._stopping)
+
+    def _start_runners(
+        self, sources: Mapping[int, Source], start: Callable[[Sequence[Source]], Runner], count: int
+    ) -> dict[int, LoadedFunction]:
+        """Start `count` runners that each hold all of `sources`."""
+        if not sources:
+            return {}
+        runners = []
+        for _ in range(count):
+            runner = start(list(sources.values()))
+            self._runners.append(runner)  # at once, so that `close` ends it if the next one fails to start
+            runners.append(runner)
+        signatures = runners[0].signatures
+        return {key: LoadedFunction(signatures[index], runners, index) for index, key in enumerate(sources)}

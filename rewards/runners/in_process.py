@@ -1,0 +1,196 @@
+"""Calling reward functions in this process, and checking what they return."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import math
+import reprlib
+import sys
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rewards.builtin.accuracy import accuracy, exact_match
+from rewards.function_lookup import find_function, users_traceback
+from sharding import UserError
+
+Source = str | Callable[..., Any]  # a reward function, or its name
+
+
+@dataclass(frozen=True)
+class RewardSignature:
+    """A reward function's name and parameters, in a form that a worker process can send back.
+
+    Attributes:
+        name: The function's name, or its class's name if it is a callable object.
+        named: Its parameters, without `*args` and `**kwargs`.
+        required: Those of `named` that have no default.
+        takes_kwargs: Whether it has `**kwargs`.
+        needs_gold: Whether it is a built-in reward that needs a gold answer in every row.
+    """
+
+    name: str
+    named: frozenset[str]
+    required: frozenset[str]
+    takes_kwargs: bool
+    needs_gold: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> RewardSignature:
+        """The signature of `function`."""
+        unwrapped = getattr(function, "func", function)  # the function inside a functools.partial
+        parameters = inspect.signature(function).parameters.values()
+        variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+        named = [parameter for parameter in parameters if parameter.kind not in variadic]
+        return cls(
+            name=getattr(unwrapped, "__name__", type(unwrapped).__name__),
+            named=frozenset(parameter.name for parameter in named),
+            required=frozenset(parameter.name for parameter in named if parameter.default is parameter.empty),
+            takes_kwargs=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
+            needs_gold=unwrapped in (accuracy, exact_match),
+        )
+
+    def column_for(self, parameter: str, columns: Collection[str]) -> str | None:
+        """Which of `columns` supplies `parameter`, or None.
+
+        It is the column of that name, or else the only one that differs from it just in case or by spaces for
+        underscores: `gold_answer` finds `Gold Answer`.
+        """
+        if parameter in columns:
+            return parameter
+        similar = [column for column in columns if "_".join(column.lower().split()) == parameter.lower()]
+        return similar[0] if len(similar) == 1 else None
+
+    def arguments(self, keywords: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+        """What to call the function with: the `keywords` and `settings` that it names. `**kwargs` gets all keywords."""
+        arguments = dict(keywords) if self.takes_kwargs else {}
+        for parameter in self.named:
+            column = self.column_for(parameter, keywords)
+            if column is not None:
+                arguments[parameter] = keywords[column]
+            elif parameter in settings:
+                arguments[parameter] = settings[parameter]
+        return arguments
+
+
+@dataclass
+class CallOutcome:
+    """The result of one call of a reward function.
+
+    Attributes:
+        scores: The score of each completion, or None where it has none. After a failure they are all None.
+        failure: Why the call failed, such as its traceback. None if it worked.
+        timed_out: Whether the call cost a worker process, by running out of time or by crashing it.
+        metrics: Each (name, value) that the function passed to `log_metric`.
+        extras: The values that it passed to `log_extra`, by column.
+    """
+
+    scores: list[float | None]
+    failure: str | None = None
+    timed_out: bool = False
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+
+class InProcessRunner:
+    """Loads the reward functions in `sources`, and calls them in this process with no time limit.
+
+    Attributes:
+        signatures: The signature of each function, in the order of `sources`.
+    """
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        imported_files: dict[Path, ModuleType] = {}
+        self._functions = [
+            find_function(source, imported_files) if isinstance(source, str) else source for source in sources
+        ]
+        self.signatures = [RewardSignature.of(function) for function in self._functions]
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+
+    def call(self, index: int, keywords: dict[str, Any], settings: dict[str, Any]) -> CallOutcome:
+        """Call one function. An exception in it becomes the outcome's `failure`, but a malformed result raises.
+
+        Args:
+            index: The function's index in `sources`.
+            keywords: TRL's keyword arguments, to which this adds `log_metric` and `log_extra`.
+            settings: More keyword arguments, which the function gets only if it names them.
+        """
+        signature = self.signatures[index]
+        count = len(keywords["completions"])
+        outcome = CallOutcome(scores=[])
+
+        def log_metric(name: str, value: float) -> None:
+            outcome.metrics.append((str(name), float(value)))
+
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            outcome.extras.setdefault(str(column), []).extend(map(_json_scalar, values))
+
+        arguments = signature.arguments(keywords | {"log_metric": log_metric, "log_extra": log_extra}, settings)
+        try:
+            result = self._functions[index](**arguments)
+            if inspect.isawaitable(result):
+                result = self._await(result)
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            return CallOutcome([None] * count, failure=users_traceback(error))
+
+        outcome.scores = _validated_scores(signature.name, result, count)
+        for column, values in outcome.extras.items():
+            if len(values) != count:
+                raise UserError(
+                    f"The reward {signature.name} must give log_extra({column!r}) a value for each completion."
+                )
+        return outcome
+
+    def close(self) -> None:
+        """Close the event loop of the async functions, if there is one."""
+        if self._event_loop and not self._event_loop.is_running():
+            self._event_loop.close()
+
+    def _await(self, result: Awaitable[Any]) -> Any:
+        # One loop serves the full run, because async clients bind to the loop on which they are first used.
+        if self._event_loop is None:
+            self._event_loop = asyncio.new_event_loop()
+        # It runs in another thread, because in a notebook this thread already runs a loop.
+        with ThreadPoolExecutor(1) as thread:
+            torch = sys.modules.get("torch")
+            if torch and torch.cuda.is_initialized():  # a new thread starts on GPU 0
+                thread.submit(torch.cuda.set_device, torch.cuda.current_device())
+            return thread.submit(self._event_loop.run_until_complete, result).result()
+
+
+def _json_scalar(value: Any) -> Any:
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _is_score(value: Any) -> bool:
+    """Whether it is None, NaN or a finite number of any type, such as a bool or a tensor with one element."""
+    try:
+        return value is None or not math.isinf(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+
+
+def _validated_scores(name: str, result: Any, count: int) -> list[float | None]:
+    """The `result` of the reward `name` as `count` floats, with None for NaN."""
+
+    def bad_result(problem: str) -> UserError:
+        return UserError(
+            f"The reward {name} returned {reprlib.repr(result)}: {problem}. "
+            f"It must return a list with a finite number or None for each of the {count} completions."
+        )
+
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise bad_result("that is not a list")
+    if len(values) != count:
+        raise bad_result(f"that is {len(values)} values")
+    for value in values:
+        if not _is_score(value):
+            raise bad_result(f"{reprlib.repr(value)} is not a finite number")
+    return [None if value is None or math.isnan(value) else float(value) for value in values]

@@ -1,0 +1,175 @@
+"""Calling reward functions in a process of their own, which can be killed whatever it is doing.
+
+The trainer and the worker talk over a pipe. The trainer sends its `sys.path`, then the functions, and then the
+arguments of one call at a time. The worker answers with the functions' signatures, and then with a `CallOutcome` for
+each call. An answer that is a string is the message of a `UserError`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSignature, Source
+from sharding import RunError, UserError
+
+START_SECONDS = 1800  # for a worker to import the functions, which may load a model
+_POLL_SECONDS = 0.5  # between checks of whether the run is stopping
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
+_REMEDY = "Give it by name, or score in the training process with --reward_workers 0."
+
+_LAUNCHER_PREFIXES = ("MASTER_", "ACCELERATE_", "TORCHELASTIC_")
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
+
+# The worker is not started with multiprocessing, which would run the user's script again. This library's folder goes
+# first on the path, so that a rewards.py of the user's does not shadow this package.
+_WORKER_PROGRAM = (
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from rewards.runners.worker_process import serve; serve(int(sys.argv[2]))"
+)
+
+
+def _worker_environment() -> dict[str, str]:
+    """This process's environment, changed so that the worker is not taken for a rank and sees only this rank's GPU."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _RANK_VARIABLES and not name.startswith(_LAUNCHER_PREFIXES)
+    }
+    local_rank = os.environ.get("LOCAL_RANK")
+    if local_rank is None:
+        return variables
+    if "CUDA_VISIBLE_DEVICES" in variables:
+        devices = variables["CUDA_VISIBLE_DEVICES"].split(",")
+        index = int(local_rank)
+        variables["CUDA_VISIBLE_DEVICES"] = devices[index] if index < len(devices) else ""
+    else:
+        variables["CUDA_VISIBLE_DEVICES"] = local_rank
+    return variables
+
+
+class WorkerProcess:
+    """An `InProcessRunner` in a child process, with a time limit. After a kill or a crash, the next call restarts it.
+
+    Args:
+        sources: The reward functions, or their names.
+        timeout: The seconds that one call may take.
+        stopping: Once this is set, a call raises `RunError` instead of waiting for the worker.
+
+    Attributes:
+        signatures: The signature of each function, in the order of `sources`.
+    """
+
+    def __init__(self, sources: Sequence[Source], timeout: float, stopping: threading.Event) -> None:
+        try:
+            self._pickled_sources = cloudpickle.dumps(list(sources))
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise UserError(f"A reward cannot be sent to a worker process: {error}. {_REMEDY}") from error
+        self._timeout = timeout
+        self._stopping = stopping
+        self._process: subprocess.Popen[bytes] | None = None
+        self.signatures = self._start()
+
+    def call(self, index: int, keywords: dict[str, Any], settings: dict[str, Any]) -> CallOutcome:
+        """Run `InProcessRunner.call` in the worker. A timeout or a crash becomes the outcome's `failure`."""
+        if self._process is None:
+            self._start()
+        try:
+            return self._request(cloudpickle.dumps((index, keywords, settings)), self._timeout)
+        except TimeoutError:
+            self.close()
+            failure = f"It ran past --reward_timeout of {self._timeout:g} s."
+        except (EOFError, OSError):
+            status = self.close()
+            failure = f"Its process ended with status {status}."
+        return CallOutcome([None] * len(keywords["completions"]), failure, timed_out=True)
+
+    def close(self, grace: float = 0) -> int | None:
+        """Kill the worker and all that it has started, after `grace` seconds for it to exit by itself.
+
+        Returns its exit status, or None if no worker was running.
+        """
+        process = self._process
+        if process is None:
+            return None
+        self._process = None
+        self._pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(grace)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        return process.wait()
+
+    def _start(self) -> list[RewardSignature]:
+        """Start a worker, and wait until it has loaded the functions."""
+        self._pipe, workers_end = Pipe()
+        library_folder = Path(__file__).parents[2]
+        with workers_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _WORKER_PROGRAM, str(library_folder), str(workers_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[workers_end.fileno()],
+                start_new_session=True,  # a process group of its own, for `close` to kill
+                env=_worker_environment(),
+            )
+        try:
+            self._pipe.send(sys.path)
+            return self._request(self._pickled_sources, START_SECONDS)
+        except (EOFError, OSError) as error:
+            status = self.close()
+            raise UserError(f"The rewards' process ended with {status} as it loaded them. {_REMEDY}") from error
+        except BaseException:
+            self.close()
+            raise
+
+    def _request(self, message: bytes, seconds: float) -> Any:
+        """Send a pickled `message`, and return the worker's answer or raise `TimeoutError` after `seconds`."""
+        self._pipe.send_bytes(message)
+        deadline = time.monotonic() + seconds
+        while not self._pipe.poll(min(seconds, _POLL_SECONDS)):
+            if self._stopping.is_set():
+                raise RunError("Scoring was given up, as the run is stopping.")
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+        answer = self._pipe.recv()
+        if isinstance(answer, str):
+            raise UserError(answer)
+        return answer
+
+
+def serve(descriptor: int) -> None:
+    """The worker's main loop, which answers requests on the pipe with this file `descriptor` until it is closed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung function must not outlive the trainer
+    # A job scheduler sends SIGTERM to every process, and the trainer needs this one to finish its step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    pipe = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
+    sys.path[:] = pipe.recv()
+    del sys.argv[1:]  # the user's code may parse the command line
+
+    runner = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            message = pipe.recv()
+            try:
+                if runner is None:
+                    runner = InProcessRunner(message)
+                    pipe.send(runner.signatures)
+                else:
+                    pipe.send(runner.call(*message))
+            except UserError as error:
+                pipe.send(str(error))

@@ -1,0 +1,1 @@
+"""The built-in Rollouts, and the registry that `--rollout` looks in."""

@@ -1,0 +1,1 @@
+"""`--rollout torch`: sampling with the policy's own weights, in the training process."""

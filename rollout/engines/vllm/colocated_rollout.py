@@ -1,0 +1,203 @@
+"""`--rollout vllm`: a vLLM engine in each training process."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import patch_environment
+
+from rollout.engines.vllm.engine_arguments import check_arguments, context_length, engine_arguments
+from rollout.engines.vllm.sampling_params import VllmBatch, VllmOutput, best_logprobs_mode, check_sampling
+from rollout.groups import Completion
+from rollout.interface import Request, Rollout, Sampling, Setup
+from rollout.options import RolloutOptions
+from sharding import RunError, UserError, first_line
+
+log = logging.getLogger("policy_zoo")
+
+CHECKED_VERSIONS = ("0.32.0", "0.35.0")
+
+
+@contextmanager
+def _preserve_process_state() -> Iterator[None]:
+    """Undo what vLLM does to the process when it starts.
+
+    It reseeds every random generator, and sets torch's number of threads and LOCAL_WORLD_SIZE. On a CPU it also
+    replaces `torch.set_num_threads`.
+    """
+    threads = torch.get_num_threads()
+    python_rng_state = random.getstate()
+    numpy_rng_state = np.random.get_state()
+    set_num_threads = torch.set_num_threads
+    devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    local_world_size = os.environ.get("LOCAL_WORLD_SIZE", 1)
+    try:
+        with torch.random.fork_rng(devices), patch_environment(LOCAL_WORLD_SIZE=local_world_size):
+            yield
+    finally:
+        random.setstate(python_rng_state)
+        np.random.set_state(numpy_rng_state)
+        torch.set_num_threads = set_num_threads
+        torch.set_num_threads(threads)
+
+
+def _set_environment() -> None:
+    """Configure vLLM. This has to happen before it is imported."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that tensors reach the engine without being serialized
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")  # the level at which it names weights that a sync left out
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.reduce_op`", FutureWarning)  # vLLM itself causes it
+
+
+def _startup_error(error: ValueError) -> UserError:
+    """Our error for vLLM's refusal of its arguments."""
+    # pydantic's ValidationError has `errors`, and its first line does not give the cause.
+    cause = "; ".join(item["msg"] for item in error.errors()) if hasattr(error, "errors") else first_line(error)
+    return UserError(
+        f"vLLM cannot start: {cause[:500]}\n"
+        "Check --vllm_gpu_memory_utilization, --vllm_max_model_length and --vllm_engine_kwargs, "
+        "or use --rollout torch."
+    )
+
+
+def _ids_and_logps(request_output: Any) -> VllmOutput:
+    """The sampled tokens and their log-probs, from vLLM's RequestOutput."""
+    sample = request_output.outputs[0]
+    logps = [logprobs[token].logprob for token, logprobs in zip(sample.token_ids, sample.logprobs, strict=True)]
+    return list(sample.token_ids), logps
+
+
+class ColocatedVllmRollout(Rollout):
+    """A vLLM engine in each training process, on that rank's device.
+
+    The engine reads no checkpoint. It starts with dummy weights, and gets all of the policy's in each `sync`.
+
+    Attributes:
+        llm: The `vllm.LLM`.
+        logprobs_mode: Which log-probs the engine returns.
+        sleeps: Whether the engine frees its memory during the update.
+        asleep: Whether it has done so, and has not been woken by a `sync` yet.
+    """
+
+    @classmethod
+    def check(cls, setup: Setup) -> None:
+        if find_spec("vllm") is None:
+            raise UserError(
+                "--rollout vllm needs vLLM. Install the extra, pip install '.[vllm]', or use --rollout torch."
+            )
+        installed = version("vllm")
+        if installed.partition("+")[0] not in CHECKED_VERSIONS:
+            log.warning("vLLM %s is untested here. %s were checked.", installed, " and ".join(CHECKED_VERSIONS))
+        tensor_parallel_size = setup.options.vllm_tensor_parallel_size
+        world_size = setup.sharder.ranks.size
+        if world_size % tensor_parallel_size:
+            raise UserError(
+                f"--vllm_tensor_parallel_size {tensor_parallel_size} does not divide the {world_size} rank(s). "
+                "Give one that does."
+            )
+        check_sampling(setup.sampling, best_logprobs_mode(setup.sampling))
+        _set_environment()
+        check_arguments(setup)
+
+    @classmethod
+    def reserved_gpu_share(cls, options: RolloutOptions) -> float:
+        return 0.0 if options.vllm_enable_sleep_mode else options.vllm_gpu_memory_utilization
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.ranks = setup.sharder.ranks
+        self.logprobs_mode = best_logprobs_mode(setup.sampling)
+        self.asleep = False
+        _set_environment()
+        from vllm import LLM
+        from vllm.platforms import current_platform
+
+        if current_platform.device_type != self.ranks.device.type:
+            raise UserError(
+                f"This vLLM is built for {current_platform.device_type or 'another device'}, and the run is on "
+                f"{self.ranks.device.type}. Use --rollout torch, or vllm-server."
+            )
+        self.sleeps = setup.options.vllm_enable_sleep_mode and current_platform.is_sleep_mode_available()
+        if setup.options.vllm_enable_sleep_mode and not self.sleeps:
+            log.warning("--vllm_enable_sleep_mode has no effect, as vLLM cannot sleep on a %s.", self.ranks.device.type)
+
+        self.ranks.join()  # otherwise vLLM would create the default process group, and destroy it when it ends
+        torch.cuda.empty_cache()
+        try:
+            with _preserve_process_state():
+                self.llm = LLM(**engine_arguments(setup, self.logprobs_mode, self.sleeps))
+        except ValueError as error:
+            raise _startup_error(error) from error
+        self.llm.llm_engine.engine_core._finalizer.detach()  # it would also destroy the default process group
+        log.info("Rollout: vLLM %s in each rank, in %s.", version("vllm"), self.llm.model_config.dtype)
+
+    def sync(self) -> None:
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["weights"])
+        weights = self.setup.sharder.stream_as(self.llm.model_config.dtype)
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        for _ in weights:  # gathering a weight needs every rank, so read them all even if vLLM has stopped early
+            pass
+        if self.asleep:  # the KV cache comes back last, because gathering the weights needed its memory
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["kv_cache"])
+            self.asleep = False
+        if not self.llm.reset_prefix_cache():
+            raise RunError("vLLM could not clear its prefix cache, which holds the old weights' keys. See its log.")
+
+    def sleep(self) -> bool:
+        if self.sleeps and not self.asleep:
+            self.llm.sleep(level=2)  # this level drops the weights too, which the update is about to change anyway
+            self.asleep = True
+        return self.asleep
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        tensor_parallel_size = self.setup.options.vllm_tensor_parallel_size
+        if tensor_parallel_size == 1:
+            return self._run_engine(requests, sampling)
+
+        # The ranks that share an engine all have to give it the same requests. Each then keeps its own results.
+        engine_index, rank_in_engine = divmod(self.ranks.rank, tensor_parallel_size)
+        first_rank = engine_index * tensor_parallel_size
+        requests_by_rank = self.ranks.gather(requests)[first_rank : first_rank + tensor_parallel_size]
+        results = self._run_engine(list(chain.from_iterable(requests_by_rank)), sampling)
+        start = sum(map(len, requests_by_rank[:rank_in_engine]))
+        return results[start : start + len(requests)]
+
+    def _run_engine(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        from vllm import SamplingParams
+
+        context = context_length(self.setup)
+        limited_requests = []
+        for request in requests:
+            max_tokens = min(request.max_tokens, context - len(request.prompt_ids))
+            limited_requests.append(replace(request, max_tokens=max_tokens))
+
+        batch = VllmBatch(limited_requests, sampling, self.setup.end_tokens, self.logprobs_mode)
+        inputs = batch.inputs()
+        prompts = [{"prompt_token_ids": prompt_ids} for prompt_ids, _ in inputs]
+        sampling_params = [SamplingParams(**parameters, detokenize=False) for _, parameters in inputs]
+        outputs = self.llm.generate(prompts, sampling_params, use_tqdm=False) if prompts else []
+        return batch.completions(map(_ids_and_logps, outputs))
+
+    def close(self) -> None:
+        from vllm.distributed import destroy_model_parallel
+
+        self.llm.llm_engine.model_executor.shutdown()
+        del self.llm
+        destroy_model_parallel()
+        gc.collect()

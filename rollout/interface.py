@@ -1,0 +1,167 @@
+"""The interface of a sampling engine, `Rollout`, and the values that it is given."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from rollout.groups import Completion
+from rollout.options import RolloutOptions
+
+if TYPE_CHECKING:
+    from sharding import Sharder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The settings with which tokens are sampled. The defaults leave the model's distribution unchanged.
+
+    They apply in vLLM's order: repetition penalty, temperature, min-p, top-k, top-p.
+
+    Attributes:
+        repetition_penalty: Above 1, tokens that are already in the prompt or the completion become less likely: a
+            positive logit is divided by it, and a negative one is multiplied by it.
+        temperature: The logits are divided by it.
+        top_k: Sample only from this many of the likeliest tokens. 0 turns it off.
+        top_p: Sample only from the likeliest tokens whose probabilities add up to this. 1 turns it off.
+        min_p: Leave out tokens whose probability is below this fraction of the likeliest token's. 0 turns it off.
+    """
+
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, and the completions to sample for it.
+
+    Attributes:
+        prompt_ids: The prompt's token ids.
+        seeds: One random seed for each completion. A seed of None asks for the greedy completion.
+        max_tokens: The most tokens in a completion, including its end token.
+    """
+
+    prompt_ids: list[int]
+    seeds: list[int | None]
+    max_tokens: int
+
+    @property
+    def cost(self) -> int:
+        """The most tokens that the prompt and its completions can have. Requests are split over the ranks by it."""
+        return len(self.prompt_ids) + len(self.seeds) * self.max_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """Everything that a Rollout is built from.
+
+    `Rollout.check` gets a Setup before any weights are loaded, so it cannot use the policy or `end_tokens`.
+
+    Attributes:
+        sharder: The Sharder that holds the policy. `sharder.ranks` is always there. After `check`, `sharder.policy` is
+            the model, and `sharder.stream()` yields its unsharded weights one at a time.
+        config: The policy's Hugging Face config.
+        options: The Rollout's flags, as an instance of its `options_class`.
+        sampling: The settings that `generate` will usually get.
+        longest: The most tokens in a prompt and its completion together: the context length that the engine needs.
+        output_dir: The run's output folder.
+        end_tokens: The ids of the tokens that end a completion. It is empty during `check`.
+        longest_prompt: The most tokens in a prompt, or 0 if that is not known.
+    """
+
+    sharder: Sharder
+    config: Any
+    options: RolloutOptions
+    sampling: Sampling
+    longest: int
+    output_dir: Path
+    end_tokens: Collection[int] = ()
+    longest_prompt: int = 0
+
+
+class Rollout(ABC):
+    """A sampling engine: it takes prompts as token ids, and returns the policy's completions as token ids.
+
+    A subclass defines `sync` and `generate`, and `python -m rollout.conformance` tests it. A run calls `check` before
+    it loads the policy, and builds the Rollout when it first samples. It calls `sync` before `generate` whenever the
+    weights have changed, `sleep` before each update, and `close` at the end.
+
+    Each rank has its own instance, and all ranks make the same calls in the same order. `generate` gets only this
+    rank's share of the requests, which may be empty.
+
+    Args:
+        setup: The policy, the options and the run's limits. It is kept as `self.setup`.
+
+    Attributes:
+        foreign: Whether the engine has its own copy of the weights. If so, the trainer checks the engine's log-probs
+            against its own, and corrects for the difference by importance sampling.
+        remote: Whether the engine runs outside the training processes, as a server does. If so, only rank 0 calls
+            `generate`, with all of the requests. That call may come from a background thread, so it must not use the
+            policy or communicate with other ranks.
+        options_class: The class of `setup.options`. To add command-line flags, set it to a subclass of
+            `RolloutOptions` with `flag` fields.
+    """
+
+    foreign: ClassVar[bool] = True
+    remote: ClassVar[bool] = False
+    options_class: ClassVar[type[RolloutOptions]] = RolloutOptions
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @classmethod
+    def check(cls, setup: Setup) -> None:
+        """Raise UserError if the engine cannot work with `setup`. This is called before any weights are loaded."""
+        return
+
+    @classmethod
+    def reserved_gpu_share(cls, options: RolloutOptions) -> float:
+        """The fraction of each training GPU's memory that the engine holds during the update, given `options`."""
+        return 0.0
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Load the policy's current weights, and drop whatever earlier weights computed, such as a prefix cache."""
+
+    def sleep(self) -> bool:
+        """Free the engine's memory for the update, and return whether it now needs a `sync` before it samples."""
+        return False
+
+    def close(self) -> None:
+        """Release the engine's resources. This must not communicate with other ranks."""
+        return
+
+    @abstractmethod
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        """Sample one completion for each seed of each request.
+
+        A completion includes its end token, and must not depend on what else is in the batch. If the model's logits
+        are not finite, the completion ends at that token, with a NaN log-prob.
+
+        Args:
+            requests: The prompts, each with its seeds and its length limit.
+            sampling: The sampling settings, for all of the requests.
+
+        Returns:
+            For each request, its completions in the order of its seeds, with `ids`, `finished` and `sampling_logps`.
+        """
+
+
+def sample_seed(seed: int, step: int, position: int, index: int) -> int:
+    """The 63-bit seed of one completion. It does not depend on which rank samples it, or in which batch.
+
+    Args:
+        seed: The run's seed.
+        step: The number of the training step.
+        position: The row's position in the run, as in `Group.position`.
+        index: The completion's index in its group.
+    """
+    digest = hashlib.sha256(f"{seed} {step} {position} {index}".encode()).digest()
+    return int.from_bytes(digest[:8]) >> 1

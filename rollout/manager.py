@@ -1,0 +1,175 @@
+"""A Rollout on all ranks: who samples what, when it gets new weights, and sampling ahead."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from rollout.engines.registry import ROLLOUTS, find_rollout
+from rollout.groups import Completion
+from rollout.interface import Request, Rollout, Sampling, Setup
+from rollout.options import RolloutOptions
+from rollout.text.encoder import end_tokens
+from sharding import UserError
+
+if TYPE_CHECKING:
+    from sharding import Sharder
+
+log = logging.getLogger("policy_zoo")
+
+
+@dataclass(frozen=True)
+class PrefetchedBatch:
+    """A batch that is sampled in the background, before it is asked for.
+
+    Attributes:
+        requests: What is being sampled.
+        sampling: The sampling settings.
+        results: Each request's completions. It is empty in all ranks but rank 0.
+    """
+
+    requests: list[Request]
+    sampling: Sampling
+    results: Future[list[list[Completion]]]
+
+    @classmethod
+    def done(cls, requests: list[Request], sampling: Sampling, results: list[list[Completion]]) -> PrefetchedBatch:
+        """A batch whose `results` for `requests` and `sampling` are known already, as when a checkpoint holds them."""
+        batch = cls(requests, sampling, Future())
+        batch.results.set_result(results)
+        return batch
+
+
+class RolloutManager:
+    """Runs a Rollout on all ranks, and keeps its weights in sync with the policy's. `make_rollout` builds one.
+
+    Every rank makes the same calls with the same arguments, and gets all of the results.
+
+    Args:
+        rollout_class: The Rollout. It is started on first use, so an algorithm that never samples starts none.
+        setup: What it is made from.
+
+    Attributes:
+        prefetched: The batch that `prefetch` has started, until `generate` takes it.
+    """
+
+    def __init__(self, rollout_class: type[Rollout], setup: Setup) -> None:
+        self.prefetched: PrefetchedBatch | None = None
+        self._rollout_class = rollout_class
+        self._setup = setup
+        self._ranks = setup.sharder.ranks
+        self._started: Rollout | None = None
+        self._needs_sync = True
+        self._background = ThreadPoolExecutor(1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        """The completions for each of `requests`, drawn as `sampling` says.
+
+        They come from the policy's present weights, unless `prefetch` was given just these arguments.
+        """
+        batch = self.prefetched
+        if batch and batch.requests == list(requests) and batch.sampling == sampling:
+            return self._take_prefetched(batch)
+        self._sync()
+        if self._rollout_class.remote:
+            return self._ranks.on_first(lambda: self._rollout.generate(requests, sampling))
+        own_requests = self._ranks.share(requests, [request.cost for request in requests])
+        own_results = self._rollout.generate(own_requests, sampling)
+        return list(chain.from_iterable(self._ranks.gather(own_results)))
+
+    def weights_changed(self) -> None:
+        """Call this after each optimizer step. The Rollout then gets the new weights before it samples again."""
+        self._needs_sync = True
+
+    def prefetch(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        """Start on `requests` with `sampling` in the background, for a later `generate`. It needs a remote Rollout."""
+        if not self._rollout_class.remote:
+            raise UserError(f"{self._rollout_class.__name__} cannot sample in the background. Use a server.")
+        if self.prefetched:
+            log.warning("The algorithm did not ask for the batch that --max_staleness had sampled ahead.")
+        self._sync()
+
+        def generate() -> list[list[Completion]]:
+            return self._rollout.generate(requests, sampling) if self._ranks.rank == 0 else []
+
+        self.prefetched = PrefetchedBatch(list(requests), sampling, self._background.submit(generate))
+
+    def sleep(self) -> None:
+        """Let the Rollout give its memory back until the next `generate`. Call this before an update."""
+        if self._started is not None and self._started.sleep():
+            self._needs_sync = True
+
+    def close(self) -> None:
+        """Stop the Rollout. Leaving a `with` block does this."""
+        self._background.shutdown(wait=False)
+        if self._started is not None:
+            self._started.close()
+
+    @property
+    def _rollout(self) -> Rollout:
+        if self._started is None:
+            self._started = self._rollout_class(self._setup)
+        return self._started
+
+    def _take_prefetched(self, batch: PrefetchedBatch) -> list[list[Completion]]:
+        results = copy.deepcopy(self._ranks.on_first(batch.results.result))  # a checkpoint may still need the originals
+        self.prefetched = None
+        for completion in chain.from_iterable(results):
+            completion.sampled_ahead = True
+        return results
+
+    def _sync(self) -> None:
+        if not self._needs_sync:
+            return
+        if self.prefetched:  # its samples must all come from one set of weights
+            self._ranks.on_first(self.prefetched.results.result)
+        with self._ranks.clock.phase("sync"):
+            self._rollout.sync()
+        self._needs_sync = False
+
+
+def make_rollout(
+    sharder: Sharder,
+    tokenizer: Any,
+    max_length: int,
+    *,
+    options: RolloutOptions | None = None,
+    sampling: Sampling | None = None,
+    output_dir: str | Path = ".",
+) -> RolloutManager:
+    """Build a Rollout that samples from a Sharder's policy.
+
+    Args:
+        sharder: It has to have loaded its policy.
+        tokenizer: The policy's. With the model's generation config, it says which tokens end a completion.
+        max_length: The most tokens in a prompt and its completion together.
+        options: Which engine to use, and its settings. By default `RolloutOptions()`.
+        sampling: The settings that `generate` will usually get, for which vLLM is set up. By default `Sampling()`.
+        output_dir: A folder through which weights can go to a server.
+    """
+    if not hasattr(sharder, "policy"):
+        raise UserError("The Sharder has no policy to sample from. Call its load_policy first.")
+    options = options or RolloutOptions(fast_kernels=sharder.options.fast_kernels)
+    rollout_class = find_rollout(options, sharder.ranks.device)
+    setup = Setup(
+        sharder=sharder,
+        config=sharder.policy.lm.config,
+        options=ROLLOUTS.options_for(rollout_class, options),
+        sampling=sampling or Sampling(),
+        longest=max_length,
+        output_dir=Path(output_dir),
+    )
+    rollout_class.check(setup)
+    return RolloutManager(rollout_class, replace(setup, end_tokens=end_tokens(tokenizer, sharder.policy.lm)))

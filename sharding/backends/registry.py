@@ -1,0 +1,70 @@
+"""From `--sharding` to a Sharder. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+import logging
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from sharding.errors import UserError
+from sharding.options import OPTIONAL, SharderOptions
+from sharding.plugins import Registry
+
+if TYPE_CHECKING:
+    from sharding.distributed.ranks import Ranks
+    from sharding.sharder import Sharder
+
+log = logging.getLogger("policy_zoo")
+
+SHARDERS = Registry(
+    flag="sharding",
+    base="Sharder",
+    base_options=SharderOptions,
+    built_in={
+        "none": "sharding.backends.replicated:Replicated",
+        "ddp": "sharding.backends.replicated:Replicated",
+        "fsdp2": "sharding.backends.fsdp2:FSDP2",
+        "zero1": "sharding.backends.zero:Zero1",
+        "zero2": "sharding.backends.zero:Zero2",
+        "zero3": "sharding.backends.zero:Zero3",
+    },
+)
+
+
+def sharder_options_class(name: str) -> type[SharderOptions]:
+    """The options that the Sharder `name` takes: `SharderOptions`, or a plug-in's subclass with flags of its own."""
+    return SHARDERS.options_class(name)
+
+
+def make_sharder(options: SharderOptions, ranks: Ranks) -> Sharder:
+    """Build the Sharder that `options.sharding` names. It holds no model until `load_policy`.
+
+    Args:
+        options: Its settings. Those that it cannot meet raise `UserError` here, before any weights are loaded.
+        ranks: The run's processes, already entered as a context.
+    """
+    optional_flags = [name for name in OPTIONAL if getattr(options, name) is not getattr(SharderOptions, name)]
+    is_automatic = options.sharding == "auto"
+    name = _choose(optional_flags, ranks.size) if is_automatic else options.sharding
+    if name == "none" and ranks.size > 1:
+        raise UserError(f"--sharding none is one process, but this launch has {ranks.size} ranks. Use ddp or fsdp2.")
+    sharder_class = SHARDERS.find(name)
+
+    for flag in optional_flags:
+        if flag not in sharder_class.supports:
+            able = [other for other in SHARDERS.built_in if flag in SHARDERS.find(other).supports]
+            raise UserError(f"--{flag} does not work with --sharding {name}. Drop it, or use {' or '.join(able)}.")
+    if options.torch_compile and not sharder_class.compiles:
+        log.warning("--torch_compile has no effect with --sharding %s, which gathers inside a layer. Use fsdp2.", name)
+    if options.load_in_4bit and find_spec("bitsandbytes") is None:
+        raise UserError("--load_in_4bit needs bitsandbytes. Install the extra: pip install '.[bitsandbytes]'")
+
+    sharder = sharder_class(SHARDERS.options_for(sharder_class, options), ranks)
+    log.info("Sharding: %s on %d rank(s)%s.", name, ranks.size, ", chosen automatically" if is_automatic else "")
+    return sharder
+
+
+def _choose(optional_flags: list[str], world_size: int) -> str:
+    if world_size == 1 and set(optional_flags) <= {"load_in_4bit"}:
+        return "none"
+    return "ddp" if "load_in_4bit" in optional_flags else "fsdp2"

@@ -1,0 +1,253 @@
+"""The processes of a run, and the communication between them."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from functools import cache
+from itertools import accumulate, chain
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from sharding.distributed.accelerate_config import launched_ranks
+from sharding.distributed.failure_watchdog import FailureWatchdog, RankFailure
+from sharding.distributed.phase_timer import PhaseTimer
+from sharding.errors import UserError
+from sharding.options import SharderOptions
+
+T = TypeVar("T")
+
+
+@cache
+def _gloo_group(world: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
+    """A group for Python values, which need no GPU and must never be confused with a Sharder's collectives.
+
+    `world` is only the cache's key: a new default group needs a new gloo group.
+    """
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def _destroy_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _select_device(use_cpu: bool) -> torch.device:
+    if use_cpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    gpu_count = torch.cuda.device_count()
+    if index >= gpu_count:
+        raise UserError(f"This node has {gpu_count} GPU(s), and more ranks. Start one rank for each GPU, or --use_cpu.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+class Ranks:
+    """The processes of one run, as one of them sees them. Use it as a context: `with Ranks() as ranks`.
+
+    Every rank calls the same methods in the same order. With a single rank they cost nothing. If an exception leaves
+    the context in one rank, the other ranks are ended too.
+
+    Args:
+        use_cpu: Whether to stay on the CPU even if there is a GPU.
+        timeout: The seconds that a rank waits for the others in a collective.
+
+    Attributes:
+        rank: This process's index among all ranks. It is valid once the context has been entered.
+        size: The number of ranks (the world size).
+        device: The device that this rank computes on.
+        clock: Times the phases of this rank's training step.
+    """
+
+    def __init__(self, use_cpu: bool = False, timeout: int = SharderOptions.ddp_timeout) -> None:
+        self.device = _select_device(use_cpu)
+        self.clock = PhaseTimer(self.device)
+        self.rank = 0
+        self.size = dist.get_world_size() if dist.is_initialized() else launched_ranks()
+        self._timeout = timedelta(seconds=timeout)
+        self._shared_error: BaseException | None = None  # the last error that all ranks raised at the same point
+        self._watchdog: FailureWatchdog | None = None
+
+    def __enter__(self) -> Ranks:
+        if self.size > 1:
+            self.join()
+            self.rank = dist.get_rank()
+            self._host_group = _gloo_group(dist.group.WORLD, self._timeout)
+            run_id = self.gather(secrets.token_hex(8))[0]  # the store outlives a run, so each needs its own key
+            store = dist.distributed_c10d._get_default_store()
+            self._watchdog = FailureWatchdog(store, f"policy_zoo/failure/{run_id}")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._watchdog is None:
+            return
+        if error is None:
+            self._watchdog.stop()
+            return
+        own_failure = RankFailure.of(error, self.rank)
+        first_failure = self._watchdog.report(own_failure)
+        if self.device.type == "cuda":
+            atexit.unregister(_destroy_process_group)  # NCCL would wait for collectives that will never end
+        if first_failure.text != own_failure.text and not self.all_raised(error):
+            raise first_failure.to_exception() from None
+
+    def join(self) -> None:
+        """Create torch's default process group, unless there is one. It stays for later runs in this process."""
+        if dist.is_initialized():
+            return
+        rendezvous: dict[str, Any] = {}
+        if self.size == 1:
+            rendezvous = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        else:
+            missing = {"RANK", "MASTER_ADDR", "MASTER_PORT"} - os.environ.keys()
+            if missing:
+                raise UserError(
+                    f"WORLD_SIZE is {self.size}, but {min(missing)} is not set. "
+                    "Start the ranks with torchrun or accelerate launch, or unset WORLD_SIZE."
+                )
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=self._timeout, **rendezvous)
+        atexit.register(_destroy_process_group)
+
+    def apply_timeout(self, group: dist.ProcessGroup) -> None:
+        """Give the run's timeout to a process `group` that a library has made, which would keep NCCL's 10 minutes."""
+        dist.distributed_c10d._set_pg_timeout(self._timeout, group)
+
+    def gather(self, value: T) -> list[T]:
+        """All-gather a picklable `value`: every rank gets the list of all ranks' values, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._host_group)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true in at least one rank."""
+        if self.size == 1:
+            return bool(flag)
+        count = torch.tensor(int(flag))
+        dist.all_reduce(count, group=self._host_group)
+        return bool(count)
+
+    def concatenate(self, piece: torch.Tensor) -> torch.Tensor:
+        """All-gather the 1-D tensor `piece`, which has the same length in every rank, into one on the device."""
+        gathered = piece.new_empty(self.size, len(piece), device=self.device)  # (ranks, length)
+        dist.all_gather(list(gathered), piece.to(self.device))
+        return gathered.flatten()
+
+    def adopt_first(self, tensor: torch.Tensor) -> None:
+        """Broadcast `tensor` from rank 0, in place. It may be on any device."""
+        if self.size > 1:
+            buffer = tensor.detach().to(self.device).contiguous()
+            dist.broadcast(buffer, 0)
+            tensor.data.copy_(buffer)
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Call `work` in every rank, and return all ranks' results. If it raises in any rank, this raises in all.
+
+        Args:
+            work: Returns a picklable value, and must not communicate with other ranks.
+        """
+        if self.size == 1:
+            return [work()]
+        if not sys.exception():  # an earlier shared error matters only while it is still being handled
+            self._shared_error = None
+        result: Any
+        try:
+            result = work()
+        except Exception as error:
+            self._shared_error = error
+            result = RankFailure.of(error, self.rank)
+        results = self.gather(result)
+        failures = [result for result in results if isinstance(result, RankFailure)]
+        if failures:
+            self._shared_error = self._shared_error or failures[0].to_exception()
+            raise self._shared_error
+        return results
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Call `work` in rank 0 only. Its result, or its error, reaches every rank."""
+        results = self.together(lambda: work() if self.rank == 0 else None)
+        return cast("T", results[0])
+
+    def read_on_first(self, stream: Iterator[T], reader: Callable[[Iterator[T]], object]) -> None:
+        """Call `reader(stream)` in rank 0, while every rank reads `stream` to its end.
+
+        Args:
+            stream: An iterator that makes collective calls, such as `Sharder.stream()`.
+            reader: Consumes the items in rank 0, and may stop early. If it raises, this raises in every rank.
+        """
+        reader_error = None
+        stream_errors = []  # kept apart, as the reader may catch or wrap them
+
+        def watched_stream() -> Iterator[T]:
+            try:
+                yield from chain(stream)  # `chain` has no `close`, so the reader cannot close `stream`
+            except Exception as error:
+                stream_errors.append(error)
+                raise
+
+        try:
+            if self.rank == 0:
+                reader(watched_stream())
+        except Exception as error:
+            reader_error = error
+        if stream_errors:  # the other ranks are waiting inside the stream, where only the watchdog reaches them
+            raise stream_errors[0]
+        for _ in stream:
+            pass
+
+        def raise_reader_error() -> None:
+            if reader_error:
+                raise reader_error
+
+        self.together(raise_reader_error)
+
+    def shared(self, error: BaseException) -> BaseException:
+        """Mark `error` as one that every rank raises at this point, and return it: `raise ranks.shared(error)`."""
+        self._shared_error = error
+        return error
+
+    def all_raised(self, error: BaseException) -> bool:
+        """Whether every rank is known to have raised `error` at the same point, so that collectives still work."""
+        return self.size == 1 or error is self._shared_error
+
+    def require_same(self, value: object, what: str, remedy: str) -> None:
+        """Raise `UserError` in every rank unless all have the same value. Ranks that disagree would hang or diverge.
+
+        Args:
+            value: What to compare, by its `repr`.
+            what: Completes the message "Ranks 0 and 1 have different ...".
+            remedy: A sentence that tells the user what to do.
+        """
+        if self.size == 1:
+            return
+        digests = self.gather(hashlib.sha256(repr(value).encode()).digest())
+        for rank, digest in enumerate(digests):
+            if digest != digests[0]:
+                raise UserError(f"Ranks 0 and {rank} have different {what}. {remedy}")
+
+    def share(self, items: Sequence[T], costs: Sequence[float]) -> list[T]:
+        """Split a list over the ranks into contiguous slices of about equal cost, and return this rank's slice.
+
+        A slice's cost is within one item's cost of the mean. No communication takes place.
+
+        Args:
+            items: The same list in every rank.
+            costs: The cost of each item, such as its number of tokens.
+        """
+        total_cost = sum(costs)
+        own_items = []
+        for item, cost, cumulative_cost in zip(items, costs, accumulate(costs), strict=True):
+            midpoint = cumulative_cost - cost / 2
+            owner = int(midpoint * self.size / total_cost)
+            if owner == self.rank:
+                own_items.append(item)
+        return own_items

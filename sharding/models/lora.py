@@ -1,0 +1,93 @@
+"""LoRA through peft: adding an adapter, continuing one, and telling an adapter's weights from its base's."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from transformers.utils import find_adapter_config_file
+
+from sharding.errors import UserError, first_line
+from sharding.options import DEFAULT_LORA_ALPHA, DEFAULT_LORA_RANK, Lora
+
+log = logging.getLogger("policy_zoo")
+
+
+def load_adapter_config(name: str) -> Any:
+    """The peft config in the Hub repository or folder `name`, or None if it holds no adapter."""
+    if find_adapter_config_file(name) is None:
+        return None
+    from peft import PeftConfig
+
+    return PeftConfig.from_pretrained(name)
+
+
+def base_model_name(name: str) -> str:
+    """The name of the base model if `name` holds an adapter, and otherwise `name` itself."""
+    adapter_config = load_adapter_config(name)
+    return getattr(adapter_config, "base_model_name_or_path", None) or name
+
+
+def has_adapter(model: Any) -> bool:
+    """Whether `model` has a peft adapter, in a peft wrapper or added in place."""
+    return bool(getattr(model, "peft_config", None))
+
+
+def add_adapter(model: Any, lora: Lora) -> Any:
+    """Add a new LoRA adapter to `model` in place, and return the peft wrapper around it."""
+    from peft import LoraConfig, get_peft_model
+
+    targets = lora.target_modules or []
+    if targets == ["all-linear"]:
+        targets = []
+    for target in targets:  # peft would accept the list if just one of them matches
+        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
+            raise UserError(f"Cannot add LoRA: the model has no module {target!r}. Check --lora_target_modules.")
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r or DEFAULT_LORA_RANK,
+        lora_alpha=lora.alpha or DEFAULT_LORA_ALPHA,
+        target_modules=targets or "all-linear",
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"Cannot add LoRA: {first_line(error)}\nSet --lora_target_modules.") from error
+
+
+def continue_adapter(model: Any, lora: Lora | None) -> None:
+    """Make the adapter that `model` already has trainable. `lora` must not ask for a rank, alpha or targets."""
+    for config in model.peft_config.values():
+        if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
+            raise UserError("The model has an adapter that is not plain LoRA. Merge it into the model first.")
+    if lora not in (None, Lora()):
+        raise UserError(
+            "The model already has an adapter, which training continues, so --lora_r, --lora_alpha and "
+            "--lora_target_modules do not apply. Drop them, or merge the adapter first to train a new one."
+        )
+    # Adapters are loaded frozen by default, and selecting one makes it trainable.
+    if hasattr(model, "get_base_model"):
+        model.set_adapter(model.active_adapter)
+    else:
+        model._hf_peft_config_loaded = True  # transformers is not told when peft adds an adapter in place
+        model.set_adapter(model.active_adapters())
+    log.info("Training continues the model's LoRA adapter.")
+
+
+def unwrap_peft(module: Any) -> Any:
+    """The Hugging Face model in a peft wrapper, or else `module`. LoRA's layers are inside it, so they still apply."""
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def is_adapter_weight(name: str, model: Any) -> bool:
+    """Whether the weight `name` of `model` belongs to an adapter, and not to its base."""
+    adapter_names = getattr(model, "peft_config", ())
+    return any(component in adapter_names for component in name.split("."))
+
+
+def base_weight_names(model: Any) -> list[str]:
+    """The names of the frozen weights under an adapter, which no checkpoint stores. Empty without an adapter."""
+    if not has_adapter(model):
+        return []
+    frozen_names = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    return [name for name in frozen_names if not is_adapter_weight(name, model)]

@@ -1,0 +1,59 @@
+"""Choosing the `forward` patches of a prepared model: gradient checkpointing, casting and the device's fast paths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from sharding.activations.gradient_checkpointing import wrap_layers
+from sharding.activations.selective_checkpointing import checkpoint_selectively
+from sharding.cpu.onednn_linear import patch_onednn_linear
+from sharding.models.forward_patch import ForwardPatch
+from sharding.models.fused_rms_norm import fuse_rms_norms
+from sharding.models.prepared_model import PreparedModel
+from sharding.models.qlora import follow_autocast
+
+
+class ModelPatches:
+    """The `forward` patches on all of one Sharder's models, kept so that they can be undone."""
+
+    def __init__(self) -> None:
+        self._patches: list[ForwardPatch] = []  # oldest first
+
+    def add(self, patches: Iterable[ForwardPatch]) -> None:
+        """Keep track of `patches`, which are already applied."""
+        self._patches.extend(patches)
+
+    def apply_to(self, model: PreparedModel, *, trainable: bool, checkpointing: bool, fast_kernels: bool) -> None:
+        """Apply the patches that suit a model's device, precision and layout.
+
+        Args:
+            model: A model that has just been placed.
+            trainable: Whether it is the policy.
+            checkpointing: Whether its layers recompute their activations in the backward pass.
+            fast_kernels: Whether to use the device's fast paths.
+        """
+        if checkpointing or model.casts or model.compiled:
+            self.add(wrap_layers(model.lm, checkpointing, model.compiled))
+        if model.bf16:
+            self.add(follow_autocast(model.lm))
+        if not fast_kernels:
+            return
+        if model.device.type == "cuda":
+            self.add(fuse_rms_norms(model.lm))
+        if model.device.type == "cpu" and not model.placement.split and not model.compiled:
+            self.add(patch_onednn_linear(model.module))
+            if trainable and not checkpointing and not model.bf16:
+                self.add(checkpoint_selectively(model.lm))
+
+    def undo_for(self, model: PreparedModel) -> None:
+        """Undo the patches on the modules of `model`, and keep those of other models."""
+        modules = set(model.module.modules())
+        for patch in reversed(self._patches):
+            if patch.module in modules:
+                patch.undo()
+        self._patches = [patch for patch in self._patches if patch.module not in modules]
+
+    def undo_all(self) -> None:
+        """Undo the patches of every model."""
+        while self._patches:
+            self._patches.pop().undo()

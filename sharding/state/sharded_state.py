@@ -1,0 +1,155 @@
+"""Saving and loading a checkpoint's tensors: trained weights, buffers, AdamW's moments and a moving reference."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from sharding.models.lora import base_weight_names, unwrap_peft
+from sharding.models.mixed_precision import checksum
+from sharding.models.placement import Piece
+from sharding.models.prepared_model import PreparedModel
+from sharding.models.qlora import is_4bit
+from sharding.optimizer import MOMENTS
+from sharding.sharder import Sharder
+from sharding.state.save_pretrained import save_configs
+from sharding.state.tensor_files import TensorFiles, deduplicate_shards, write_shards
+
+PEFT_PREFIX = "base_model.model."  # peft's wrapper puts this before every name, and a checkpoint leaves it out
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ShardedState:
+    """The tensors that a run needs in order to resume. Each rank saves its own shards, and any layout can load them.
+
+    Every rank calls each method at once.
+
+    Attributes:
+        sharder: Holds the policy and its optimizer.
+        moving_reference: A reference that `Sharder.move` updates, whose weights are saved too.
+    """
+
+    sharder: Sharder
+    moving_reference: PreparedModel | None = None
+
+    def fingerprint(self, fixed_reference: PreparedModel | None = None) -> str:
+        """A hash of the weights that a checkpoint leaves out: an adapter's base, and any `fixed_reference`.
+
+        It does not depend on the layout or on `--bf16`, as it is taken from the values that were loaded.
+        """
+        ranks = self.sharder.ranks
+        shards, load_time_checksums = self._unsaved_weights(fixed_reference)
+        unsummed = {key: shard for key, shard in shards.items() if key not in load_time_checksums}
+        own_shards = deduplicate_shards(unsummed, ranks)
+        own_checksums = {key: checksum(shard.values) for key, shard in own_shards.items()}
+        totals: Counter[str] = Counter(load_time_checksums)
+        for rank_checksums in ranks.gather(own_checksums):
+            totals.update(rank_checksums)  # this adds: a weight's checksum is the sum of its shards' checksums
+        return hashlib.sha256(json.dumps(totals, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        """The unsharded shape of each of the policy's saved weights, by its name in the checkpoint."""
+        policy = self.sharder.policy
+        shapes = {name: list(weight.shape) for name, weight in policy.outline.named_parameters()}
+        return {name.removeprefix(PEFT_PREFIX): shapes[name] for name in _saved_weight_names(policy)}
+
+    def save(self, folder: Path) -> list[Path]:
+        """Write this rank's shards into `folder`, and return their files. Rank 0 also writes the model's configs."""
+        ranks = self.sharder.ranks
+        own_shards = deduplicate_shards(self._policy_shards() | self._training_shards(), ranks)
+        files: list[Path] = []
+
+        def write() -> None:
+            files.extend(write_shards(own_shards, folder, ranks.rank))
+
+        ranks.together(write)
+        ranks.on_first(lambda: save_configs(self.sharder.policy, folder))
+        return files
+
+    def load(self, files: Iterable[Path], updates: int | None) -> None:
+        """Read a checkpoint into the policy, the optimizer and the moving reference.
+
+        Args:
+            files: The files that `save` returned, from all the ranks that wrote the checkpoint.
+            updates: The number of optimizer steps before the checkpoint, or None to read only the policy's weights.
+        """
+        stored = TensorFiles(files)
+        shards = self._policy_shards()
+        if updates is not None:
+            shards |= self._training_shards()
+
+        def read() -> None:
+            for key, shard in shards.items():
+                stored.read_into(key, shard)
+
+        self.sharder.ranks.together(read)
+        self.sharder.policy.refresh()
+        if self.moving_reference:
+            self.moving_reference.refresh()
+        self.sharder.restored(updates or 0)
+
+    def _policy_shards(self) -> dict[str, Piece]:
+        """This rank's shards of the policy's saved weights and, without an adapter, its persistent buffers."""
+        policy = self.sharder.policy
+        all_shards = policy.pieces()
+        shards = {name: all_shards[name] for name in _saved_weight_names(policy)}
+        if not policy.has_adapter:
+            persistent_names = unwrap_peft(policy.outline).state_dict().keys()
+            for name, buffer in policy.lm.named_buffers():
+                if name in persistent_names:
+                    shards[name] = Piece(0, buffer)
+        return _with_checkpoint_keys("weights", shards)
+
+    def _training_shards(self) -> dict[str, Piece]:
+        """This rank's shards of the moving reference and of AdamW's moments."""
+        shards: dict[str, Piece] = {}
+        if self.moving_reference:
+            shards |= _with_checkpoint_keys("reference", self.moving_reference.pieces())
+        if self.sharder.options.optim == "adamw":
+            names = {weight: name for name, weight in self.sharder.policy.weights.items()}
+            for moment in MOMENTS:
+                moment_shards = {names[weight]: shard for weight, shard in self.sharder.moments(moment).items()}
+                shards |= _with_checkpoint_keys(moment, moment_shards)
+        return shards
+
+    def _unsaved_weights(self, reference: PreparedModel | None) -> tuple[dict[str, Piece], dict[str, int]]:
+        """This rank's shards of the base and the fixed reference, and the checksums that were taken as they loaded.
+
+        4-bit weights are left out. A weight that is stored in bf16 has such a checksum, of its unrounded values.
+        """
+        policy = self.sharder.policy
+        saved_names = set(_saved_weight_names(policy))
+        base_shards = {
+            name: shard
+            for name, shard in policy.pieces().items()
+            if name not in saved_names and not is_4bit(policy.weights[name])
+        }
+        shards = _with_checkpoint_keys("base", base_shards)
+        checksums = _with_checkpoint_keys("base", policy.checksums)
+
+        if reference and not reference.adapter_off:  # with the adapter off, the reference is the base
+            reference_shards = {
+                name: shard for name, shard in reference.pieces().items() if shard.values.is_floating_point()
+            }
+            shards |= _with_checkpoint_keys("reference", reference_shards)
+            if not reference.adapter:  # a frozen adapter has the policy's checksums, which are the base's
+                checksums |= _with_checkpoint_keys("reference", reference.checksums)
+        return shards, checksums
+
+
+def _with_checkpoint_keys(section: str, by_name: Mapping[str, T]) -> dict[str, T]:
+    """Turn each weight's name into its key in a checkpoint, `section/name`."""
+    return {f"{section}/{name.removeprefix(PEFT_PREFIX)}": value for name, value in by_name.items()}
+
+
+def _saved_weight_names(policy: PreparedModel) -> list[str]:
+    """The names of the weights that a checkpoint stores: all but an adapter's base."""
+    base_names = set(base_weight_names(policy.outline))
+    return [name for name, _ in policy.outline.named_parameters() if name not in base_names]

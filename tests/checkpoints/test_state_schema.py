@@ -1,0 +1,21 @@
+"""The schema of state.json leaves no field behind."""
+
+from dataclasses import fields
+
+import pytest
+
+from algos.outputs.checkpoints import state_schema
+from algos.outputs.checkpoints.trainer_state import TrainerState
+from rollout import Completion, Request, Sampling
+
+STORED_FIELDS = {
+    TrainerState: {*state_schema.STATE_KEYS.values(), "groups", "prefetched", "rng_states"},
+    Completion: {*state_schema.COMPLETION_KEYS.values(), *state_schema.COMPLETION_TENSOR_KEYS.values()},
+    Request: set(state_schema.REQUEST_KEYS.values()),
+    Sampling: set(state_schema.SAMPLING_KEYS.values()),
+}
+
+
+@pytest.mark.parametrize("stored", STORED_FIELDS, ids=lambda stored: stored.__name__)
+def test_every_field_has_a_key(stored):
+    assert {field.name for field in fields(stored)} == STORED_FIELDS[stored]
