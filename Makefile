@@ -4,11 +4,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 PYTHON_AT_HAND := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: demo test test-gpu test-install test-vllm lint bench gpu-check gpu-wheels
+.PHONY: demo docs test test-gpu test-install test-vllm lint bench gpu-check gpu-wheels
 
 # Train a small model on sums. For example: make demo ARGS="--algorithm remax --seed 1"
 demo: .venv/.runtime
 	$(BIN)/python -m algos.demo $(ARGS)
+
+# Write docs/flags.md and docs/api.md again, after a change to a flag or a public docstring.
+docs: .venv/.runtime
+	$(BIN)/python docs/generate_reference.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)

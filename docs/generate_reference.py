@@ -1,0 +1,186 @@
+"""Write flags.md and api.md from the code. `make docs` runs this, and a test checks that both pages are current."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from importlib import import_module
+from itertools import groupby
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import algos
+from algos.config.command_line import title_of
+from algos.config.settings import Settings
+from sharding import Flag, FlagGroup
+
+PACKAGES = ("algos", "rollout", "rewards", "sharding")
+NOTICE = "<!-- Generated from the code by `make docs`. Edit the docstrings and the flags' help, not this file. -->"
+BOUNDS = {"minimum": "≥", "above": ">", "maximum": "≤", "below": "<"}
+TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", Any: "text"}
+SECTION = re.compile(r"(Args|Attributes|Raises|Returns|Yields):")
+
+FLAGS_INTRODUCTION = """\
+A command takes its own algorithm's flags and all of the shared ones, and `--help` lists them. Each is also a key in a
+`--config` file, and a keyword in Python. [Running a job](runs.md#giving-settings) has the syntax. An empty default
+means that the flag is not set, and its description says what happens then."""
+
+API_INTRODUCTION = """\
+These are the public names: those in each package's `__all__`. Import them from the package, as in
+`from rollout import Group`. A released name keeps working. Anything that is not listed here may change."""
+
+
+def flags_page() -> str:
+    """A table for each algorithm, and one for each component's flags."""
+    blocks = ["# Flag reference", NOTICE, FLAGS_INTRODUCTION]
+    for name in algos.__all__:
+        value = getattr(algos, name)
+        if is_algorithm(value) and not inspect.isabstract(value):
+            blocks += [f"## {name}", f"`python -m {value.__module__}`", flag_table(value, Flag.of_fields(value))]
+    blocks.append("## Shared flags")
+    for group in Settings.groups().values():
+        blocks += [f"### {title_of(group)}", flag_table(group, group.flags())]
+    return "\n\n".join(blocks) + "\n"
+
+
+def is_algorithm(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, algos.Algorithm)
+
+
+def flag_table(owner: Any, flags: list[Flag]) -> str:
+    metadata = {field.name: field.metadata for field in fields(owner)}
+    rows = []
+    for flag in flags:
+        names = ", ".join(f"`--{name}`" for name in (flag.name, flag.alias) if name)
+        bounds = [
+            f"{sign} {metadata[flag.name][key]}" for key, sign in BOUNDS.items() if metadata[flag.name][key] is not None
+        ]
+        rows.append([names, ", ".join([values_of(flag), *bounds]), default_of(flag), flag.help])
+    return table(["Flag", "Takes", "Default", "Description"], rows)
+
+
+def values_of(flag: Flag) -> str:
+    if get_origin(flag.type) is dict:
+        return "JSON object"
+    is_list = get_origin(flag.type) is list
+    single = get_args(flag.type)[0] if is_list else flag.type
+    values = ", ".join(f"`{choice}`" for choice in flag.choices) or TYPE_NAMES[single]
+    return f"one or more: {values}" if is_list else values
+
+
+def default_of(flag: Flag) -> str:
+    if flag.default in (None, []):
+        return ""
+    values = flag.default if isinstance(flag.default, list) else [flag.default]
+    return f"`{' '.join(map(str, values)).lower()}`"
+
+
+def api_page() -> str:
+    """An index, and then every public name with its signature and docstring."""
+    index = []
+    sections = []
+    for package in map(import_module, PACKAGES):
+        # Constants have no docstring of their own, so they are listed with their value.
+        constants = [name for name in package.__all__ if not callable(getattr(package, name))]
+        names = sorted(set(package.__all__) - set(constants), key=str.lower)
+        qualified = {name: f"{package.__name__}.{name}" for name in names}
+        links = [f"[`{name}`](#{anchor(qualified[name], qualified.values())})" for name in names]
+        index.append([f"`{package.__name__}`", ", ".join(links)])
+        sections += [f"## {package.__name__}", markdown(package.__doc__ or "")]
+        sections += [f"`{name}` is {getattr(package, name):,}." for name in constants]
+        for name in names:
+            sections += [f"### {qualified[name]}", *describe(getattr(package, name), package.__name__)]
+    blocks = ["# API reference", NOTICE, API_INTRODUCTION, table(["Package", "Names"], index), *sections]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def anchor(title: str, all_titles: Iterable[str]) -> str:
+    """GitHub ignores case, and numbers a heading that then repeats an earlier one."""
+    same = [other for other in all_titles if other.lower() == title.lower()]
+    plain = title.lower().replace(".", "")
+    return f"{plain}-{same.index(title)}" if same.index(title) else plain
+
+
+def describe(value: Any, package: str) -> list[str]:
+    if not value.__module__.startswith(package):
+        return [f"The same as `{value.__module__.partition('.')[0]}.{value.__name__}`."]
+    if not inspect.isclass(value):
+        return [f"`{value.__name__}{signature(value)}`", markdown(value.__doc__)]
+
+    blocks = []
+    has_flags = is_algorithm(value) or issubclass(value, FlagGroup)
+    if not has_flags and (is_dataclass(value) or "__init__" in vars(value)):
+        blocks.append(f"`{value.__name__}{signature(value)}`")
+    bases = [base.__name__ for base in value.__bases__ if base.__name__ not in ("object", "ABC", "tuple")]
+    if bases:
+        blocks.append(f"A subclass of `{'`, `'.join(bases)}`.")
+    blocks.append(markdown(value.__doc__ or ""))
+    if has_flags and fields(value):
+        flags = ", ".join(f"`{flag.name}`" for flag in Flag.of_fields(value) if flag.help)
+        blocks.append(f"Its [flags](flags.md) are keyword arguments: {flags}.")
+    for name, member in public_members(value).items():
+        is_property = not callable(member)
+        heading = name if is_property else f"{name}{signature(member)}"
+        note = " (abstract)" if getattr(member, "__isabstractmethod__", False) else ""
+        blocks += [f"#### `{value.__name__}.{heading}`{note}", markdown(member.__doc__)]
+    return blocks
+
+
+def public_members(cls: type) -> dict[str, Any]:
+    """The methods and properties that `cls` itself defines, but for overrides that have no docstring."""
+    members = {}
+    for name, raw in vars(cls).items():
+        is_field = name in inspect.get_annotations(cls)
+        is_member = hasattr(raw, "__get__") and not is_field  # methods and properties are descriptors
+        if is_member and (name == "__call__" or not name.startswith("_")) and getattr(cls, name).__doc__:
+            members[name] = getattr(cls, name)
+    return members
+
+
+def signature(function: Any) -> str:
+    """With defaults and without annotations, which the docstring puts into words."""
+    found = inspect.signature(function)
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in found.parameters.values()
+        if parameter.name != "self" and not parameter.name.startswith("_")
+    ]
+    text = str(inspect.Signature(parameters)).replace("<factory>", "...")
+    text = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", text)
+    return re.sub(r"<function (\w+) at \w+>", r"\1", text)
+
+
+def markdown(docstring: str) -> str:
+    """Paragraphs stay as they are, and each Google-style section becomes a table."""
+    blocks = []
+    lines = inspect.cleandoc(docstring).splitlines()
+    for is_blank, paragraph in groupby(lines, key=lambda line: not line.strip()):
+        if is_blank:
+            continue
+        first, *rest = paragraph
+        section = SECTION.fullmatch(first)
+        body = textwrap.dedent("\n".join(rest))
+        if not section:
+            blocks.append("\n".join([first, *rest]))
+        elif section[1] in ("Returns", "Yields"):
+            blocks.append(f"{section[1]}: {body}")
+        else:
+            entries = [" ".join(entry.split()).partition(": ") for entry in re.split(r"\n(?=\S)", body)]
+            title = {"Args": "Argument", "Attributes": "Attribute", "Raises": "Raises"}[section[1]]
+            blocks.append(table([title, "Description"], [[f"`{name}`", text] for name, _, text in entries]))
+    return "\n\n".join(blocks)
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in [header, *rows]]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+
+PAGES = {"flags.md": flags_page, "api.md": api_page}
+
+if __name__ == "__main__":
+    for file_name, page in PAGES.items():
+        (Path(__file__).parent / file_name).write_text(page(), encoding="utf-8")
