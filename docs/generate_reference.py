@@ -85,7 +85,7 @@ def api_page() -> str:
     for package in map(import_module, PACKAGES):
         # Constants have no docstring of their own, so they are listed with their value.
         constants = [name for name in package.__all__ if not callable(getattr(package, name))]
-        names = sorted(set(package.__all__) - set(constants), key=str.lower)
+        names = sorted((name for name in package.__all__ if name not in constants), key=str.lower)
         qualified = {name: f"{package.__name__}.{name}" for name in names}
         links = [f"[`{name}`](#{anchor(qualified[name], qualified.values())})" for name in names]
         index.append([f"`{package.__name__}`", ", ".join(links)])
