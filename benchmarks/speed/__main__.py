@@ -27,7 +27,7 @@ def report(label: str, job: Job, run: Run, rate: float) -> float:
     print(
         f"  {label}: {median(seconds):.1f} s a step ({min(seconds):.1f} to {max(seconds):.1f}), "
         f"{sum(tokens[1:]) / sum(seconds):.0f} tokens/s, peak {run.peak:.2f} GB, "
-        f"{sum(work[1:]) / sum(seconds) / rate:.0%} of the matrix rate\n    "
+        f"{sum(work[1:]) / sum(seconds) / rate:.0%} of the matmul rate\n    "
         + ", ".join(f"{name} {value:.1f}" for name, value in phases.items()),
         flush=True,
     )
@@ -50,7 +50,7 @@ def main() -> None:
     results = {}
     for name, job in jobs.items():
         rate, workload = alone(matrix_rate, args.device), WORKLOADS[name]
-        print(f"{name}, where matrices multiply at {rate / 1e9:.0f} GFLOP/s", flush=True)
+        print(f"{name}, where matmuls run at {rate / 1e9:.0f} GFLOP/s", flush=True)
         tunes = args.tune or args.device != "cpu"
         peer = tune(job, workload.microbatches, args.vllm_python) if tunes else workload.peer
         ours = measure(job)

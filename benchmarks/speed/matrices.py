@@ -8,7 +8,7 @@ from benchmarks.speed.workloads import Job
 
 
 def matrix_rate(device: str) -> float:
-    """FLOP/s in the best of 20 square products, in the type that the trainers compute in and by either library."""
+    """FLOP/s in the best of 20 square matmuls, in the dtype that the trainers compute in and by either library."""
     import torch
 
     from sharding.cpu.onednn_linear import onednn_is_faster, onednn_matmul

@@ -60,7 +60,7 @@ class Workload:
     settings: dict[str, Any] = field(default_factory=dict)
     solved: int = 0  # problems that are shown before each question
     microbatches: tuple[int, ...] = ()  # what `--tune` tries for TRL
-    peer: Peer = Peer(8)  # what it chose on the CPU of docs/performance.md
+    peer: Peer = Peer(8)  # what it chose on a 2-core CPU with AVX2
 
     def rows(self, data: Path, steps: int) -> list[Row]:
         if self.algorithm == "dpo":

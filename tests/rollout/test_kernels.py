@@ -1,4 +1,4 @@
-"""The short cuts for speed give the plain forward pass's numbers."""
+"""The fast paths give the plain forward pass's numbers."""
 
 import pytest
 import torch

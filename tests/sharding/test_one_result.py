@@ -80,7 +80,7 @@ def test_layers_that_stay_gathered_for_the_backward_pass(same_as_alone):
 
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero2", "zero3"])
 def test_bf16_is_the_same_arithmetic(on_ranks, alone, model_dir, sharding):
-    """One pair in each micro-batch, so that both layouts round the same products."""
+    """One pair in each micro-batch, so that both layouts round the same matmuls."""
     settings = {"optim": "sgd", "learning_rate": 0.01, "max_steps": 1, "max_tokens_per_microbatch": 1}
     found = on_ranks(DPO(), sharding=sharding, bf16=True, **settings)
 
