@@ -33,6 +33,7 @@ class DatasetSplits:
         encoder: What tokenized them.
         context_length: The most tokens that the model takes.
         longest: The most tokens that a sequence of this run can have.
+        answers_per_row: The completions that the first row comes with: 2 for a pair, and 0 for a prompt alone.
     """
 
     train: TokenizedDataset
@@ -41,6 +42,7 @@ class DatasetSplits:
     encoder: Encoder
     context_length: int
     longest: int
+    answers_per_row: int
 
     @property
     def longest_prompt(self) -> int:
@@ -112,6 +114,7 @@ def load_splits(
         encoder=encoder,
         context_length=context_length,
         longest=min(max(lengths), context_length),
+        answers_per_row=len(train[0].completions),
     )
 
 

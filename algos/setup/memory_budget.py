@@ -124,7 +124,7 @@ class MemoryBudget:
         eval_chunk_rows = min(len(data.held_out), self.settings.evaluation.chunk_rows(world_size))
         return Workload(
             prompts=math.ceil((self.settings.training.prompts_per_step or 1) / world_size),
-            group_size=max(samples_per_prompt, len(data.train[0].completions)),
+            group_size=max(samples_per_prompt, data.answers_per_row),
             prompt_tokens=data.longest_prompt,
             completion_tokens=max(min(algorithm.max_completion_length, data.longest), longest_answer),
             longest=data.longest,

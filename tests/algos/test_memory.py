@@ -150,3 +150,12 @@ def test_running_out_of_memory_says_which_flag_to_change_to_what(run, monkeypatc
     with pytest.raises(RunError, match="Tried to allocate") as raised:
         run(GRPO(), max_tokens_per_microbatch=120)
     assert [line.strip() for line in str(raised.value).splitlines()[2:4]] == [first, second]
+
+
+def test_running_out_of_memory_gives_advice_after_the_reference_was_precomputed(run):
+    class TooLarge(DPO):
+        def loss(self, batch):
+            raise torch.OutOfMemoryError("out of memory")
+
+    with pytest.raises(RunError, match="It ran out in the forward_backward phase"):
+        run(TooLarge(precompute_ref_log_probs=True))
