@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rollout.logprobs.microbatches import MicroBatch
+
 Text = str | list[dict[str, Any]]  # plain text, or chat messages
 
 
@@ -92,6 +94,6 @@ class Group:
         return len(self.prompt_ids) + max((len(completion.ids) for completion in self.completions), default=0)
 
 
-def completions_of(groups: Sequence[Group]) -> list[Completion]:
-    """The completions of all `groups`, in order."""
+def completions_of(groups: Sequence[Group | MicroBatch]) -> list[Completion]:
+    """The completions of all `groups`, or of all micro-batches, in order."""
     return [completion for group in groups for completion in group.completions]

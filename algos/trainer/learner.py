@@ -65,7 +65,7 @@ class Learner:
             for of_rank in self.sharder.ranks.gather(own_shares):
                 for name, share in of_rank:
                     metrics[name] += share
-            own_completions += _completions_in(microbatches)
+            own_completions += completions_of(microbatches)
 
         tokens = sum(sum(completion.mask) for completion in completions_of(computed))
         if tokens:
@@ -95,7 +95,7 @@ class Learner:
         microbatches = self.microbatches([probe])
         for microbatch in microbatches:
             record_gaps(microbatch, microbatch.score(self.sharder.policy, self.algorithm.temperature))
-        completions = _completions_in(microbatches)
+        completions = completions_of(microbatches)
         move_scores_to_host(completions)
         self.correction.require_small_difference(self.correction.metrics(completions))
 
@@ -118,7 +118,7 @@ class Learner:
             shares = self._forward_backward(microbatch, totals)
             names += list(shares)
             on_device += shares.values()
-        on_host = move_scores_to_host(_completions_in(microbatches), on_device)
+        on_host = move_scores_to_host(completions_of(microbatches), on_device)
         return [(name, float(share)) for name, share in zip(names, on_host, strict=True)]
 
     def _forward_backward(self, microbatch: MicroBatch, totals: dict[str, float]) -> dict[str, Tensor]:
@@ -167,10 +167,6 @@ class Learner:
         shares = dict(self.algorithm.loss(batch))
         shares["entropy"] = scores.entropy.where(flat_mask, 0.0).sum()
         return shares
-
-
-def _completions_in(microbatches: Sequence[MicroBatch]) -> list[Completion]:
-    return [completion for microbatch in microbatches for completion in microbatch.completions]
 
 
 def _first_unmasked_sample(groups: Sequence[Group]) -> list[Group]:

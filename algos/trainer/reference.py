@@ -55,7 +55,7 @@ class Reference:
 
     def is_needed(self, microbatches: Sequence[MicroBatch]) -> bool:
         """Whether any rank lacks its log-probs. They are kept while completions are reused."""
-        completions = [completion for microbatch in microbatches for completion in microbatch.completions]
+        completions = completions_of(microbatches)
         return self._sharder.ranks.any(any(completion.ref_logps is None for completion in completions))
 
     @torch.no_grad()
