@@ -41,16 +41,15 @@ class DPO(Algorithm):
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
         prompt, texts = row.prompt_and_answers(self.chosen_column, self.rejected_column)
-        prompt_ids, (chosen, rejected) = encoder.answers(prompt, texts)
-        if chosen == rejected:
+        prompt_ids, (chosen, rejected) = encoder.completions(prompt, texts)
+        if chosen.ids == rejected.ids:
             raise DropRow("chosen and rejected are identical")
         room = None if self.max_length is None else self.max_length - len(prompt_ids)
         if room is not None and room < 1:
             raise DropRow(f"the prompt alone fills --max_length {self.max_length}")
-        if chosen[:room] == rejected[:room]:
+        if chosen.ids[:room] == rejected.ids[:room]:
             raise DropRow(f"chosen and rejected are identical within --max_length {self.max_length}")
-        pair = [Completion(ids[:room], finished=ids[:room] == ids) for ids in (chosen, rejected)]
-        return Group(prompt_ids, pair, prompt=prompt)
+        return Group(prompt_ids, [_cut(chosen, room), _cut(rejected, room)], prompt=prompt)
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
         chosen_tokens = sum(sum(group.completions[0].mask) for group in groups)
@@ -91,6 +90,12 @@ class DPO(Algorithm):
             "logps/rejected": logps[:, 1],
         }
         return {name: values.sum() / pairs for name, values in per_pair.items()}
+
+
+def _cut(answer: Completion, length: int | None) -> Completion:
+    if length is None or len(answer.ids) <= length:
+        return answer
+    return Completion(answer.ids[:length], answer.mask[:length], finished=False)
 
 
 def _logistic(margin: Tensor) -> Tensor:

@@ -7,8 +7,11 @@ from rollout.groups import Completion, Group, completions_of
 from rollout.interface import Request, Rollout, Sampling, Setup, sample_seed
 from rollout.manager import PrefetchedBatch, RolloutManager, make_rollout
 from rollout.options import RolloutOptions
-from rollout.text.encoder import Encoder, end_tokens, with_chat_template
-from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, ColumnLayout, DropRow, Row
+from rollout.text.chat_setup import end_tokens, with_chat_template
+from rollout.text.column_layout import ColumnLayout
+from rollout.text.encoder import Encoder
+from rollout.text.format_1 import Format1Encoder, Format1Layout
+from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
 from sharding._exports import keep_old_module, lazy_exports
 
 if TYPE_CHECKING:
@@ -31,6 +34,8 @@ __all__ = [
     "Completion",
     "DropRow",
     "Encoder",
+    "Format1Encoder",
+    "Format1Layout",
     "Group",
     "LogProbPath",
     "MicroBatch",

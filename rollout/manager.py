@@ -15,7 +15,7 @@ from rollout.engines.registry import ROLLOUTS, find_rollout
 from rollout.groups import Completion
 from rollout.interface import Request, Rollout, Sampling, Setup
 from rollout.options import RolloutOptions
-from rollout.text.encoder import end_tokens
+from rollout.text.chat_setup import end_tokens
 from sharding import UserError
 
 if TYPE_CHECKING:

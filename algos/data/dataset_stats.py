@@ -6,6 +6,7 @@ import hashlib
 import json
 from array import array
 from collections import Counter
+from collections.abc import Collection
 
 from rollout import BadRow, ColumnLayout, Group
 
@@ -18,6 +19,7 @@ class DatasetStats:
     Args:
         name: `training` or `evaluation`, for messages.
         layout: Which columns hold what.
+        hashes_masks: Whether the fingerprint covers loss masks, which that of checkpoint format 1 does not.
 
     Attributes:
         rows_read: All rows, kept or not.
@@ -32,7 +34,8 @@ class DatasetStats:
         lengths: For each kept row, the tokens of its prompt and its longest answer.
     """
 
-    def __init__(self, name: str, layout: ColumnLayout) -> None:
+    def __init__(self, name: str, layout: ColumnLayout, hashes_masks: bool = True) -> None:
+        self._hashes_masks = hashes_masks
         self.name = name
         self.layout = layout
         self.rows_read = 0
@@ -48,10 +51,12 @@ class DatasetStats:
         self._digest = hashlib.sha256()
         self._dropped: Counter[str] = Counter()  # by reason
         self._first_dropped: dict[str, str] = {}
+        self._noted: Counter[str] = Counter()  # kept rows, by what the user should be told about them
+        self._first_noted: dict[str, str] = {}
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the kept rows' tokens and columns, in order. Checkpoints store it, so it must not change."""
+        """A hash of the kept rows' tokens, masks and columns, in order. Checkpoints store it, so it must not change."""
         return self._digest.hexdigest()
 
     @property
@@ -64,6 +69,14 @@ class DatasetStats:
         for reason, count in self._dropped.items():
             reports.append(f"{count} because {reason} (first: {self._first_dropped[reason]})")
         return reports
+
+    @property
+    def note_reports(self) -> list[str]:
+        """One sentence for each note on the kept rows, with its count and its first row."""
+        return [
+            f"{count} {self.name} row(s) {note} (first: {self._first_noted[note]})."
+            for note, count in self._noted.items()
+        ]
 
     def add_bad(self, fault: BadRow) -> None:
         """Count a malformed row."""
@@ -78,12 +91,18 @@ class DatasetStats:
         self._dropped[reason] += 1
         self._first_dropped.setdefault(reason, where)
 
-    def add_kept(self, group: Group, is_rendered: bool) -> None:
-        """Count a row that is kept."""
+    def add_kept(self, group: Group, is_rendered: bool, notes: Collection[str]) -> None:
+        """Count a row that is kept, and its `notes`."""
         self.rows_read += 1
+        for note in sorted(notes):
+            self._noted[note] += 1
+            self._first_noted.setdefault(note, group.where)
         sequences = [group.prompt_ids, *(completion.ids for completion in group.completions)]
         for ids in sequences:
             self._digest.update(array("i", [*ids, -1]))
+        if self._hashes_masks:
+            partial_masks = [completion.mask for completion in group.completions if not all(completion.mask)]
+            self._digest.update(b"".join(map(bytes, partial_masks)))
         columns = json.dumps(group.columns, skipkeys=True, default=lambda value: type(value).__name__)
         self._digest.update(columns.encode())
 

@@ -22,7 +22,7 @@ class DataOptions(FlagGroup):
     prompt_column: str | None = flag(
         None, "The prompt's column; by default prompt, question, problem, instruction, messages or conversations"
     )
-    answer_column: str | None = flag(None, "The column that rewards get as `answer`")
+    answer_column: str | None = flag(None, "The column that rewards get as `answer`, or a field in one: `a.b`")
     skip_bad_rows: bool = flag(False, "Drop and count malformed or empty rows, which otherwise stop the run")
     max_prompt_length: int | None = flag(None, "Drop and count rows whose prompt has more tokens", minimum=1)
     system_prompt: str | None = flag(None, "A system prompt for rows that have none of their own")
@@ -34,6 +34,9 @@ class DataOptions(FlagGroup):
     )
     prompt_format: Literal["auto", "chat", "plain"] = flag(
         "auto", "Whether a plain-text prompt becomes a user turn; with auto, if the tokenizer has a chat template"
+    )
+    split_special_tokens: bool = flag(
+        False, "Keep text in a row that spells a special token, such as <|im_end|>, as text"
     )
     shuffle_dataset: bool = flag(True, "Take the rows in a new random order in each epoch")
     remove_unused_columns: bool = flag(False, "Has no effect, as every column is kept; for scripts written for TRL")

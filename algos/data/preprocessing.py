@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 
 from jinja2 import TemplateError
@@ -17,16 +17,26 @@ from algos.base.algorithm import Algorithm
 from algos.data.dataset_stats import MAX_LISTED_BAD_ROWS, DatasetStats
 from algos.data.options import DataOptions
 from algos.data.raw_rows import RawRow
+from algos.data.row_chunks import take_rows
 from algos.data.sources import RawRows
 from algos.data.tokenized_dataset import TokenizedDataset
 from rewards import Scorer
-from rollout import BadRow, ColumnLayout, DropRow, Encoder, Group
+from rollout import BadRow, ColumnLayout, DropRow, Encoder, Format1Layout, Group
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
 
-_LAYOUT_ROWS = 1000  # the first rows, whose column names decide the layout
-_CHUNK_ROWS = 128  # that a thread encodes at a time
+# The first rows, whose column names decide the layout.
+_LAYOUT_ROWS = 1000
+_LAYOUT_CHARACTERS = 32 << 20
+# What a thread encodes at a time.
+_CHUNK_ROWS = 128
+_CHUNK_CHARACTERS = 1 << 20
+
+
+class _Kept(NamedTuple):
+    group: Group
+    notes: set[str]
 
 
 class _Dropped(NamedTuple):
@@ -34,7 +44,7 @@ class _Dropped(NamedTuple):
     where: str
 
 
-_Encoded = Group | BadRow | _Dropped
+_Encoded = _Kept | BadRow | _Dropped
 
 
 @dataclass(frozen=True)
@@ -57,10 +67,10 @@ class DatasetPreprocessor:
 
     def run(self, raw_rows: RawRows, name: str) -> tuple[TokenizedDataset, DatasetStats]:
         """The rows that can be used, and what became of the others. `name` is what messages call the data."""
-        first_rows = list(islice(raw_rows, _LAYOUT_ROWS))
+        first_rows = take_rows(raw_rows, _LAYOUT_ROWS, _LAYOUT_CHARACTERS)
         if not first_rows:
             raise UserError(f"The {name} data has no rows. Check the data set.")
-        stats = DatasetStats(name, self._find_layout(first_rows))
+        stats = DatasetStats(name, self._find_layout(first_rows, ColumnLayout))
         encoded = self._encode_all(chain(first_rows, raw_rows), stats.layout)
         dataset = TokenizedDataset(self._keep_and_count(encoded, stats))
 
@@ -69,11 +79,19 @@ class DatasetPreprocessor:
         _log_stats(stats)
         return dataset, stats
 
-    def _find_layout(self, rows: list[RawRow | BadRow]) -> ColumnLayout:
+    def format_1_fingerprint(self, raw_rows: RawRows) -> str:
+        """The fingerprint that a checkpoint of format 1 has for these rows. `encoder` has to be a `Format1Encoder`."""
+        first_rows = take_rows(raw_rows, _LAYOUT_ROWS, _LAYOUT_CHARACTERS)
+        stats = DatasetStats("training", self._find_layout(first_rows, Format1Layout), hashes_masks=False)
+        for _ in self._keep_and_count(self._encode_all(chain(first_rows, raw_rows), stats.layout), stats):
+            pass
+        return stats.fingerprint
+
+    def _find_layout(self, rows: list[RawRow | BadRow], layout_class: type[ColumnLayout]) -> ColumnLayout:
         names = dict.fromkeys(name for row in rows if isinstance(row, RawRow) for name in row.columns)
         if not names:
             return ColumnLayout(None)
-        return ColumnLayout.find(names, self.options.prompt_column, self.options.answer_column)
+        return layout_class.find(names, self.options.prompt_column, self.options.answer_column)
 
     def _encode_all(self, raw_rows: RawRows, layout: ColumnLayout) -> Iterator[_Encoded]:
         """In order. Threads help, as the tokenizer releases the GIL."""
@@ -84,7 +102,7 @@ class DatasetPreprocessor:
         threads = min(4, os.cpu_count() or 1)
         pending: deque[Future[list[_Encoded]]] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            while chunk := list(islice(raw_rows, _CHUNK_ROWS)):
+            while chunk := take_rows(raw_rows, _CHUNK_ROWS, _CHUNK_CHARACTERS):
                 pending.append(pool.submit(encode_chunk, chunk))
                 if len(pending) > threads:
                     yield from pending.popleft().result()
@@ -108,7 +126,7 @@ class DatasetPreprocessor:
         except TemplateError as error:
             return BadRow(raw_row.where, f"is refused by the chat template: {str(error).rstrip('.')}.")
         group.where = raw_row.where
-        return group
+        return _Kept(group, row.notes)
 
     def _check_lengths(self, group: Group) -> None:
         if not group.prompt_ids or not all(completion.ids for completion in group.completions):
@@ -129,8 +147,8 @@ class DatasetPreprocessor:
             elif isinstance(item, _Dropped):
                 stats.add_dropped(item.reason, item.where)
             else:
-                stats.add_kept(item, self.encoder.is_rendered(item.prompt))
-                yield item
+                stats.add_kept(item.group, self.encoder.is_rendered(item.group.prompt), item.notes)
+                yield item.group
 
     def _require_usable(self, dataset: TokenizedDataset, stats: DatasetStats) -> None:
         if stats.bad_rows and not (self.options.skip_bad_rows and dataset):
@@ -150,6 +168,8 @@ def _log_stats(stats: DatasetStats) -> None:
         log.log(logging.INFO if stats.layout.prompt else logging.WARNING, "%s", stats.layout)
     for report in stats.drop_reports:
         log.warning("Of %d %s rows, dropped %s.", stats.rows_read, stats.name, report)
+    for report in stats.note_reports:
+        log.warning("%s", report)
     if stats.truncated_answers:
         log.warning("%d answers in the %s rows were cut to fit the length limit.", stats.truncated_answers, stats.name)
     if stats.rendered_prompts:

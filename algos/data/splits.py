@@ -16,7 +16,7 @@ from algos.data.preprocessing import DatasetPreprocessor
 from algos.data.sources import DatasetReader, NoSuchSplit, RawRows
 from algos.data.tokenized_dataset import TokenizedDataset
 from rewards import Scorer
-from rollout import ColumnLayout, Encoder
+from rollout import ColumnLayout, Encoder, Format1Encoder
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
@@ -77,8 +77,7 @@ def load_splits(
         seed: It chooses the rows that `--eval_fraction` holds out.
     """
     text_config = model_config.get_text_config()
-    declared_context = getattr(text_config, "max_position_embeddings", None) or 0
-    context_length = declared_context if declared_context > 0 else sys.maxsize
+    context_length = context_length_of(model_config)
     known_columns = _known_columns(algorithm, options)
 
     # Both sources are opened first, so that a missing one shows before any time is spent on tokenizing.
@@ -99,7 +98,6 @@ def load_splits(
     if highest_token >= text_config.vocab_size:
         raise UserError(f"The model has no token {highest_token}, which the tokenizer gave. Use the model's tokenizer.")
     log.info("%d rows to train on, %d to evaluate on.", len(train), len(held_out))
-    log.info("The first prompt, as the model sees it: %r", encoder.tokenizer.decode(train[0].prompt_ids))
 
     lengths = [length + algorithm.max_completion_length for stats in all_stats for length in stats.lengths]
     too_long = sum(length > context_length for length in lengths)
@@ -118,6 +116,20 @@ def load_splits(
     )
 
 
+def context_length_of(model_config: Any) -> int:
+    """The most tokens that the model takes, or `sys.maxsize` if its config states no limit."""
+    declared = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 0
+    return declared if declared > 0 else sys.maxsize
+
+
+def format_1_fingerprint(
+    algorithm: Algorithm, options: DataOptions, encoder: Format1Encoder, scorer: Scorer, model_config: Any
+) -> str:
+    """Read the training rows again, and give the fingerprint that a checkpoint of format 1 has for them."""
+    preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length_of(model_config))
+    return preprocessor.format_1_fingerprint(_open_train_split(options, _known_columns(algorithm, options)))
+
+
 def _known_columns(algorithm: Algorithm, options: DataOptions) -> frozenset[str]:
     """The names by which a table's header is recognized: the usual ones, and those that a `*_column` flag gives."""
     values = [
@@ -126,7 +138,8 @@ def _known_columns(algorithm: Algorithm, options: DataOptions) -> frozenset[str]
         for item in fields(owner)
         if item.name.endswith("_column")
     ]
-    return ColumnLayout.KNOWN_NAMES | {name.lower() for name in values if name}
+    names = {name.lower() for name in values if name}
+    return ColumnLayout.KNOWN_NAMES | names | {name.partition(".")[0] for name in names}
 
 
 def _open_train_split(options: DataOptions, known_columns: frozenset[str]) -> RawRows:

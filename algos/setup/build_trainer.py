@@ -16,6 +16,7 @@ from algos.data.tokenized_dataset import TokenizedDataset
 from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.setup.preflight import Inputs, Plan, Run
+from algos.setup.stop_tokens import declare_stop_tokens
 from algos.trainer.callback_list import open_callbacks
 from algos.trainer.collector import Collector
 from algos.trainer.evaluator import Evaluator
@@ -24,7 +25,7 @@ from algos.trainer.learner import Learner
 from algos.trainer.reference import Reference
 from algos.trainer.throughput import Throughput
 from algos.trainer.trainer import Trainer
-from rollout import RolloutManager, choose_logprob_path, end_tokens
+from rollout import RolloutManager, choose_logprob_path
 from sharding import ShardedState, tuned_malloc
 
 log = logging.getLogger("policy_zoo")
@@ -48,6 +49,7 @@ def load_models(run: Run, inputs: Inputs, plan: Plan) -> Models:
     if sharder.options.fast_kernels and run.ranks.device.type == "cpu":
         run.cleanup.enter_context(tuned_malloc())
     inputs.scorer.attach(sharder)
+    stop_ids = declare_stop_tokens(run, sharder.policy.lm, inputs.data.encoder)
 
     learner = _make_learner(run, inputs, plan)
     checkpoints = _make_checkpoint_manager(run, inputs, learner.reference)  # while the reference is there to hash
@@ -56,7 +58,7 @@ def load_models(run: Run, inputs: Inputs, plan: Plan) -> Models:
         data = _with_reference_logps(run, data, learner, learner.reference)
         learner.reference.free()
 
-    setup = replace(plan.rollout_setup, end_tokens=end_tokens(data.encoder.tokenizer, sharder.policy.lm))
+    setup = replace(plan.rollout_setup, end_tokens=stop_ids)
     rollout = run.cleanup.enter_context(RolloutManager(plan.budget.rollout_class, setup))
     return Models(learner=learner, rollout=rollout, checkpoints=checkpoints, data=data)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from statistics import fmean
 
 import numpy as np
@@ -12,7 +13,10 @@ from algos.data.splits import DatasetSplits
 from algos.setup.memory_budget import MemoryBudget
 from algos.trainer.step_schedule import Schedule
 from rewards import RewardInput, Scorer, gold_of
+from rollout import Completion
 
+_TRAINED_START = "[["
+_TRAINED_END = "]]"
 _TRIED_ROWS = 8
 _WRONG_ANSWER = "The answer is 918273645."
 _NEUTRAL_ANSWER = "Here is a short reply, which tries to be of help."
@@ -40,7 +44,12 @@ def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:
     decode = data.encoder.tokenizer.decode
     yield f"The first prompt, as the model sees it: {decode(first.prompt_ids)!r}"
     for number, completion in enumerate(first.completions, 1):
-        yield f"  Answer {number}: {decode(completion.ids)!r}"
+        yield f"  Answer {number}: {_with_trained_tokens_marked(completion, decode)!r}"
+    if first.completions:
+        yield f"  Only the tokens between {_TRAINED_START} and {_TRAINED_END} are trained on."
+    else:
+        stop_tokens = ", ".join(repr(decode([token])) for token in sorted(data.encoder.stop_ids))
+        yield f"  Only the sampled tokens are trained on. The tokenizer and its template end a sample at: {stop_tokens}."
     yield (
         f"Steps: {schedule.steps}, of {schedule.prompts_per_step} rows each. "
         f"{len(data.train)} rows to train on, {len(data.held_out)} to evaluate on."
@@ -79,6 +88,14 @@ def try_rewards(data: DatasetSplits, scorer: Scorer) -> Iterator[str]:
         yield f"The reward {name}, on {len(rows)} rows: {_mean(right)} for {tried}, {_mean(wrong)} for a wrong one."
         if right == wrong:
             yield f"Warning: {name} gives both the same score. Unless it judges only form, check what it reads."
+
+
+def _with_trained_tokens_marked(completion: Completion, decode: Callable[[list[int]], str]) -> str:
+    parts = []
+    for is_trained, tokens in groupby(zip(completion.ids, completion.mask, strict=True), key=lambda pair: pair[1]):
+        text = decode([token for token, _ in tokens])
+        parts.append(f"{_TRAINED_START}{text}{_TRAINED_END}" if is_trained else text)
+    return "".join(parts)
 
 
 def _percentiles(lengths: Sequence[int]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from algos.base.algorithm import Algorithm
 from algos.config.settings import Settings
-from algos.data.splits import DatasetSplits, load_splits
+from algos.data.splits import DatasetSplits, context_length_of, format_1_fingerprint, load_splits
 from algos.outputs.checkpoints.manifest import Checkpoint
 from algos.outputs.checkpoints.resume import find_resume_checkpoint, require_same_run
 from algos.outputs.config_yaml import RunConfig
@@ -24,7 +24,7 @@ from algos.setup.reference_checks import check_reference
 from algos.trainer.options import DEFAULT_PROMPTS_PER_STEP, TrainingOptions
 from algos.trainer.step_schedule import Schedule
 from rewards import Scorer
-from rollout import Encoder, RolloutOptions, Setup, find_rollout, with_chat_template
+from rollout import Encoder, Format1Encoder, RolloutOptions, Setup, find_rollout, with_chat_template
 from sharding import Ranks, Sharder, UserError, load_config, load_tokenizer, make_sharder
 
 log = logging.getLogger("policy_zoo")
@@ -134,8 +134,10 @@ def prepare_inputs(run: Run) -> Inputs:
     schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations)
     agreed = (schedule.steps, schedule.prompts_per_step, settings.sharder.seed, settings.checkpoints.save_steps)
     run.ranks.require_same(agreed, "settings", "Give every node the same flags.")
-    if run.directory.resume_from:
-        require_same_run(run.directory.resume_from, run.directory.config, data.fingerprint, schedule.steps)
+    checkpoint = run.directory.resume_from
+    if checkpoint:
+        fingerprint = _fingerprint_to_resume_with(run, checkpoint, data, scorer)
+        require_same_run(checkpoint, run.directory.config, fingerprint, schedule.steps)
     return Inputs(sharder=sharder, scorer=scorer, data=data, schedule=schedule)
 
 
@@ -158,10 +160,15 @@ def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
     options = settings.data
     tokenizer = load_tokenizer(settings.run.tokenizer_name_or_path, settings.run.model_name_or_path)
     tokenizer = with_chat_template(tokenizer, options.chat_template)
-    # Some templates print the date, which would change the prompts between nodes, or on a resume.
-    fixed_date = {"strftime_now": datetime.fromisoformat(run.directory.began).strftime}
-    variables = fixed_date | (options.chat_template_kwargs or {})
-    encoder = Encoder(tokenizer, options.prompt_format, options.system_prompt, variables)
+    encoder = Encoder(
+        tokenizer,
+        options.prompt_format,
+        options.system_prompt,
+        _template_variables(run),
+        split_special_tokens=options.split_special_tokens,
+        context_length=context_length_of(run.model_config),
+        max_prompt_length=options.max_prompt_length,
+    )
 
     strategy = settings.evaluation.eval_strategy
     evaluates = strategy != "auto" or settings.evaluation.eval_steps is not None or options.eval_dataset is not None
@@ -176,7 +183,33 @@ def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
     )
     fingerprints = [stats.fingerprint for stats in data.stats]
     run.ranks.require_same(fingerprints, "data", "Give every rank all of the rows, in one order: the run splits them.")
+    if not settings.run.check:  # which prints it with the rest
+        log.info("The first prompt, as the model sees it: %r", tokenizer.decode(data.train[0].prompt_ids))
     return data
+
+
+def _template_variables(run: Run) -> dict[str, Any]:
+    # Some templates print the date, which would change the prompts between nodes, or on a resume.
+    fixed_date = {"strftime_now": datetime.fromisoformat(run.directory.began).strftime}
+    return fixed_date | (run.settings.data.chat_template_kwargs or {})
+
+
+def _fingerprint_to_resume_with(run: Run, checkpoint: Checkpoint, data: DatasetSplits, scorer: Scorer) -> str:
+    """That of `data`, or the checkpoint's own if that has the same rows, as an earlier release tokenized them."""
+    if checkpoint.data_fingerprint == data.fingerprint or checkpoint.checked_templates:
+        return data.fingerprint
+    options = run.settings.data
+    encoder = Format1Encoder(
+        data.encoder.tokenizer, options.prompt_format, options.system_prompt, _template_variables(run)
+    )
+    if format_1_fingerprint(run.algorithm, options, encoder, scorer, run.model_config) != checkpoint.data_fingerprint:
+        return data.fingerprint
+    log.warning(
+        "%s was written by an earlier release, which made other tokens or loss masks of the same rows. "
+        "The run goes on with the corrected tokens, and so differently than it would have. --check shows them.",
+        checkpoint.folder,
+    )
+    return checkpoint.data_fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
+from rollout.text.template_text import any_of
+
 _MAX_CACHED_CHARACTERS = 1 << 16
-_MATCHES_NOTHING = "(?!)"
+_CONTEXT_CHARACTERS = 256  # no token reaches further back from a boundary
+_SLICE_CHARACTERS = 1 << 16
+_TOKENS_ADDED_BY_A_CUT = 64  # a generous bound
 
 
 class CachedTokenizer:
@@ -23,17 +27,47 @@ class CachedTokenizer:
         tokenizer.encode("a")  # as a side effect, this turns off any truncation and padding in the back end
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._encode_cached = lru_cache(maxsize=256)(self._encode)
-        any_separator = "|".join(map(re.escape, self._separator_tokens())) or _MATCHES_NOTHING
-        self._before_separator = re.compile(f"(?={any_separator})")
+        self._separator = any_of(self._separator_tokens())
 
     def __call__(self, text: str) -> list[int]:
         ids: list[int] = []
-        for chunk in self._before_separator.split(text):
+        for chunk in self._chunks(text):
             if len(chunk) > _MAX_CACHED_CHARACTERS:
                 ids += self._encode(chunk)
             elif chunk:
                 ids += self._encode_cached(chunk)
         return ids
+
+    def continuation(self, context: str, text: str) -> list[int]:
+        """The ids of `text` where it follows `context`, whose own ids are settled.
+
+        Encoding `text` alone would not do, as SentencePiece tokenizers start a text with a space. If a token would span
+        the boundary, a character that merges with nothing stands in for the context.
+        """
+        for before in (self._chunks(context[-_CONTEXT_CHARACTERS:])[-1], "\n", "0"):
+            ids_before = self(before)
+            ids = self(before + text)
+            if ids[: len(ids_before)] == ids_before:
+                return ids[len(ids_before) :]
+        return self(text)
+
+    def start_beyond(self, text: str, max_tokens: int) -> str | None:
+        """A start of a very long `text` that has more than `max_tokens` tokens already, or None if all may fit.
+
+        A tokenizer takes hundreds of bytes for each character, so this counts one slice at a time and stops early.
+        """
+        if len(text) <= max(_SLICE_CHARACTERS, max_tokens):
+            return None
+        tokens = 0
+        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+            tokens += len(self._encode(text[end - _SLICE_CHARACTERS : end])) - _TOKENS_ADDED_BY_A_CUT
+            if tokens > max_tokens:
+                return text[:end]
+        return None
+
+    def _chunks(self, text: str) -> list[str]:
+        starts = [match.start() for match in self._separator.finditer(text)]
+        return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
 
     def _separator_tokens(self) -> list[str]:
         """The chat template's added tokens before which a text can be split without changing its ids."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
+from itertools import islice
 
 from sharding import UserError
 
@@ -11,7 +12,14 @@ log = logging.getLogger("policy_zoo")
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
 DIALOGUE_COLUMNS = ("messages", "conversations", "conversation")  # a conversation, which may end with its answer
-_CONTEXT_COLUMNS = ("context", "body", "passage", "input", "history")  # often meant to be part of the prompt
+_CONTEXT_COLUMNS = ("context", "body", "passage", "input")  # often meant to be part of the prompt
+_MAX_LISTED_NAMES = 50
+
+
+def list_names(names: Collection[str]) -> str:
+    """The column `names` for a message. Of very many, only the first are listed."""
+    listed = ", ".join(islice(names, _MAX_LISTED_NAMES))
+    return listed if len(names) <= _MAX_LISTED_NAMES else f"{listed} and {len(names) - _MAX_LISTED_NAMES:,} more"
 
 
 def matching_columns(names: Collection[str], wanted: Collection[str]) -> list[str]:
@@ -38,7 +46,7 @@ def is_instruction_column(name: str) -> bool:
 def require_column(names: Collection[str], name: str, flag: str) -> None:
     """Raise UserError unless `name`, which the user gave as `flag`, identifies one of the column `names`."""
     if name not in names and len(matching_columns(names, [name.lower()])) != 1:
-        raise UserError(f"There is no column {name!r} among: {', '.join(names)}. Check {flag}.")
+        raise UserError(f"There is no column {name!r} among: {list_names(names)}. Check {flag}.")
 
 
 def find_prompt_column(names: Collection[str]) -> str | None:
@@ -63,5 +71,5 @@ def find_input_columns(names: Collection[str], prompt_column: str) -> list[str]:
 def unclear_prompt_error(names: Collection[str]) -> UserError:
     """The error for data in which any of the column `names` might hold the prompt."""
     return UserError(
-        f"Cannot tell which column holds the prompt among: {', '.join(names)}. Name it with --prompt_column."
+        f"Cannot tell which column holds the prompt among: {list_names(names)}. Name it with --prompt_column."
     )

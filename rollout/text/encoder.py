@@ -4,63 +4,40 @@ from __future__ import annotations
 
 import copy
 import logging
+import sys
 from collections.abc import Mapping, Sequence
-from os.path import isfile
-from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
-from rollout.groups import Text
+from rollout.groups import Completion, Text
 from rollout.text.cached_tokenizer import CachedTokenizer
-from rollout.text.messages import Messages
-from rollout.text.rows import Row, VerbatimPrompt, common_prefix_length
-from sharding import UserError, first_line
+from rollout.text.chat_setup import ChatSetup
+from rollout.text.chat_template import TemplateRefusal
+from rollout.text.completion_text import CompletionDecoder
+from rollout.text.conversation import Segment
+from rollout.text.messages import SYSTEM_ROLES, Messages, to_messages
+from rollout.text.rows import DropRow, Row, VerbatimPrompt
+from rollout.text.special_tokens import SpecialTokens
+from rollout.text.template_text import common_prefix_length
+from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
 
-_THINK_START = "<think>"
-_THINK_END = "</think>"
-_PROBE_TEXT = "a"  # what is encoded or rendered to see what the tokenizer or the template puts around a text
-
-
-def with_chat_template(tokenizer: Any, template: str | None) -> Any:
-    """A copy of a tokenizer with another chat template.
-
-    Args:
-        tokenizer: A Hugging Face tokenizer. It is not changed.
-        template: A Jinja template, or the path of a file that holds one. With None, `tokenizer` itself is returned.
-    """
-    if template is None:
-        return tokenizer
-    if isfile(template):
-        template = Path(template).read_text("utf-8-sig", errors="replace")
-    if "{{" not in template or "messages" not in template:
-        raise UserError(f"--chat_template {template[:60]!r} is no file, and no template of `messages`. Give either.")
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-def end_tokens(tokenizer: Any, lm: Any) -> frozenset[int]:
-    """The ids of all tokens that end a completion.
-
-    Args:
-        tokenizer: Its EOS token is one of them.
-        lm: A Hugging Face model. The EOS tokens in its generation config are the others. Nothing else in that config
-            affects training.
-    """
-    declared = lm.generation_config.eos_token_id
-    if not isinstance(declared, list | tuple):
-        declared = [declared]
-    return frozenset(token for token in [*declared, tokenizer.eos_token_id] if token is not None)
+_PROBE_TEXT = "a"  # what is encoded to see what the tokenizer puts around a text
+_NO_TEMPLATE = (
+    "The prompts are chat turns, but the tokenizer has no chat template. "
+    "Use plain-text rows without --prompt_format chat, or give --chat_template."
+)
 
 
 class Encoder:
     """Turns prompts and answers into token ids, applying the chat template, and turns completions back into text.
 
     A prompt or an answer is either plain text, or a list of chat messages such as `{"role": "user", "content": "Hi"}`.
-    Messages always go through the chat template.
+    Messages always go through the chat template, under three rules. A row that cannot meet them raises UserError.
+
+    - The prompt is exactly what generation would be given.
+    - No system text, message, tool, tool call or answer's reasoning is dropped or doubled.
+    - Only the assistant's tokens are in the loss mask, and each of its turns ends with one of `stop_ids`.
 
     Args:
         tokenizer: A Hugging Face tokenizer. It is kept as `self.tokenizer`.
@@ -69,6 +46,13 @@ class Encoder:
         system_prompt: The system prompt for all prompts that have none of their own. It becomes a system turn, or goes
             before plain text with a blank line between the two.
         template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        split_special_tokens: Keep text in a row that spells a special token as text. By default it becomes the token.
+        context_length: The most tokens that the model takes. Of a text of over 65,536 characters, little more than that
+            is tokenized: a longer prompt raises `DropRow`, and a longer answer comes back unfinished.
+        max_prompt_length: A lower limit of that kind for prompts.
+
+    Attributes:
+        stop_ids: The tokenizer's EOS, and the tokens with which the chat template ends the assistant's turn.
     """
 
     def __init__(
@@ -77,28 +61,52 @@ class Encoder:
         prompt_format: str = "auto",
         system_prompt: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        split_special_tokens: bool = False,
+        context_length: int = sys.maxsize,
+        max_prompt_length: int | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.prompt_format = prompt_format
         self._system_prompt = system_prompt
-        self._template_kwargs = dict(template_kwargs or {})
-        self._tokenize = CachedTokenizer(tokenizer)
-        self._ids_skipped_in_decode = _special_ids_except_think_tags(tokenizer)
-        self._check_template()
+        self._context_length = context_length
+        self._max_prompt_length = max_prompt_length
+        self._special_tokens = SpecialTokens(tokenizer)
+        self._splits_special_tokens = split_special_tokens
+        self._tokenize = CachedTokenizer(
+            self._special_tokens.tokenizer_for_escaped_text() if split_special_tokens else tokenizer
+        )
         self._bos_ids = self._find_bos_ids()
-        self._assistant_header = ""
-        if tokenizer.chat_template and prompt_format == "auto":
-            self._assistant_header = self._find_assistant_header()
+
+        variables = dict(template_kwargs or {})
+        _warn_of_unused_variables(tokenizer, variables)
+        self._tools = variables.pop("tools", None)
+        self._chat = ChatSetup(tokenizer, variables, system_prompt) if tokenizer.chat_template else None
+        self._decode = CompletionDecoder(tokenizer, self._chat.format if self._chat else None)
+        self.stop_ids: frozenset[int] = (
+            self._chat.stop_ids if self._chat else frozenset({tokenizer.eos_token_id}) - {None}
+        )
+
+        self._history: Messages = []
+        self._has_own_system_prompt = False
+        self._notes: set[str] = set()
 
     def for_row(self, row: Row) -> Encoder:
-        """An Encoder with the system prompt, tools and template variables of `row`, which override this one's."""
-        system_prompt = row.system
-        variables = row.template_variables
-        if not system_prompt and not variables:
-            return self
+        """An Encoder with the system prompt, history, tools and template variables of `row`, which override this one's.
+
+        What the user should be told about the row is added to `row.notes`.
+        """
         encoder = copy.copy(self)
-        encoder._system_prompt = system_prompt or self._system_prompt
-        encoder._template_kwargs = self._template_kwargs | variables
+        encoder._notes = row.notes
+        encoder._history = row.history
+        system_prompt = row.system
+        if system_prompt:
+            encoder._system_prompt = system_prompt
+            encoder._has_own_system_prompt = True
+        variables = row.template_variables
+        encoder._tools = variables.pop("tools", self._tools)
+        if variables and self._chat:
+            encoder._chat = self._chat.with_variables(variables)
         return encoder
 
     def prompt(self, prompt: Text) -> list[int]:
@@ -108,74 +116,176 @@ class Encoder:
         instead, so that the model continues that turn.
         """
         if isinstance(prompt, str) and not self._becomes_user_turn(prompt):
-            return self._tokenize_with_bos(self._text_with_system_prompt(prompt))
-        messages = self._messages_with_system_prompt(prompt)
-        continues_turn = messages[-1]["role"] == "assistant"
-        text = self._render(messages, add_generation_prompt=not continues_turn, continue_final_message=continues_turn)
-        return self._tokenize(text)
+            return self._with_bos(self._prompt_ids(self._plain_prompt(prompt)))
+        _, text = self._chat_prompt(prompt)
+        return self._prompt_ids(text)
 
-    def answers(self, prompt: Text, answers: Sequence[Text]) -> tuple[list[int], list[list[int]]]:
-        """The token ids of a prompt and of given answers to it, such as a preference pair.
+    def completions(self, prompt: Text, answers: Sequence[Text]) -> tuple[list[int], list[Completion]]:
+        """The token ids of a prompt, and given answers to it with their loss masks, such as a preference pair.
 
-        Each answer is tokenized together with the prompt, as the model would see it. A token that spans the boundary
-        goes to the answers, so that all of them share the same prompt ids.
+        Under a chat template, the prompt's ids are those that `prompt` gives. Plain text is tokenized together with
+        each answer, and a token that spans the boundary goes to the answers.
 
         Args:
             prompt: Plain text or chat messages.
-            answers: Each is plain text or chat messages. If any is messages, the chat template is applied to all.
+            answers: Each is plain text, or messages that start with the assistant's. If any is messages, the chat
+                template is applied to all. Tool results and user turns in an answer are outside its mask.
 
         Returns:
-            The prompt's ids, and for each answer its ids, including the end token.
+            The prompt's ids, and a Completion for each answer, which includes its end token.
         """
         texts = [answer for answer in answers if isinstance(answer, str)]
         if isinstance(prompt, str) and not self._becomes_user_turn(prompt) and len(texts) == len(answers):
-            prompt = self._text_with_system_prompt(prompt)
-            prompt_ids = self._tokenize_with_bos(prompt)
-            sequences = [self._with_eos(self._tokenize_with_bos(prompt + text)) for text in texts]
-            if common_prefix_length(prompt_ids, *sequences) == 0:
-                # No prompt token would be left to predict the answers' first token from, so tokenize them separately.
-                return prompt_ids, [self._with_eos(self._tokenize(text)) for text in texts]
-        else:
-            messages = self._messages_with_system_prompt(prompt)
-            prompt_ids = self.prompt(messages)
-            sequences = [self._tokenize(self._render(_append_answer(messages, answer))) for answer in answers]
-        boundary = common_prefix_length(prompt_ids, *sequences)
-        return prompt_ids[:boundary], [sequence[boundary:] for sequence in sequences]
+            return self._plain_completions(prompt, texts)
+
+        messages, prompt_text = self._chat_prompt(prompt)
+        prompt_ids = self._prompt_ids(prompt_text)
+        completions = []
+        for answer in answers:
+            answer_messages = self._users_text(_normalized(answer, "assistant"))
+            segments = self._require_chat().checker.answer(
+                messages, prompt_text, answer_messages, self._offered_tools()
+            )
+            completions.append(self._completion(prompt_text, segments))
+        return prompt_ids, completions
+
+    def conversation(self, messages: Messages) -> tuple[list[int], list[bool]]:
+        """The token ids of a whole conversation, and for each whether the assistant wrote it.
+
+        Args:
+            messages: Those before the first assistant turn are the prompt. Every assistant turn keeps its reasoning.
+        """
+        roles = [message.get("role") for message in messages]
+        if "assistant" not in roles[1:]:
+            raise UserError("The conversation has no assistant turn to train on after its first message. Add one.")
+        first_answer = roles.index("assistant", 1)
+        prompt_ids, [answer] = self.completions(messages[:first_answer], [messages[first_answer:]])
+        return prompt_ids + answer.ids, [False] * len(prompt_ids) + answer.mask
+
+    def answers(self, prompt: Text, answers: Sequence[Text]) -> tuple[list[int], list[list[int]]]:
+        """As `completions`, but with only the ids of each of the `answers` to `prompt`, and no masks."""
+        prompt_ids, completions = self.completions(prompt, answers)
+        if not all(all(completion.mask) for completion in completions):
+            self._notes.add("have tool results or user turns in an answer, which only `Encoder.completions` masks")
+        return prompt_ids, [completion.ids for completion in completions]
 
     def decode(self, ids: Sequence[int], prompt_ids: Sequence[int] = ()) -> str:
-        """The text of a completion, without special tokens other than `<think>` and `</think>`.
+        """The text of a completion, without special tokens. Its reasoning is between `<think>` and `</think>`.
+
+        That holds also for a model with other markup for its reasoning, such as gpt-oss.
 
         Args:
             ids: The completion's token ids.
             prompt_ids: Its prompt's. If the prompt ends with `<think>`, as some chat templates make it, the text starts
                 with that tag, so that a reward function sees both tags.
         """
-        text = self._decode(ids)
-        prompt_ending = self._decode(prompt_ids[-16:])
-        if prompt_ending.rstrip().endswith(_THINK_START):
-            return prompt_ending[prompt_ending.rindex(_THINK_START) :] + text
-        return text
+        return self._decode(ids, prompt_ids)
 
     def is_rendered(self, prompt: Text) -> bool:
         """Whether `prompt` is text that has already been through the chat template. Only `auto` format detects this."""
-        return isinstance(prompt, str) and bool(self._assistant_header) and self._assistant_header in prompt
+        return self.prompt_format == "auto" and self._has_template_markup(prompt)
 
-    def _check_template(self) -> None:
-        """Raise UserError if the chat template fails, or drops the system prompt."""
-        template = str(self.tokenizer.chat_template or "")
-        unused = [name for name in self._template_kwargs if name not in template and name != "strftime_now"]
-        if unused:
-            log.warning("--chat_template_kwargs has %r, which the chat template does not use.", unused[0])
-        if not template:
-            return
-        try:
-            text = self._render(self._messages_with_system_prompt(_PROBE_TEXT), add_generation_prompt=True)
-        except TemplateError as error:
-            raise UserError(
-                f"The chat template fails: {error}. Check --chat_template, its kwargs and --system_prompt."
-            ) from error
-        if text and self._system_prompt and self._system_prompt.strip() not in text:
-            raise UserError("The chat template leaves the system prompt out. Drop --system_prompt, or give another.")
+    def _has_template_markup(self, prompt: Text) -> bool:
+        return isinstance(prompt, str) and self._chat is not None and self._chat.is_rendered(prompt)
+
+    def _becomes_user_turn(self, text: str) -> bool:
+        if isinstance(text, VerbatimPrompt):
+            return False
+        if self.prompt_format != "auto":
+            return self.prompt_format == "chat" or bool(self._history)
+        return bool(self._history) or (self._chat is not None and not self.is_rendered(text))
+
+    def _require_chat(self) -> ChatSetup:
+        if self._chat is None:
+            raise UserError(_NO_TEMPLATE)
+        return self._chat
+
+    def _users_text(self, value: Any) -> Any:
+        """`value`, with the special tokens that it spells either escaped or noted."""
+        tokens = self._special_tokens.find(value)
+        if tokens and self._splits_special_tokens:
+            return self._special_tokens.escape(value)
+        for token in tokens:
+            self._notes.add(f"spell {token!r}, which becomes that special token; --split_special_tokens keeps it text")
+        return value
+
+    def _offered_tools(self) -> list[Any] | None:
+        return self._users_text(self._tools) if self._tools else None
+
+    def _chat_prompt(self, prompt: Text) -> tuple[Messages, str]:
+        """The messages of `prompt`, with the system prompt and the history, and their text."""
+        chat = self._require_chat()
+        if isinstance(prompt, str) and self.is_rendered(prompt) and not self._history:
+            return to_messages(_PROBE_TEXT, "user"), prompt  # an answer's turn is the same after any question
+        messages = _normalized(prompt, "user")
+        own_system = [message for message in messages[:1] if message["role"] in SYSTEM_ROLES]
+        messages = [*own_system, *self._history, *messages[len(own_system) :]]
+        if self._system_prompt and messages[0]["role"] not in SYSTEM_ROLES:
+            messages = to_messages(self._system_prompt, "system") + messages
+        elif self._has_own_system_prompt and str(self._system_prompt).strip() not in messages[0]["content"]:
+            raise TemplateRefusal("the row has one system prompt in a column and another in its messages. Keep one")
+        messages = self._users_text(messages)
+        return messages, chat.checker.prompt(messages, self._offered_tools(), self._notes)
+
+    def _plain_prompt(self, prompt: str) -> str:
+        if self._tools:
+            self._notes.add("have tools, which are not shown to the model, as the prompt gets no chat template")
+        if not self._has_template_markup(prompt):
+            prompt = self._users_text(prompt)
+        if not self._system_prompt:
+            return prompt
+        if not self.is_rendered(prompt):
+            return f"{self._users_text(self._system_prompt)}\n\n{prompt}"
+        if self._system_prompt.strip() not in prompt:
+            self._notes.add("do not get the system prompt, as they have been through the chat template already")
+        return prompt
+
+    def _plain_completions(self, prompt: str, texts: list[str]) -> tuple[list[int], list[Completion]]:
+        is_rendered = self._has_template_markup(prompt)
+        prompt = self._plain_prompt(prompt)
+        prompt_ids = self._with_bos(self._prompt_ids(prompt))
+        if is_rendered:
+            chat = self._require_chat()
+            turns = [Segment(chat.with_turn_end(text), True, []) for text in texts]
+            return prompt_ids, [self._completion(prompt, [turn]) for turn in turns]
+
+        texts = self._users_text(texts)
+        starts = [self._tokenize.start_beyond(text, self._context_length) for text in texts]
+        texts = [start or text for start, text in zip(starts, texts, strict=True)]
+        sequences = [self._with_bos(self._tokenize(prompt + text)) for text in texts]
+        boundary = common_prefix_length(prompt_ids, *sequences)
+        if boundary:
+            prompt_ids = prompt_ids[:boundary]
+            answers = [sequence[boundary:] for sequence in sequences]
+        else:  # no prompt token would be left to predict the answers' first token from
+            answers = [self._tokenize(text) for text in texts]
+        return prompt_ids, [
+            Completion(ids, finished=False) if start else Completion(self._with_eos(ids))
+            for start, ids in zip(starts, answers, strict=True)
+        ]
+
+    def _completion(self, prompt_text: str, segments: list[Segment]) -> Completion:
+        ids: list[int] = []
+        mask: list[bool] = []
+        context = prompt_text
+        for segment in segments:
+            start = self._tokenize.start_beyond(segment.text, self._context_length)
+            segment_ids = self._tokenize.continuation(context, start or segment.text)
+            ids += segment_ids
+            mask += [segment.is_trained] * len(segment_ids)
+            if start:
+                return Completion(ids, mask, finished=False)
+            if segment.is_trained and not self.stop_ids.intersection(segment_ids[-1:]):
+                raise TemplateRefusal(f"the tokenizer makes no stop token of the end of {segment.text[-30:]!r}")
+            context = segment.text or context
+        return Completion(ids, mask)
+
+    def _prompt_ids(self, text: str) -> list[int]:
+        if self._max_prompt_length and self._tokenize.start_beyond(text, self._max_prompt_length):
+            raise DropRow(f"the prompt is longer than --max_prompt_length {self._max_prompt_length}")
+        if self._tokenize.start_beyond(text, self._context_length):
+            raise DropRow(f"the prompt is longer than the model's context of {self._context_length}")
+        return self._tokenize(text)
 
     def _find_bos_ids(self) -> list[int]:
         """What the tokenizer puts before plain text, such as BOS. What it puts after does not belong in a prompt."""
@@ -185,52 +295,7 @@ class Encoder:
             return with_special_ids[: with_special_ids.index(bare_ids[0])]
         return []
 
-    def _find_assistant_header(self) -> str:
-        """The text with which the template opens the assistant's turn. A prompt that contains it is rendered."""
-        messages = _to_messages(_PROBE_TEXT, "user")
-        without_header = self._render(messages)
-        with_header = self._render(messages, add_generation_prompt=True)
-        header = with_header[common_prefix_length(without_header, with_header) :].strip()
-        if not header[:1].isalpha():
-            return header
-        # A header of ordinary words needs the template's separator before it, or `Shop Assistant:` would match.
-        before_header = with_header[: with_header.rindex(header)]
-        separator = before_header[-2:].rpartition(_PROBE_TEXT)[2]
-        return separator + header
-
-    def _becomes_user_turn(self, text: str) -> bool:
-        if isinstance(text, VerbatimPrompt):
-            return False
-        if self.prompt_format != "auto":
-            return self.prompt_format == "chat"
-        return bool(self.tokenizer.chat_template) and not self.is_rendered(text)
-
-    def _messages_with_system_prompt(self, prompt: Text) -> Messages:
-        messages = _to_messages(prompt, "user")
-        has_system_turn = messages[0]["role"] in ("system", "developer")
-        if self._system_prompt and not has_system_turn:
-            return _to_messages(self._system_prompt, "system") + messages
-        return messages
-
-    def _text_with_system_prompt(self, prompt: str) -> str:
-        if self._system_prompt and not self.is_rendered(prompt):
-            return f"{self._system_prompt}\n\n{prompt}"
-        return prompt
-
-    def _render(self, messages: Messages, **options: bool) -> str:
-        """Apply the chat template. If it rejects the messages, this raises TemplateError."""
-        if not self.tokenizer.chat_template:
-            raise UserError(
-                "The prompts are chat turns, but the tokenizer has no chat template. "
-                "Use plain-text rows without --prompt_format chat, or give --chat_template."
-            )
-        try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **self._template_kwargs, **options)
-        except (TypeError, ValueError) as error:
-            raise TemplateError(first_line(error)) from error
-
-    def _tokenize_with_bos(self, text: str) -> list[int]:
-        ids = self._tokenize(text)
+    def _with_bos(self, ids: list[int]) -> list[int]:
         has_bos = ids[: len(self._bos_ids)] == self._bos_ids
         return ids if has_bos else self._bos_ids + ids
 
@@ -240,26 +305,16 @@ class Encoder:
             raise UserError("The tokenizer has no end token to close an answer with. Set its eos_token.")
         return ids if ids[-1:] == [eos] else [*ids, eos]
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        kept = [token for token in ids if token not in self._ids_skipped_in_decode]
-        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+
+def _normalized(text: Text, role: str) -> Messages:
+    try:
+        return to_messages(text, role)
+    except ValueError as error:
+        raise UserError(f"The messages cannot be read: {error}.") from None
 
 
-def _special_ids_except_think_tags(tokenizer: Any) -> set[int]:
-    texts = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
-    special_ids = {*texts, *tokenizer.all_special_ids}
-    return {token_id for token_id in special_ids if texts.get(token_id) not in (_THINK_START, _THINK_END)}
-
-
-def _to_messages(text: Text, role: str) -> Messages:
-    """Plain text as one message with this role. Messages are returned as they are."""
-    return [{"role": role, "content": text}] if isinstance(text, str) else text
-
-
-def _append_answer(messages: Messages, answer: Text) -> Messages:
-    """The prompt's messages, followed by the answer's."""
-    first, *rest = _to_messages(answer, "assistant")
-    if messages[-1]["role"] == first["role"] == "assistant":  # the answer continues the turn that the prompt began
-        continued = first | {"content": messages[-1]["content"] + first["content"]}
-        return [*messages[:-1], continued, *rest]
-    return [*messages, first, *rest]
+def _warn_of_unused_variables(tokenizer: Any, variables: Mapping[str, Any]) -> None:
+    template = str(tokenizer.chat_template or "")
+    unused = [name for name in variables if name not in template and name != "strftime_now"]
+    if unused:
+        log.warning("--chat_template_kwargs has %r, which the chat template does not use.", unused[0])

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-import ast
-import json
 import re
-from contextlib import suppress
 from typing import Any
 
-Messages = list[dict[str, Any]]
+from rollout.groups import Text
+from rollout.text.json_values import parse_cell
+from rollout.text.tools import as_tool_calls
 
-_ROLE_ALIASES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+Message = dict[str, Any]
+Messages = list[Message]
+
+SYSTEM_ROLES = ("system", "developer")
+_KNOWN_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "ipython")
+_ROLE_ALIASES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
+}
+_CALL_ROLES = ("function_call", "tool_call")  # LLaMA-Factory's and ms-swift's: the content is the call's JSON
 # A dict is a message if it has one of these sets of keys. The second is ShareGPT's.
-_MESSAGE_KEYS = ({"role", "content"}, {"from", "value"}, {"role", "tool_calls"})
+_MESSAGE_KEYS = ({"role", "content"}, {"from", "value"}, {"role", "tool_calls"}, {"role", "function_call"})
 _MAY_START_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:|\s*\{\s*["']role["']\s*:""")
 _CLEARLY_STARTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from)["']""")
 
@@ -23,7 +31,7 @@ def is_serialized_messages(text: str) -> bool:
     if not _MAY_START_MESSAGES.match(text):
         return False
     try:
-        value = _deserialize(text)
+        value = parse_cell(text)
     except ValueError:
         return bool(_CLEARLY_STARTS_MESSAGES.match(text))  # truncated messages, which `as_messages` then reports
     turns = value if isinstance(value, list) else [value]
@@ -33,11 +41,33 @@ def is_serialized_messages(text: str) -> bool:
 def as_messages(value: Any) -> Messages:
     """Normalize one message, a list of them, or either in serialized form. Raises ValueError with what is wrong."""
     if isinstance(value, str):
-        value = _deserialize(value)
+        value = parse_cell(value)
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list | tuple):
         raise ValueError("it must be text, or a list of messages")
-    return [_normalize_message(turn) for turn in turns]
+
+    messages: Messages = []
+    unanswered: list[str] = []  # the names in calls that have a role of their own. Results in that form have none.
+    for turn in turns:
+        message = _normalize_message(turn)
+        if message["role"] == "tool" and unanswered:
+            message.setdefault("name", unanswered.pop(0))
+        if message["role"] not in _CALL_ROLES:
+            messages.append(message)
+            continue
+        if not messages or messages[-1]["role"] != "assistant":  # otherwise, the call is part of that turn
+            messages.append({"role": "assistant", "content": ""})
+        calls = [*messages[-1].get("tool_calls", []), *as_tool_calls(message["content"])]
+        messages[-1]["tool_calls"] = calls
+        unanswered = [call["function"]["name"] for call in calls]
+    return messages
+
+
+def to_messages(text: Text, role: str) -> Messages:
+    """Plain `text` as one message with this `role`. Messages are normalized where a template could misread them."""
+    if isinstance(text, str):
+        return [{"role": role, "content": text}]
+    return [message if _is_plain(message) else _normalize_message(message) for message in text]
 
 
 def without_last_answer(messages: Messages) -> Messages:
@@ -48,18 +78,15 @@ def without_last_answer(messages: Messages) -> Messages:
     return messages[:end]
 
 
-def _deserialize(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text.strip())
-    raise ValueError("it starts like messages in JSON, but is not valid")
+def _is_plain(message: Message) -> bool:
+    return isinstance(message.get("content"), str) and "tool_calls" not in message and "function_call" not in message
 
 
 def _has_message_keys(turn: Any) -> bool:
     return isinstance(turn, dict) and any(turn.keys() >= keys for keys in _MESSAGE_KEYS)
 
 
-def _normalize_message(turn: Any) -> dict[str, Any]:
+def _normalize_message(turn: Any) -> Message:
     """A message with a known `role` and text as its `content`. Its other fields are kept, unless they are None."""
     fields = {}
     if isinstance(turn, dict):
@@ -67,19 +94,29 @@ def _normalize_message(turn: Any) -> dict[str, Any]:
     role = fields.pop("role", fields.pop("from", None))
     content = fields.pop("content", fields.pop("value", None))
 
-    if content is None and fields.get("tool_calls"):
+    calls = fields.pop("tool_calls", fields.pop("function_call", None))
+    if calls and (calls := as_tool_calls(calls)):
+        fields["tool_calls"] = calls
+    if content is None and calls:
         content = ""
-    if isinstance(content, list) and all(map(_is_text_block, content)):
-        content = "".join(str(block.get("text") or "") for block in content)
+    if isinstance(content, list) and all(map(_is_text_or_thinking_block, content)):
+        reasoning = "".join(_text_of(block) for block in content if block["type"] != "text")
+        if reasoning:
+            fields["reasoning_content"] = fields.get("reasoning_content", "") + reasoning
+        content = "".join(_text_of(block) for block in content if block["type"] == "text")
     if not isinstance(role, str) or not isinstance(content, str):
         raise ValueError('each message needs text under "role" and "content", or under "from" and "value"')
 
-    role = role.lower()
+    role = role.lower().replace("-", "_")
     role = _ROLE_ALIASES.get(role, role)
-    if role not in _KNOWN_ROLES:  # many templates would silently drop the message
+    if role not in _KNOWN_ROLES and role not in _CALL_ROLES:  # many templates would silently drop the message
         raise ValueError(f"the role {role!r} is none of {', '.join(_KNOWN_ROLES)}")
     return {"role": role, "content": content, **fields}
 
 
-def _is_text_block(block: Any) -> bool:
-    return isinstance(block, dict) and block.get("type") == "text"
+def _is_text_or_thinking_block(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") in ("text", "thinking", "reasoning")
+
+
+def _text_of(block: dict[str, Any]) -> str:
+    return str(block.get(block["type"]) or block.get("text") or "")

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import json
-import re
 import reprlib
-from collections.abc import Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import compress, count
-from operator import ne
-from typing import Any, ClassVar, Protocol
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from rollout.groups import Text
+from rollout.text.choices import Choices
 from rollout.text.columns import (
-    DIALOGUE_COLUMNS,
-    PROMPT_COLUMNS,
     find_column,
-    find_input_columns,
-    find_prompt_column,
     is_dialogue_column,
     is_instruction_column,
+    list_names,
     matching_columns,
-    require_column,
     unclear_prompt_error,
 )
+from rollout.text.json_values import MAX_DEPTH, parsed_if_json, strings_in, without_null_fields
 from rollout.text.messages import Messages, as_messages, is_serialized_messages, without_last_answer
+from rollout.text.pairs import fill_in_pair, split_dialogues, split_texts
+from rollout.text.tools import has_null_parameter
 from sharding import UserError
+
+if TYPE_CHECKING:
+    from rollout.text.column_layout import ColumnLayout
 
 MAX_ROW_CHARACTERS = 16 << 20  # about four million tokens
 
@@ -57,90 +56,6 @@ class VerbatimPrompt(str):
     """A prompt that was cut from the start of a longer text, and so never goes through the chat template."""
 
 
-class SourceRow(Protocol):
-    """A row as a file reader gives it, before its columns are interpreted."""
-
-    @property
-    def where(self) -> str:
-        """The row's file and line, for error messages."""
-
-    @property
-    def columns(self) -> dict[str, Any]:
-        """The row's values, by column name."""
-
-
-def common_prefix_length(first: Sequence[Any], *others: Sequence[Any]) -> int:
-    """The length of the longest prefix that all of the sequences share."""
-    length = len(first)
-    for other in others:
-        mismatches = compress(count(), map(ne, first, other))  # their indices, found without a Python loop
-        length = min(length, next(mismatches, len(other)))
-    return length
-
-
-@dataclass(frozen=True)
-class ColumnLayout:
-    """Which columns of a data set hold the prompt, the system prompt and the expected answer. `find` builds one.
-
-    Attributes:
-        prompt: The prompt's column. None if there is none, and a prompt is the prefix that a row's answers share.
-        input: The `input` column of the Alpaca format, whose text follows the `instruction`.
-        system: The system prompt's column.
-        answer: A column that reward functions also get under the name `answer`.
-        KNOWN_NAMES: The usual names of prompt and answer columns, in lower case.
-    """
-
-    KNOWN_NAMES: ClassVar = frozenset({*PROMPT_COLUMNS, *DIALOGUE_COLUMNS, "chosen", "rejected", "answer", "solution"})
-
-    prompt: str | None
-    input: str | None = None
-    system: str | None = None
-    answer: str | None = None
-
-    @classmethod
-    def find(cls, names: Collection[str], prompt: str | None = None, answer: str | None = None) -> ColumnLayout:
-        """Work out the layout from the columns' names. Raises UserError if a column is missing or ambiguous.
-
-        Args:
-            names: The names of the data set's columns.
-            prompt: The prompt's column, from `--prompt_column`. By default it is found by its name.
-            answer: The expected answer's column, from `--answer_column`.
-        """
-        if prompt is not None:
-            require_column(names, prompt, "--prompt_column")
-        if answer is not None:
-            require_column(names, answer, "--answer_column")
-        if prompt is None:
-            prompt = find_prompt_column(names)
-        inputs = find_input_columns(names, prompt) if prompt else []
-        return cls(prompt, input=inputs[0] if inputs else None, system=find_column(names, "system"), answer=answer)
-
-    def __str__(self) -> str:
-        if self.prompt is None:
-            return "There is no prompt column, so a prompt is the prefix that a row's answers share."
-        description = f"Prompts come from the column {self.prompt!r}"
-        if is_dialogue_column(self.prompt):
-            description += ", without the last answer"
-        if self.input:
-            description += f", followed by {self.input!r}"
-        if self.system:
-            description += f", after the system prompt in {self.system!r}"
-        description += "."
-        if self.answer:
-            description += f" The rewards' `answer` is {self.answer!r}."
-        return description
-
-    def row(self, record: SourceRow) -> Row:
-        """A Row with this layout, from any `record` that has `where` and `columns`.
-
-        The two share the dict of columns. If the layout has an `answer` column, its value is added as `answer`.
-        """
-        row = Row(record.where, record.columns, self)
-        if self.answer:
-            row.columns["answer"] = row.get(self.answer)
-        return row
-
-
 @dataclass(frozen=True)
 class Row:
     """One row of a data set, as an algorithm's `encode` gets it.
@@ -152,19 +67,135 @@ class Row:
         where: The row's file and line, for error messages.
         columns: The row's values, by column name.
         layout: Which columns hold what, in the data set that it comes from.
+        from_arrow: Whether it was stored in Arrow or Parquet, where a null in a tool or a call is only padding.
+        notes: What the user should be told about it. Each completes a sentence such as "3 training rows ...".
     """
 
     where: str
     columns: dict[str, Any]
     layout: ColumnLayout
+    from_arrow: bool = False
+    notes: set[str] = field(default_factory=set, compare=False)
 
     @property
     def prompt(self) -> Text:
         """The row's prompt.
 
-        An Alpaca `input` follows its `instruction` after a blank line. A conversation in a column such as `messages`
-        loses its last answer.
+        An Alpaca `input` follows its `instruction` after a blank line, and so do the choices of a multiple-choice
+        question. A conversation in a column such as `messages` loses its last answer.
         """
+        prompt = self._question()
+        listing = self._choices.listing() if self._choices else ""
+        if not listing:
+            return prompt
+        if isinstance(prompt, str):
+            return f"{prompt}\n\n{self._validated(listing)}"
+        last_question = max(index for index, message in enumerate(prompt) if message["role"] == "user")
+        prompt[last_question]["content"] += f"\n\n{self._validated(listing)}"
+        return prompt
+
+    @property
+    def history(self) -> Messages:
+        """The turns before the prompt, from the column `history`: pairs of a question and an answer, or messages."""
+        value = parsed_if_json(self.get(self.layout.history)) if self.layout.history else None
+        if not value:
+            return []
+        if not isinstance(value, list) or all(isinstance(turn, str) for turn in value):
+            self.notes.add(f"have a {self.layout.history!r} that is no list of turns, and is not part of the prompt")
+            return []
+        turns = []
+        for turn in value:
+            if isinstance(turn, list | tuple) and len(turn) == 2:
+                turns += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+            else:
+                turns.append(turn)
+        return self._as_messages(turns, "history")
+
+    @property
+    def system(self) -> str | None:
+        """The row's own system prompt, from the column `system`, or None."""
+        text = self.get("system")
+        if isinstance(text, str) and text.strip():
+            return self._validated(text)
+        return None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """The row's variables for the chat template, from TRL's columns `tools` and `chat_template_kwargs`."""
+        variables = {}
+        if self.columns.get("tools"):
+            variables["tools"] = [parsed_if_json(tool) for tool in self._json_column("tools", list)]
+        if self.columns.get("chat_template_kwargs"):
+            variables.update(self._json_column("chat_template_kwargs", dict))
+        return {name: value for name, value in variables.items() if value is not None}
+
+    def get(self, column: str) -> Any:
+        """The raw value of `column`, whose name may differ in case, or None if the row has no such column."""
+        if column in self.columns:
+            return self.columns[column]
+        name = find_column(self.columns, column.strip().lower())
+        return None if name is None else self.columns[name]
+
+    def at_path(self, path: str) -> Any:
+        """The raw value of the column `path`, or of a field in one, such as `reward_model.ground_truth`."""
+        if "." not in path or find_column(self.columns, path.strip().lower()):
+            return self.get(path)
+        column, *keys = path.split(".")
+        value = self.get(column)
+        for key in keys:
+            value = parsed_if_json(value)
+            if isinstance(value, list):
+                value = {str(index): item for index, item in enumerate(value)}
+            if not isinstance(value, dict) or key not in value:
+                raise BadRow(self.where, f"has no {path!r}, as {reprlib.repr(value)} has no field {key!r}.")
+            value = value[key]
+        return value
+
+    def letter_the_gold(self) -> None:
+        """Replace an `answer` that is the index of a choice by the letter under which `prompt` lists that choice."""
+        column = "answer" if "answer" in self.columns else find_column(self.columns, "answer")
+        if column and self._choices:
+            try:
+                self.columns[column] = self._choices.letter_for(self.columns[column])
+            except ValueError as error:
+                raise BadRow(self.where, f"has choices, but {error}.") from None
+
+    def text(self, column: str) -> Text:
+        """The text or the chat messages in `column`. Messages are normalized, and may be stored as a JSON string."""
+        return self._as_text(self.get(column), column)
+
+    def prompt_and_answers(self, *columns: str) -> tuple[Text, list[Text]]:
+        """The row's prompt, and its answers in `columns`, such as "chosen" and "rejected".
+
+        If the answers are full conversations, the prompt is the turns that they share, and the answers are the rest.
+        Plain-text answers are split in the same way if the data set has no prompt column.
+        """
+        values = fill_in_pair(self, columns)
+        if self.layout.prompt is None and all(value is None for value in values):
+            raise unclear_prompt_error(self.columns)
+        answers = [self._as_text(value, column) for value, column in zip(values, columns, strict=True)]
+        dialogues = [answer for answer in answers if isinstance(answer, list) and answer[0]["role"] != "assistant"]
+        prompt: Text
+        if len(dialogues) == len(answers):
+            prompt, answers = split_dialogues(dialogues)
+            if not prompt:
+                raise BadRow(
+                    self.where, "has dialogues that do not start with the same question and end with an answer."
+                )
+        elif dialogues:
+            raise BadRow(self.where, "has a full conversation for one answer and not for the other.")
+        elif self.layout.prompt is not None:
+            prompt = self.prompt
+        else:
+            prompt, answers = self._split_texts(answers, columns)
+
+        for column, answer in zip(columns, answers, strict=True):
+            if isinstance(answer, list) and not (answer[-1]["content"].strip() or answer[-1].get("tool_calls")):
+                raise BadRow(self.where, f"has an empty answer in {column!r}.")
+        return prompt, answers
+
+    def _question(self) -> Text:
+        """The prompt without any choices."""
         column = self.layout.prompt
         if column is None:
             raise unclear_prompt_error(self.columns)
@@ -181,80 +212,46 @@ class Row:
             raise BadRow(self.where, f"has no text from the user in {column!r}.")
         return prompt
 
-    @property
-    def system(self) -> str | None:
-        """The row's own system prompt, from the column `system`, or None."""
-        text = self.get("system")
-        if isinstance(text, str) and text.strip():
-            return self._validated(text)
-        return None
+    @cached_property
+    def _choices(self) -> Choices | None:
+        """Those that the prompt has to list: None if there are none, or if the question lists them itself."""
+        cell = self.get(self.layout.choices) if self.layout.choices else None
+        if not cell:
+            return None
+        try:
+            choices = Choices.read(cell)
+        except ValueError as error:
+            raise BadRow(self.where, f"has choices, but {error}.") from None
+        if choices is None:
+            self.notes.add(
+                f"have no list of texts in {self.layout.choices!r}, so that column is not part of the prompt"
+            )
+            return None
+        question = self._question()
+        if not isinstance(question, str):
+            question = "\n".join(message["content"] for message in question)
+        return None if choices.are_listed_in(question) else choices
 
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        """The row's variables for the chat template, from TRL's columns `tools` and `chat_template_kwargs`."""
-        variables = {}
-        if self.columns.get("tools"):
-            variables["tools"] = self._json_column("tools", list)
-        if self.columns.get("chat_template_kwargs"):
-            variables.update(self._json_column("chat_template_kwargs", dict))
-        return {name: value for name, value in variables.items() if value is not None}
-
-    def get(self, column: str) -> Any:
-        """The raw value of `column`, whose name may differ in case, or None if the row has no such column."""
-        if column in self.columns:
-            return self.columns[column]
-        name = find_column(self.columns, column.strip().lower())
-        return None if name is None else self.columns[name]
-
-    def text(self, column: str) -> Text:
-        """The text or the chat messages in `column`. Messages are normalized, and may be stored as a JSON string."""
-        value = self.get(column)
+    def _as_text(self, value: Any, column: str) -> Text:
         if value is None or (isinstance(value, list) and not value) or (isinstance(value, str) and not value.strip()):
-            raise BadRow(self.where, f"has no {column!r}, or it is empty. Its columns are: {', '.join(self.columns)}.")
+            raise BadRow(self.where, f"has no {column!r}, or it is empty. Its columns are: {list_names(self.columns)}.")
         is_plain_text = isinstance(value, str) and not is_serialized_messages(value)
         if is_plain_text or type(value) is int:
             return self._validated(str(value))
+        return self._as_messages(value, column)
 
+    def _as_messages(self, value: Any, column: str) -> Messages:
         try:
-            messages = as_messages(value)
+            messages = as_messages(self._without_padding(value))
         except ValueError as error:
             raise BadRow(self.where, f"has {reprlib.repr(value)} as its {column!r}, but {error}.") from None
         for message in messages:
-            self._validated(message["content"])
+            self._validated(message["content"] if len(message) == 2 else "".join(strings_in(message)))
         return messages
 
-    def prompt_and_answers(self, *columns: str) -> tuple[Text, list[Text]]:
-        """The row's prompt, and its answers in `columns`, such as "chosen" and "rejected".
-
-        If the answers are full conversations, the prompt is the turns that they share, and the answers are the rest.
-        Plain-text answers are split in the same way if the data set has no prompt column.
-        """
-        if self.layout.prompt is None and all(self.get(column) is None for column in columns):
-            raise unclear_prompt_error(self.columns)
-        answers = [self.text(column) for column in columns]
-        dialogues = [answer for answer in answers if isinstance(answer, list) and answer[0]["role"] != "assistant"]
-        if len(dialogues) == len(answers):
-            prompt, answers = self._split_dialogues(dialogues)
-        elif dialogues:
-            raise BadRow(self.where, "has a full conversation for one answer and not for the other.")
-        elif self.layout.prompt is not None:
-            prompt = self.prompt
-        else:
-            prompt, answers = self._split_texts(answers, columns)
-
-        for column, answer in zip(columns, answers, strict=True):
-            if isinstance(answer, list) and not (answer[-1]["content"].strip() or answer[-1].get("tool_calls")):
-                raise BadRow(self.where, f"has an empty answer in {column!r}.")
-        return prompt, answers
-
-    def _split_dialogues(self, dialogues: list[Messages]) -> tuple[Text, list[Text]]:
-        """Split conversations into the turns that they share, and the rest of each."""
-        shared_turns = common_prefix_length(*[dialogue[:-1] for dialogue in dialogues])
-        prompt = without_last_answer(dialogues[0][:shared_turns])
-        answers = [dialogue[len(prompt) :] for dialogue in dialogues]
-        if not prompt or not all(answer[0]["role"] == answer[-1]["role"] == "assistant" for answer in answers):
-            raise BadRow(self.where, "has dialogues that do not start with the same question and end with an answer.")
-        return prompt, list(answers)
+    def _without_padding(self, value: Any) -> Any:
+        is_padded = self.from_arrow or has_null_parameter(self.columns.get("tools"))
+        return without_null_fields(value) if is_padded else value
 
     def _split_texts(self, answers: list[Text], answer_columns: Collection[str]) -> tuple[Text, list[Text]]:
         """Split plain texts into the prefix that they share, and the rest of each."""
@@ -263,24 +260,21 @@ class Row:
         other_values = [value for name, value in self.columns.items() if name not in answer_names]
         if len(texts) < len(answers) or any(isinstance(value, str | list) for value in other_values):
             raise unclear_prompt_error(self.columns)  # one of the other columns may well be the question
-
-        prefix = texts[0][: common_prefix_length(*texts)]
-        # The prompt ends with the last "Assistant:" header if the text has one, and otherwise before the last space.
-        prompt = re.match(r".*\n\nAssistant:|.*\S(?=\s)", prefix, re.DOTALL)
+        prompt, rests = split_texts(texts)
         if not prompt:
             raise BadRow(self.where, "has no prompt, and its answers share no prefix; --prompt_column names a column.")
-        return VerbatimPrompt(prompt[0]), [text[prompt.end() :] for text in texts]
+        return VerbatimPrompt(prompt), list(rests)
 
     def _json_column(self, column: str, expected_type: type) -> Any:
         """The list or dict in `column`, which may be stored as a JSON string."""
-        value = self.columns[column]
-        if isinstance(value, str):
-            with suppress(ValueError):
-                value = json.loads(value)
+        value = parsed_if_json(self._without_padding(self.columns[column]))
         if not isinstance(value, expected_type):
             raise BadRow(
-                self.where, f"has {reprlib.repr(value)} as its {column!r}, which is no JSON {expected_type.__name__}."
+                self.where,
+                f"has {reprlib.repr(value)} as its {column!r}, which is no JSON {expected_type.__name__} "
+                f"within the limit of {MAX_DEPTH} levels.",
             )
+        self._validated("".join(strings_in(value)))
         return value
 
     def _validated(self, text: str) -> str:

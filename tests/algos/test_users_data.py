@@ -89,7 +89,7 @@ def test_pair_columns_are_found_in_any_case(checked, tmp_path):
     output = checked(DPO, tmp_path / "a.csv", "--prompts_per_step", 1)
     assert "3 rows read, 2 kept" in output
     assert "Dropped 1 because chosen and rejected are identical" in output
-    assert "'<s>[user]A prime?</s>[assistant]'\n  Answer 1: 'Five.</s>'" in output
+    assert "'<s>[user]A prime?</s>[assistant]'\n  Answer 1: '[[Five.</s>]]'" in output
     assert "Steps: 6, of 1 rows each" in output
     assert re.search(r"Prompt tokens: min \d+, p50 \d+, p90 \d+, p99 \d+, max \d+", output)
 

@@ -1,7 +1,7 @@
 """Write this folder's expected values with the code of the release, 81589a8. From the repository's root:
 
     git worktree add --detach ../release 81589a8
-    PYTHONPATH=../release:. python -P -m tests.released.record curves format_1 interface
+    PYTHONPATH=../release:. python -P -m tests.released.record curves format_1 other_tokens interface
 
 Run it to pin more of the release, and never to make a failing test pass. It refuses any other code.
 """
@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 import algos
-from algos import GRPO, Callback, Step, train
+from algos import DPO, GRPO, Callback, Step, train
 from tests.released import curves, interface
 from tests.released.tools import HERE, read_json, read_lines, run_command, users_folder
 
@@ -45,6 +45,23 @@ STOPPED_RUNS = {
     "lora": (2, {"max_steps": 4, "beta": 0.1, "lora_r": 2, "seed": 4}),
     "reused_samples": (4, {"max_steps": 7, "beta": 0.1, "num_iterations": 3, "seed": 1}),
     "sampled_ahead": (2, {"max_steps": 5, "max_staleness": 1, "rollout": "tests.released.plugins:RemoteCopy"}),
+}
+
+# Its turn end is not the EOS, and a line break follows it.
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}"
+    "{{ '<pad>\\n' }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+CALL = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{}"}]}
+ODD_PAIRS = [
+    {"prompt": "a", "chosen": "b", "rejected": "c", "choices": ["b", "c"], "history": [["d", "e"]]},
+    {"prompt": "What is [assistant]", "chosen": "b", "rejected": "c"},
+    {"prompt": "f", "chosen": [CALL, {"role": "tool", "content": "g"}, CALL], "rejected": "h"},
+]
+PAIR_SETTINGS = {name: COMMON_SETTINGS[name] for name in ("model", "prompts_per_step", "use_cpu", "write_report")}
+OTHER_TOKENS = {
+    "pairs": (DPO, PAIR_SETTINGS | {"dataset": "odd.jsonl", "chat_template": TEMPLATE}),
+    "samples": (GRPO, COMMON_SETTINGS | {"chat_template": TEMPLATE}),
 }
 
 
@@ -108,6 +125,19 @@ def record_format_1(folder):
         with scratch_folder():
             record_stopped_run(folder / name, last_step, COMMON_SETTINGS | settings)
             record_unbroken_run(folder / name / "unbroken", COMMON_SETTINGS | settings)
+
+
+def record_other_tokens(folder):
+    """Runs whose rows are tokenized otherwise now, or whose samples end earlier."""
+    for name, (algorithm, settings) in OTHER_TOKENS.items():
+        with scratch_folder():
+            Path("odd.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ODD_PAIRS))
+            with suppress(KeyboardInterrupt):
+                train(algorithm(), output_dir="run", callbacks=[StopAfter(1)], max_steps=2, lora_r=1, **settings)
+            make_base_relative(Path("run/checkpoint-1"))
+            shutil.copytree("run", folder / name / "run", ignore=shutil.ignore_patterns(".lock"))
+            if algorithm is DPO:
+                shutil.copy("odd.jsonl", folder / name)
 
 
 def class_members(cls):
@@ -182,7 +212,12 @@ def require_the_release():
 
 
 def main():
-    parts = {"curves": record_curves, "format_1": record_format_1, "interface": record_interface}
+    parts = {
+        "curves": record_curves,
+        "format_1": record_format_1,
+        "other_tokens": record_other_tokens,
+        "interface": record_interface,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts, help="the folders to write anew")
     names = parser.parse_args().parts

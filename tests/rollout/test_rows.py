@@ -5,7 +5,7 @@ import json
 import pytest
 
 from algos.data.raw_rows import RawRow
-from rollout.text.rows import ColumnLayout
+from rollout import ColumnLayout
 from sharding import UserError
 
 

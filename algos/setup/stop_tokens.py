@@ -1,0 +1,38 @@
+"""Making the model's generation config stop where the chat template ends a turn."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from algos.setup.preflight import Run
+from rollout import Encoder
+
+log = logging.getLogger("policy_zoo")
+
+
+def declare_stop_tokens(run: Run, lm: Any, encoder: Encoder) -> frozenset[int]:
+    """Add the stop tokens of `encoder` to the generation config of `lm`, which is saved, and return all that it has.
+
+    A base model's config often names only its EOS, so the model would sample on past the end of its turn.
+    """
+    declared = lm.generation_config.eos_token_id
+    declared = list(declared) if isinstance(declared, list | tuple) else [declared]
+    declared = [token for token in declared if token is not None]
+    missing = sorted(encoder.stop_ids.difference(declared))
+    if not missing:
+        return frozenset(declared)
+
+    lm.generation_config.eos_token_id = declared + missing
+    names = ", ".join(encoder.tokenizer.convert_ids_to_tokens(missing))
+    log.info("The model's generation config does not stop at %s. This run does, and so will the saved model.", names)
+
+    checkpoint = run.directory.resume_from
+    samples_change = run.algorithm.max_completion_length > 0 and missing != [encoder.tokenizer.eos_token_id]
+    if checkpoint and not checkpoint.checked_templates and samples_change:
+        log.warning(
+            "%s was written by an earlier release, whose samples went on past the end of the turn. "
+            "The run goes on with the corrected tokens, and so differently than it would have.",
+            checkpoint.folder,
+        )
+    return frozenset(declared + missing)

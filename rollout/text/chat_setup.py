@@ -1,0 +1,118 @@
+"""What a run finds out about its chat template at start-up, and the tokens at which its sampling stops."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from os.path import isfile
+from pathlib import Path
+from typing import Any
+
+from rollout.text.chat_template import PROBE_QUESTION, ChatTemplate, TemplateRefusal
+from rollout.text.conversation import ConversationRenderer
+from rollout.text.conversation_checks import ConversationChecker
+from rollout.text.messages import to_messages
+from rollout.text.rendered_prompts import RenderedPromptDetector
+from rollout.text.template_text import any_of
+from rollout.text.turn_ends import find_turn_ends
+from rollout.text.turn_format import find_turn_format
+from sharding import UserError
+
+_MAX_CACHED_VARIANTS = 256
+
+
+def with_chat_template(tokenizer: Any, template: str | None) -> Any:
+    """A copy of a tokenizer with another chat template.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer. It is not changed.
+        template: A Jinja template, or the path of a file that holds one. With None, `tokenizer` itself is returned.
+    """
+    if template is None:
+        return tokenizer
+    if isfile(template):
+        template = Path(template).read_text("utf-8-sig", errors="replace")
+    if "{{" not in template or "messages" not in template:
+        raise UserError(f"--chat_template {template[:60]!r} is no file, and no template of `messages`. Give either.")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def end_tokens(tokenizer: Any, lm: Any) -> frozenset[int]:
+    """The ids of all tokens that end a completion.
+
+    Args:
+        tokenizer: Its EOS token is one of them, and so are those with which its chat template ends a turn.
+        lm: A Hugging Face model. The EOS tokens in its generation config are the others. Nothing else in that config
+            affects training.
+    """
+    declared = lm.generation_config.eos_token_id
+    if not isinstance(declared, list | tuple):
+        declared = [declared]
+    ids = {*declared, tokenizer.eos_token_id}
+    if getattr(tokenizer, "chat_template", None):
+        ids.update(tokenizer.convert_tokens_to_ids(list(find_turn_ends(ChatTemplate(tokenizer, {})).stop_tokens)))
+    return frozenset(token for token in ids if token is not None)
+
+
+class ChatSetup:
+    """The chat template of a tokenizer, probed once. Raises UserError if it fails, or drops the system prompt.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer that has a chat template.
+        variables: For the template, without tools.
+        system_prompt: The run's, or None.
+
+    Attributes:
+        stop_ids: The tokens that end the assistant's turn, with the tokenizer's EOS.
+        format: How the template opens that turn.
+        checker: What renders prompts and answers.
+        is_rendered: A callable that says whether a text has been through the template.
+    """
+
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], system_prompt: str | None) -> None:
+        template = ChatTemplate(tokenizer, variables)
+        _require_working(template, system_prompt)
+        self._tokenizer = tokenizer
+        self._variables = dict(variables)
+        self._variants: dict[str, ChatSetup] = {}
+        self._ends = find_turn_ends(template)
+        self._stop_pattern = any_of(self._ends.stop_tokens)
+        self.stop_ids = frozenset(tokenizer.convert_tokens_to_ids(list(self._ends.stop_tokens)))
+        self.format = find_turn_format(template)
+        self.checker = ConversationChecker(ConversationRenderer(template, self.format, self._ends, self._stop_pattern))
+        self.is_rendered = RenderedPromptDetector(template, self.format.header)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> ChatSetup:
+        """A copy with a row's `variables` on top of the run's. The stop tokens stay, as the sampler has only one set."""
+        key = repr(variables)
+        variant = self._variants.get(key)
+        if variant is None:
+            template = ChatTemplate(self._tokenizer, self._variables | dict(variables))
+            variant = copy.copy(self)
+            variant.format = find_turn_format(template)
+            renderer = ConversationRenderer(template, variant.format, self._ends, self._stop_pattern)
+            variant.checker = ConversationChecker(renderer)
+            if len(self._variants) < _MAX_CACHED_VARIANTS:
+                self._variants[key] = variant
+        return variant
+
+    def with_turn_end(self, answer: str) -> str:
+        """The text `answer`, ending with a stop token. It may have been rendered already, and have one."""
+        if answer.rstrip().endswith(tuple(self._ends.stop_tokens)):
+            return answer.rstrip()
+        return answer + (self._ends.after_answer or "")
+
+
+def _require_working(template: ChatTemplate, system_prompt: str | None) -> None:
+    system = to_messages(system_prompt, "system") if system_prompt else []
+    try:
+        text = template.render([*system, PROBE_QUESTION], add_generation_prompt=True)
+    except TemplateRefusal as error:
+        raise UserError(
+            f"The chat template fails: {error}. Check --chat_template, its kwargs and --system_prompt."
+        ) from error
+    if text and system and text == template.probe([PROBE_QUESTION], add_generation_prompt=True):
+        if str(system_prompt).strip() not in text:  # it may be the template's default
+            raise UserError("The chat template leaves the system prompt out. Drop --system_prompt, or give another.")

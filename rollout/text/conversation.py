@@ -1,0 +1,251 @@
+"""The text of a conversation as the model would have produced it, turn by turn.
+
+Rendering a whole conversation does not give that text. Templates cut reasoning out of stored turns, move the system
+prompt to the last one, and close the last turn in their own way or not at all. So the text is built by appending:
+
+    generation prompt | assistant turn, up to its stop token | tool results, generation prompt | assistant turn | ...
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+from rollout.text.chat_template import ChatTemplate, TemplateRefusal, placeholder
+from rollout.text.messages import SYSTEM_ROLES, Message, Messages
+from rollout.text.reasoning import THINK_END, THINK_START, Reply, reasoning_in_fields, split_reasoning, with_reply
+from rollout.text.template_text import after
+from rollout.text.tools import Tools
+from rollout.text.turn_ends import TurnEnds
+from rollout.text.turn_format import TurnFormat
+
+_ANCHOR = placeholder("anchor")
+_EMPTY_THINK_BLOCK = re.compile(r"\A\s*(<think>\s*)?</think>\s*")
+_OTHER_TEMPLATE = "Give another with --chat_template"
+_THINKING_IS_OFF = (
+    "its generation prompt closes the reasoning, so the model could not write this row's. "
+    'Turn thinking on with --chat_template_kwargs, such as {"enable_thinking": true}, or remove the reasoning'
+)
+
+
+class Segment(NamedTuple):
+    """A part of an answer's text.
+
+    Attributes:
+        text: With the template's markup.
+        is_trained: Whether the assistant wrote it.
+        messages: Those that it renders.
+    """
+
+    text: str
+    is_trained: bool
+    messages: Messages
+
+
+@dataclass(frozen=True)
+class ConversationRenderer:
+    """Renders prompts and answers. `ConversationChecker` makes sure that nothing has been left out.
+
+    Attributes:
+        template: With the row's variables and tools.
+        format: How it opens a turn.
+        ends: How it ends one.
+        stop_pattern: It matches the text of any stop token.
+    """
+
+    template: ChatTemplate
+    format: TurnFormat
+    ends: TurnEnds
+    stop_pattern: re.Pattern[str]
+
+    def with_tools(self, tools: Tools | None) -> ConversationRenderer:
+        """A copy that offers these `tools`."""
+        return replace(self, template=self.template.with_tools(tools))
+
+    def prompt(self, messages: Messages) -> str:
+        """The text that generation is given. If the last of `messages` is the assistant's, its turn is left open."""
+        messages = [self._with_readable_reasoning(message) for message in messages]
+        last = messages[-1]
+        if last["role"] != "assistant":
+            return self.template.render(messages, add_generation_prompt=True)
+        if THINK_START in self.format.reasoning_start and last["content"].lstrip().startswith(THINK_START):
+            # The template would put its own think block before this one, or cut this one out.
+            generation_prompt = self.template.render(messages[:-1], add_generation_prompt=True)
+            _, prefill = self.format.split_prefill(generation_prompt)
+            return generation_prompt + self._after_prefill(last["content"], prefill)
+        return self.template.render(messages, continue_final_message=True)
+
+    def answer(self, prompt: Messages, prompt_text: str, answer: Messages) -> list[Segment]:
+        """What follows `prompt_text`, the text of the messages `prompt`, if the conversation goes on with `answer`."""
+        if answer[0]["role"] != "assistant":
+            raise TemplateRefusal("an answer has to start with the assistant's turn")
+        segments = []
+        history = list(prompt)
+        generation_prompt: str | None = prompt_text
+        for index, message in enumerate(answer):
+            if message["role"] != "assistant":
+                continue
+            if index == 0 and prompt[-1]["role"] == "assistant":
+                turn = self._rest_of_turn(history[:-1], history.pop(), prompt_text, message)
+            else:
+                turn = self._turn(history, generation_prompt, message)
+            body, stop = self._split_at_stop(turn, message)
+            if index == len(answer) - 1:
+                return [*segments, Segment(body + stop, True, [message])]
+
+            observations = list(takewhile(lambda later: later["role"] != "assistant", answer[index + 1 :]))
+            stop, observed = self._after_turn(history, message, observations)
+            segments += [Segment(body + stop, True, [message]), Segment(observed, False, observations)]
+            history += [message, *observations]
+            generation_prompt = None
+        return segments
+
+    def reply_of(self, message: Message) -> Reply:
+        """The reasoning and the content of an assistant `message`, as far as this template tells them apart."""
+        if not self.format.reasoning_start:
+            return Reply(reasoning_in_fields(message), message["content"])
+        own_start = self.format.reasoning_start.strip()
+        own_end = self.format.reasoning_end.strip()
+        if own_start and own_end and THINK_END not in own_end and own_end in message["content"]:
+            return split_reasoning(message, own_start, own_end)
+        return split_reasoning(message)
+
+    def _with_readable_reasoning(self, message: Message) -> Message:
+        """`message`, with any reasoning beside its content also in the field that the template reads."""
+        field = self.format.reasoning_field(message)
+        if message["role"] != "assistant" or not field or field in message:
+            return message
+        reasoning = reasoning_in_fields(message)
+        return message | {field: reasoning} if reasoning else message
+
+    def _turn(self, history: Messages, generation_prompt: str | None, message: Message) -> str:
+        """What the model would write for `message` after the generation prompt, and whatever the template adds."""
+        reply = self.reply_of(message)
+        if reply.is_cut_off and reply.reasoning:
+            complete = self._turn(
+                history, generation_prompt, with_reply(message, _ANCHOR, "reasoning", reply.reasoning)
+            )
+            before_content, _, closing = complete.partition(_ANCHOR)
+            return before_content.removesuffix(self.format.reasoning_end) + closing
+
+        field = self.format.reasoning_field(message) if reply.reasoning else None
+        content = reply.content
+        if reply.reasoning and not field and not self.format.reasoning_start:  # for such a template, tags are text
+            content = f"{THINK_START}\n{reply.reasoning}\n{THINK_END}\n\n{content}"
+            reply = Reply("", content)
+        prefill, text = self._after_header(
+            history, generation_prompt, with_reply(message, content, field, reply.reasoning)
+        )
+        if field:
+            return self._after_prefill(text, prefill)
+        if reply.reasoning:
+            rest = _EMPTY_THINK_BLOCK.sub("", text.removeprefix(prefill))
+            written = self.format.reasoning_start + reply.reasoning + self.format.reasoning_end + rest
+            return self._after_prefill(written, prefill)
+        return self._without_reasoning(text, prefill)
+
+    def _after_header(self, history: Messages, generation_prompt: str | None, message: Message) -> tuple[str, str]:
+        """What follows the assistant's header in the generation prompt, and in a conversation that `message` ends."""
+        if generation_prompt is not None:
+            up_to_header, prefill = self.format.split_prefill(generation_prompt)
+            conversation = self.template.render([*history, message])
+            if conversation.startswith(up_to_header):
+                return prefill, conversation[len(up_to_header) :]
+
+        # The template rewrites the history when a turn is added, so compare only what follows the history's last text.
+        anchored = [*_without_system(history[:-1]), history[-1] | {"content": _ANCHOR}]
+        generation_prompt = self.template.render(anchored, add_generation_prompt=True)
+        header, prefill = self.format.split_prefill(after(generation_prompt, _ANCHOR))
+        text = after(self.template.render([*anchored, message]), _ANCHOR)
+        if _ANCHOR not in generation_prompt:
+            raise TemplateRefusal(f"it leaves out the {history[-1]['role']} message. {_OTHER_TEMPLATE}")
+        if not text.startswith(header):
+            raise TemplateRefusal(
+                f"it opens the assistant's turn with {header!r} for generation, and otherwise for a given answer. "
+                f"{_OTHER_TEMPLATE}"
+            )
+        return prefill, text[len(header) :]
+
+    def _after_prefill(self, text: str, prefill: str) -> str:
+        """`text`, which starts with reasoning, without the part that the generation prompt's `prefill` has written."""
+        thinking = self.format.thinking_after(prefill)
+        if thinking == "closed":
+            raise TemplateRefusal(_THINKING_IS_OFF)
+        if thinking == "optional" or text.startswith(prefill):
+            return text.removeprefix(prefill)
+        text = text.lstrip().removeprefix(self.format.reasoning_start.strip())
+        return text.lstrip("\n") if prefill.endswith("\n") else text
+
+    def _without_reasoning(self, text: str, prefill: str) -> str:
+        """The turn `text`, which has no reasoning, as it follows the generation prompt's `prefill`."""
+        thinking = self.format.thinking_after(prefill)
+        if thinking == "opened":  # an answer that did not close the reasoning first would be trained on as reasoning
+            text = self._after_prefill(text, prefill)
+            closes_it = text.lstrip().startswith(self.format.reasoning_end.strip())
+            return text if closes_it else self.format.reasoning_end + text
+        if thinking == "closed" and not text.startswith(prefill):
+            return _EMPTY_THINK_BLOCK.sub("", text)
+        return text.removeprefix(prefill)
+
+    def _rest_of_turn(self, history: Messages, begun: Message, prompt_text: str, message: Message) -> str:
+        """The text with which `message` finishes the assistant turn `begun`, which the prompt has left open."""
+        if reasoning_in_fields(message):
+            raise TemplateRefusal("the answer has reasoning, but the prompt has begun the assistant's turn already")
+        trailing_space = begun["content"][len(begun["content"].rstrip()) :]
+        trimmed_space = "" if prompt_text.endswith(trailing_space) else trailing_space
+        closing = after(self._turn(history, None, with_reply(message, _ANCHOR)), _ANCHOR)
+        return trimmed_space + message["content"] + closing
+
+    def _split_at_stop(self, turn: str, message: Message) -> tuple[str, str]:
+        """The `turn` up to the template's stop token, and that token. Sampling never reaches what follows it."""
+        own_text = [message["content"], reasoning_in_fields(message), str(message.get("tool_calls", ""))]
+        own_stops = sum(len(self.stop_pattern.findall(text)) for text in own_text)
+        stop = next(islice(self.stop_pattern.finditer(turn), own_stops, None), None)
+        if stop:
+            return turn[: stop.start()], stop[0]
+        missing_stop = self.ends.after_call if "tool_calls" in message else self.ends.after_answer
+        if missing_stop and "tool_calls" in message and self.ends.unwritten_call_closing is not None:
+            return turn + self.ends.unwritten_call_closing, missing_stop
+        if missing_stop is None or (self.ends.is_written and turn.strip()):
+            raise TemplateRefusal(
+                f"it ends the assistant's turn with {turn[-30:]!r}, which has no token at which sampling stops. "
+                f"{_OTHER_TEMPLATE}"
+            )
+        return turn.removesuffix(self.ends.surplus).rstrip("\n"), missing_stop
+
+    def _after_turn(self, history: Messages, message: Message, observations: Messages) -> tuple[str, str]:
+        """The stop token of `message`, and the text from there through `observations` to the next assistant turn."""
+        stand_in = _ending_with_anchor(message)
+        turn = self._turn(history, None, stand_in)
+        body, stop = self._split_at_stop(turn, stand_in)
+        template = self.template
+        if any(observation["role"] == "user" for observation in observations):
+            template = template.with_tools(None)  # some templates repeat the tools before the last user message
+        going_on = template.render([*_without_system(history), stand_in, *observations], add_generation_prompt=True)
+
+        closing = after(min(body, turn, key=len), _ANCHOR)  # without anything that the template did not write
+        rest = after(going_on, _ANCHOR)
+        if _ANCHOR not in going_on or not rest.startswith(closing):
+            left_out = "tool call" if "tool_calls" in message else "assistant message"
+            raise TemplateRefusal(f"it leaves out or rewrites an earlier {left_out}. {_OTHER_TEMPLATE}")
+        rest = rest[len(closing) :]
+        next_stop = self.stop_pattern.match(rest)
+        if next_stop:
+            return next_stop[0], rest[next_stop.end() :]
+        return stop, rest.removeprefix(self.ends.in_history)
+
+
+def _without_system(messages: Messages) -> Messages:
+    """The prompt has the system text already, and some templates would write it again in a later turn."""
+    return [message for message in messages if message["role"] not in SYSTEM_ROLES]
+
+
+def _ending_with_anchor(message: Message) -> Message:
+    """A turn like `message` whose last text is the anchor. Calls keep their names and ids, which results refer to."""
+    if "tool_calls" not in message:
+        return with_reply(message, _ANCHOR)
+    *calls, last = message["tool_calls"]
+    last = last | {"function": last["function"] | {"arguments": {"x": _ANCHOR}}}
+    return with_reply(message, "") | {"tool_calls": [*calls, last]}
