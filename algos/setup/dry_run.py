@@ -49,7 +49,7 @@ def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:
         yield f"  Only the tokens between {_TRAINED_START} and {_TRAINED_END} are trained on."
     else:
         stop_tokens = ", ".join(repr(decode([token])) for token in sorted(data.encoder.stop_ids))
-        yield f"  Only the sampled tokens are trained on. The tokenizer and its template end a sample at: {stop_tokens}."
+        yield f"  Only the sampled tokens are trained on. The tokenizer and template end a sample at: {stop_tokens}."
     yield (
         f"Steps: {schedule.steps}, of {schedule.prompts_per_step} rows each. "
         f"{len(data.train)} rows to train on, {len(data.held_out)} to evaluate on."

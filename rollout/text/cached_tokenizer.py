@@ -11,6 +11,7 @@ from rollout.text.template_text import any_of
 _MAX_CACHED_CHARACTERS = 1 << 16
 _CONTEXT_CHARACTERS = 256  # no token reaches further back from a boundary
 _SLICE_CHARACTERS = 1 << 16
+_CHARACTERS_OF_A_LONG_TOKEN = 6  # a text with no more for each token that may fit is simply tokenized
 _TOKENS_ADDED_BY_A_CUT = 64  # a generous bound
 
 
@@ -56,7 +57,7 @@ class CachedTokenizer:
 
         A tokenizer takes hundreds of bytes for each character, so this counts one slice at a time and stops early.
         """
-        if len(text) <= max(_SLICE_CHARACTERS, max_tokens):
+        if len(text) <= max(_SLICE_CHARACTERS, _CHARACTERS_OF_A_LONG_TOKEN * max_tokens):
             return None
         tokens = 0
         for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):

@@ -85,7 +85,7 @@ class ChatSetup:
         self.is_rendered = RenderedPromptDetector(template, self.format.header)
 
     def with_variables(self, variables: Mapping[str, Any]) -> ChatSetup:
-        """A copy with a row's `variables` on top of the run's. The stop tokens stay, as the sampler has only one set."""
+        """A copy with a row's `variables` on top of the run's. The stop tokens stay, as the sampler has one set."""
         key = repr(variables)
         variant = self._variants.get(key)
         if variant is None:
@@ -113,6 +113,6 @@ def _require_working(template: ChatTemplate, system_prompt: str | None) -> None:
         raise UserError(
             f"The chat template fails: {error}. Check --chat_template, its kwargs and --system_prompt."
         ) from error
-    if text and system and text == template.probe([PROBE_QUESTION], add_generation_prompt=True):
-        if str(system_prompt).strip() not in text:  # it may be the template's default
-            raise UserError("The chat template leaves the system prompt out. Drop --system_prompt, or give another.")
+    has_no_effect = text == template.probe([PROBE_QUESTION], add_generation_prompt=True)
+    if text and system_prompt and has_no_effect and system_prompt.strip() not in text:  # it may be the default one
+        raise UserError("The chat template leaves the system prompt out. Drop --system_prompt, or give another.")

@@ -14,7 +14,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from rollout.text.chat_template import ChatTemplate, TemplateRefusal, placeholder
-from rollout.text.messages import SYSTEM_ROLES, Message, Messages
+from rollout.text.messages import Message, Messages
 from rollout.text.reasoning import THINK_END, THINK_START, Reply, reasoning_in_fields, split_reasoning, with_reply
 from rollout.text.template_text import after
 from rollout.text.tools import Tools
@@ -155,12 +155,13 @@ class ConversationRenderer:
                 return prefill, conversation[len(up_to_header) :]
 
         # The template rewrites the history when a turn is added, so compare only what follows the history's last text.
-        anchored = [*_without_system(history[:-1]), history[-1] | {"content": _ANCHOR}]
+        *earlier, last = _recent(history)
+        anchored = [*earlier, last | {"content": _ANCHOR}]
         generation_prompt = self.template.render(anchored, add_generation_prompt=True)
         header, prefill = self.format.split_prefill(after(generation_prompt, _ANCHOR))
         text = after(self.template.render([*anchored, message]), _ANCHOR)
         if _ANCHOR not in generation_prompt:
-            raise TemplateRefusal(f"it leaves out the {history[-1]['role']} message. {_OTHER_TEMPLATE}")
+            raise TemplateRefusal(f"it leaves out the {last['role']} message. {_OTHER_TEMPLATE}")
         if not text.startswith(header):
             raise TemplateRefusal(
                 f"it opens the assistant's turn with {header!r} for generation, and otherwise for a given answer. "
@@ -223,7 +224,7 @@ class ConversationRenderer:
         template = self.template
         if any(observation["role"] == "user" for observation in observations):
             template = template.with_tools(None)  # some templates repeat the tools before the last user message
-        going_on = template.render([*_without_system(history), stand_in, *observations], add_generation_prompt=True)
+        going_on = template.render([*_recent(history), stand_in, *observations], add_generation_prompt=True)
 
         closing = after(min(body, turn, key=len), _ANCHOR)  # without anything that the template did not write
         rest = after(going_on, _ANCHOR)
@@ -237,9 +238,17 @@ class ConversationRenderer:
         return stop, rest.removeprefix(self.ends.in_history)
 
 
-def _without_system(messages: Messages) -> Messages:
-    """The prompt has the system text already, and some templates would write it again in a later turn."""
-    return [message for message in messages if message["role"] not in SYSTEM_ROLES]
+def _recent(history: Messages) -> Messages:
+    """What decides how the next turn is written: the last user message, and the last exchange with a tool after it.
+
+    The system message is left out, as the prompt has it already, and some templates would write it again.
+    """
+    roles = [message["role"] for message in reversed(history)]
+    if "user" not in roles:
+        return history
+    last_question = len(history) - 1 - roles.index("user")
+    last_answer = len(history) - 1 - roles.index("assistant") if "assistant" in roles else 0
+    return [history[last_question], *history[max(last_question + 1, last_answer) :]]
 
 
 def _ending_with_anchor(message: Message) -> Message:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from rollout.text.reasoning import split_reasoning, with_reply
 from rollout.text.tools import Tools, function_of, in_openai_form, parameters_of
 
 _MAX_CACHED_SHAPES = 4096
+_NUMBERED_PLACEHOLDER = re.compile(placeholder(r"\d+"))
 _WORD = re.compile(r"/?\w+")
 _REMEDY = "Give a template that can express that with --chat_template, or take it out of the row"
 EARLIER_REASONING_NOTE = (
@@ -162,8 +164,9 @@ class _Placeholders:
         """What is missing from `text`, and what is in it twice. A part of something that is missing is not listed."""
         left_out: list[str] = []
         doubled = []
+        counts = Counter(_NUMBERED_PLACEHOLDER.findall(text))
         for word, meaning in self.meanings.items():
-            occurrences = text.count(word)
+            occurrences = counts[word]
             if occurrences == 0 and not any(whole in meaning for whole in left_out):
                 left_out.append(meaning)
             elif occurrences > 1 and word not in self.may_repeat and meaning not in doubled:

@@ -47,8 +47,8 @@ class Encoder:
             before plain text with a blank line between the two.
         template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
         split_special_tokens: Keep text in a row that spells a special token as text. By default it becomes the token.
-        context_length: The most tokens that the model takes. Of a text of over 65,536 characters, little more than that
-            is tokenized: a longer prompt raises `DropRow`, and a longer answer comes back unfinished.
+        context_length: The most tokens that the model takes. Of a text that is far longer, only the start is
+            tokenized: such a prompt raises `DropRow`, and such an answer comes back unfinished.
         max_prompt_length: A lower limit of that kind for prompts.
 
     Attributes:
@@ -192,8 +192,8 @@ class Encoder:
         if isinstance(text, VerbatimPrompt):
             return False
         if self.prompt_format != "auto":
-            return self.prompt_format == "chat" or bool(self._history)
-        return bool(self._history) or (self._chat is not None and not self.is_rendered(text))
+            return self.prompt_format == "chat"
+        return self._chat is not None and (bool(self._history) or not self.is_rendered(text))
 
     def _require_chat(self) -> ChatSetup:
         if self._chat is None:
@@ -224,10 +224,16 @@ class Encoder:
             messages = to_messages(self._system_prompt, "system") + messages
         elif self._has_own_system_prompt and str(self._system_prompt).strip() not in messages[0]["content"]:
             raise TemplateRefusal("the row has one system prompt in a column and another in its messages. Keep one")
+        self._require_room("".join(message["content"] for message in messages if message["role"] != "assistant"))
         messages = self._users_text(messages)
         return messages, chat.checker.prompt(messages, self._offered_tools(), self._notes)
 
     def _plain_prompt(self, prompt: str) -> str:
+        if self._history:
+            raise UserError(
+                "The column `history` holds earlier turns, which need a chat template. "
+                "Give --chat_template or --prompt_format chat, or remove that column."
+            )
         if self._tools:
             self._notes.add("have tools, which are not shown to the model, as the prompt gets no chat template")
         if not self._has_template_markup(prompt):
@@ -281,11 +287,15 @@ class Encoder:
         return Completion(ids, mask)
 
     def _prompt_ids(self, text: str) -> list[int]:
+        self._require_room(text)
+        return self._tokenize(text)
+
+    def _require_room(self, text: str) -> None:
+        """Drop the row if `text`, which is in its prompt, is far too long to be worth tokenizing."""
         if self._max_prompt_length and self._tokenize.start_beyond(text, self._max_prompt_length):
             raise DropRow(f"the prompt is longer than --max_prompt_length {self._max_prompt_length}")
         if self._tokenize.start_beyond(text, self._context_length):
             raise DropRow(f"the prompt is longer than the model's context of {self._context_length}")
-        return self._tokenize(text)
 
     def _find_bos_ids(self) -> list[int]:
         """What the tokenizer puts before plain text, such as BOS. What it puts after does not belong in a prompt."""

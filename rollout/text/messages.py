@@ -12,6 +12,7 @@ from rollout.text.tools import as_tool_calls
 Message = dict[str, Any]
 Messages = list[Message]
 
+MAX_MESSAGES = 4096  # some templates take time in proportion to the square of their number
 SYSTEM_ROLES = ("system", "developer")
 _KNOWN_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "ipython")
 _ROLE_ALIASES = {
@@ -45,6 +46,8 @@ def as_messages(value: Any) -> Messages:
     turns = [value] if isinstance(value, dict) else value
     if not isinstance(turns, list | tuple):
         raise ValueError("it must be text, or a list of messages")
+    if len(turns) > MAX_MESSAGES:
+        raise ValueError(f"it has more than the limit of {MAX_MESSAGES:,} messages")
 
     messages: Messages = []
     unanswered: list[str] = []  # the names in calls that have a role of their own. Results in that form have none.

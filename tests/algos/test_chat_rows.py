@@ -117,7 +117,7 @@ def test_an_answer_without_reasoning_closes_the_think_block_that_the_prompt_open
 
 def test_reasoning_is_refused_where_thinking_is_turned_off(shown):
     rows = [PAIR | {"chosen": "<think>French.</think>Bleu."}]
-    with pytest.raises(UserError, match="closes the reasoning.*--chat_template_kwargs"):
+    with pytest.raises(UserError, match=r"closes the reasoning.*--chat_template_kwargs"):
         shown("qwen3", rows, chat_template_kwargs={"enable_thinking": False})
 
 
@@ -197,7 +197,8 @@ def test_a_tools_result_is_not_trained_on(shown):
     [row] = shown("qwen2_5", [PAIR | {"chosen": TOOL_TURNS}])
     assert row.answers[0] == (
         '{<tool_call>\n{"name": "rain", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>}'
-        "\n<|im_start|>user\n<tool_response>\n12 mm\n</tool_response><|im_end|>\n<|im_start|>assistant\n{Yes.<|im_end|>}"
+        "\n<|im_start|>user\n<tool_response>\n12 mm\n</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n{Yes.<|im_end|>}"
     )
 
 

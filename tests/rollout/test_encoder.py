@@ -8,6 +8,7 @@ from rollout.text.cached_tokenizer import CachedTokenizer
 from rollout.text.encoder import Encoder
 from sharding import UserError
 from tests import tiny
+from tests.real_templates import tokenizer_for
 
 USER = [{"role": "user", "content": "What is it"}]
 RENDERED = "<s>[user]What is it</s>[assistant]"
@@ -99,3 +100,66 @@ def test_encoding_in_parts_equals_the_tokenizers_own(scheme, parts):
 def test_chat_rows_need_a_template():
     with pytest.raises(UserError, match="no chat template"):
         Encoder(tiny.make_tokenizer(template=None)).prompt(USER)
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def test_a_conversation_has_every_assistant_turn_in_its_mask(tokenizer):
+    ids, mask = Encoder(tokenizer).conversation([*USER, turn("assistant", "yes"), *USER, turn("assistant", "no")])
+    assert tokenizer.decode(ids) == f"{RENDERED}yes</s>{RENDERED.removeprefix('<s>')}no</s>"
+    assert tokenizer.decode([token for token, counts in zip(ids, mask, strict=True) if counts]) == "yes</s>no</s>"
+
+
+@pytest.mark.parametrize("answer", ["xy", " xy", "\nx"])
+def test_an_answer_gets_no_leading_space_from_a_sentencepiece_tokenizer(answer):
+    pieces = [*"\u2581xy\n0:", ":x", ":\u2581"]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [(":", "x"), (":", "\u2581")]))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    template = "{{ messages[0].content }}:{% for m in messages[1:] %}{{ m.content }}</s>{% endfor %}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
+    tokenizer.add_tokens(list("abcdefghijklmnopqrstuvwz"))  # for the Encoder's probes
+
+    prompt_ids, [ids] = Encoder(tokenizer, "chat").answers("y", [answer])
+    assert tokenizer.convert_ids_to_tokens(prompt_ids) == ["\u2581", "y", ":"]
+    assert tokenizer.convert_ids_to_tokens(ids) == [*answer.replace(" ", "\u2581"), "</s>"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill", "glm4_7"])
+def test_a_prompt_may_begin_the_reasoning(name):
+    tokenizer = tokenizer_for(name)
+    prompt = [*USER, turn("assistant", "<think>\nLet me")]
+    prompt_ids, [ids] = Encoder(tokenizer).answers(prompt, [" see.\n</think>\n\nYes"])
+    text = tokenizer.decode(prompt_ids + ids[:-1])
+    assert text.endswith("<think>\nLet me see.\n</think>\n\nYes")
+    assert text.count("<think>") == 1
+
+
+def test_the_work_for_an_answer_grows_in_proportion_to_its_turns(monkeypatch):
+    tokenizer = tiny.make_tokenizer()
+    render = tokenizer.apply_chat_template
+    rendered = []
+    monkeypatch.setattr(
+        tokenizer, "apply_chat_template", lambda turns, **kw: render(rendered.extend(turns) or turns, **kw)
+    )
+
+    def messages_rendered(exchanges):
+        encoder = Encoder(tokenizer)
+        rendered.clear()
+        encoder.conversation([*USER, turn("assistant", "yes")] * exchanges)
+        return len(rendered)
+
+    assert messages_rendered(100) < 11 * messages_rendered(10)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_split_special_tokens_keeps_every_kind_of_markup_as_text(normalized):
+    tokenizer = tiny.make_tokenizer(
+        tiny.TEMPLATE.replace("[{{ m.role }}]", "<turn>[{{ m.role }}]").replace("[assistant]", "<turn>[assistant]")
+    )
+    tokenizer.add_tokens([AddedToken("<turn>", normalized=normalized)])
+    marker = tokenizer.convert_tokens_to_ids("<turn>")
+    ids = Encoder(tokenizer, split_special_tokens=True).prompt("a <turn> b </s>")
+    assert tokenizer.decode(ids) == "<s><turn>[user]a <turn> b </s></s><turn>[assistant]"
+    assert (ids.count(marker), ids.count(tiny.EOS)) == (2, 1)
