@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -21,6 +22,30 @@ _WHITESPACE = re.compile(r"\s*")
 _MULTILINE_START = re.compile(r"\[|\{[ \t]*\n")  # an array, or a pretty-printed object
 
 
+class _RowDecoder(json.JSONDecoder):
+    """Notices a key that an object has twice, of which `json` would silently keep the last value."""
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=self._to_dict)
+        self._repeated_key: str | None = None
+
+    def _to_dict(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            [(self._repeated_key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        return result
+
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        self._repeated_key = None
+        return super().raw_decode(s, idx)
+
+    def to_row(self, where: str, value: Any) -> RawRow | BadRow:
+        """The `value` that was decoded last, as a row."""
+        if self._repeated_key is not None:
+            return BadRow(where, f"has the key {self._repeated_key!r} twice in one object.")
+        return to_raw_row(where, value)
+
+
 def read_json(file: IO[str], path: Path) -> Iterator[RawRow | BadRow]:
     """The rows of an open JSON `file`, one at a time. Its content decides the format, and `path` is for messages."""
     start = file.read(_CHUNK).lstrip()
@@ -31,17 +56,18 @@ def read_json(file: IO[str], path: Path) -> Iterator[RawRow | BadRow]:
 
 
 def _read_json_lines(file: IO[str], path: Path) -> Iterator[RawRow | BadRow]:
+    decoder = _RowDecoder()
     for number, line in enumerate(read_lines(file, path), 1):
         text = line.strip()
         if text:
-            yield _parse_line(f"{path}, line {number}", text)
+            yield _parse_line(f"{path}, line {number}", text, decoder)
 
 
-def _parse_line(where: str, text: str) -> RawRow | BadRow:
+def _parse_line(where: str, text: str, decoder: _RowDecoder) -> RawRow | BadRow:
     if UNDECODED_BYTE.search(text):
         return BadRow(where, BAD_BYTES_MESSAGE)
     try:
-        return to_raw_row(where, json.loads(text))
+        return decoder.to_row(where, decoder.decode(text))
     except RecursionError:
         return too_deep(where)
     except ValueError as error:
@@ -57,6 +83,7 @@ class _MultilineReader:
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file = file
         self._path = path
+        self._decoder = _RowDecoder()
         self._buffer = ""
         self._position = 0  # of the next character to parse, in the buffer
         self._line = 1  # of that character, in the file
@@ -90,13 +117,13 @@ class _MultilineReader:
             raise too_large(where)
         has_bad_bytes = UNDECODED_BYTE.search(self._buffer, self._position, end)
         self._advance_to(end)
-        return BadRow(where, BAD_BYTES_MESSAGE) if has_bad_bytes else to_raw_row(where, value)
+        return BadRow(where, BAD_BYTES_MESSAGE) if has_bad_bytes else self._decoder.to_row(where, value)
 
     def _decode_value(self, where: str) -> tuple[Any, int]:
         """The next JSON value and its end in the buffer, which is extended until it holds all of the value."""
         while True:
             try:
-                return json.JSONDecoder().raw_decode(self._buffer, self._position)
+                return self._decoder.raw_decode(self._buffer, self._position)
             except RecursionError:
                 raise UserError(f"{too_deep(where)} Remove it.") from None
             except json.JSONDecodeError as error:
