@@ -11,6 +11,8 @@ from typing import Any
 from tqdm import tqdm
 from transformers.utils import logging as transformers_logging
 
+from sharding.terminal_text import printable
+
 log = logging.getLogger("policy_zoo")
 
 
@@ -18,6 +20,13 @@ class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + self.format(record), file=sys.stderr)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    """A filter on the logger and not on our handler, so that it also covers the handlers of the user's program."""
+    record.msg = printable(record.getMessage())
+    record.args = ()
+    return True
 
 
 @contextmanager
@@ -31,12 +40,14 @@ def terminal_logging(rank: int) -> Iterator[None]:
     had_progress_bars = transformers_logging.is_progress_bar_enabled()
     if not log.hasHandlers():
         log.addHandler(handler)
+    log.addFilter(_make_printable)
     log.setLevel(logging.ERROR if rank > 0 else previous_level or logging.INFO)
     transformers_logging.disable_progress_bar()
     try:
         yield
     finally:
         log.removeHandler(handler)
+        log.removeFilter(_make_printable)
         log.setLevel(previous_level)
         if had_progress_bars:
             transformers_logging.enable_progress_bar()
