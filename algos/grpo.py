@@ -20,21 +20,26 @@ class GRPO(OnlineAlgorithm):
 
     loss_scales_with_advantage = True
 
-    num_generations: int = flag(8, "Samples for each prompt, which are compared with each other", minimum=2)
+    num_generations: int = flag(
+        8, "Samples for each prompt, which are compared with each other", minimum=2, maximum=2**16
+    )
     loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = flag("dapo", "How token losses are formed and averaged")
-    epsilon: float = flag(0.2, "Ratios are clipped at 1 - epsilon from below", minimum=0)
+    epsilon: float = flag(0.2, "Ratios are clipped at 1 - epsilon from below", minimum=0, maximum=1e30)
     epsilon_high: float | None = flag(
-        None, "Ratios are clipped at 1 + this from above, or in cispo at this; by default epsilon", minimum=0
+        None,
+        "Ratios are clipped at 1 + this from above, or in cispo at this; by default epsilon",
+        minimum=0,
+        maximum=1e30,
     )
     importance_sampling_level: Literal["token", "sequence"] = flag(
         "token", "One ratio for each token, or for each sequence (GSPO)"
     )
-    num_iterations: int = flag(1, "Optimizer steps on each batch of samples", minimum=1)
+    num_iterations: int = flag(1, "Optimizer steps on each batch of samples", minimum=1, maximum=10_000)
     scale_rewards: Literal["group", "batch", "none"] = flag(
         "group", "Whose standard deviation divides the advantages", synonyms={"true": "group", "false": "none"}
     )
     dynamic_sampling: bool = flag(False, "Replace groups whose rewards are all equal with further prompts")
-    max_refill_rounds: int = flag(3, "The most rounds of replacement in a step", minimum=1)
+    max_refill_rounds: int = flag(3, "The most rounds of replacement in a step", minimum=1, maximum=1000)
 
     def __post_init__(self) -> None:
         super().__post_init__()

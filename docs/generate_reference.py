@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from importlib import import_module
 from itertools import groupby
@@ -26,7 +26,8 @@ SECTION = re.compile(r"(Args|Attributes|Raises|Returns|Yields):")
 FLAGS_INTRODUCTION = """\
 A command takes its own algorithm's flags and all of the shared ones, and `--help` lists them. Each is also a key in a
 `--config` file, and a keyword in Python. [Running a job](runs.md#giving-settings) has the syntax. An empty default
-means that the flag is not set, and its description says what happens then."""
+means that the flag is not set, and its description says what happens then. [Limits](limits.md) has those
+that span several flags."""
 
 API_INTRODUCTION = """\
 These are the public names: those in each package's `__all__`. Import them from the package, as in
@@ -55,11 +56,15 @@ def flag_table(owner: Any, flags: list[Flag]) -> str:
     rows = []
     for flag in flags:
         names = ", ".join(f"`--{name}`" for name in (flag.name, flag.alias) if name)
-        bounds = [
-            f"{sign} {metadata[flag.name][key]}" for key, sign in BOUNDS.items() if metadata[flag.name][key] is not None
-        ]
-        rows.append([names, ", ".join([values_of(flag), *bounds]), default_of(flag), flag.help])
-    return table(["Flag", "Takes", "Default", "Description"], rows)
+        rows.append([names, values_of(flag), range_of(metadata[flag.name]), default_of(flag), flag.help])
+    return table(["Flag", "Takes", "Range", "Default", "Description"], rows)
+
+
+def range_of(metadata: Mapping[str, Any]) -> str:
+    bounds = {key: metadata[key] for key in BOUNDS if metadata[key] is not None}
+    if "minimum" in bounds:
+        bounds.pop("above", None)  # with both, the minimum is the tighter one
+    return " and ".join(f"{BOUNDS[key]} {bound:,}" for key, bound in bounds.items())
 
 
 def values_of(flag: Flag) -> str:

@@ -27,18 +27,18 @@ class RolloutOptions(FlagGroup):
         "torch (built in), vllm, vllm-server or module:Class; auto is vllm-server if its URL is given, "
         "vllm on a GPU if it is installed, and otherwise torch",
     )
-    vllm_tensor_parallel_size: int = flag(1, "vllm: the ranks that share an engine", minimum=1)
+    vllm_tensor_parallel_size: int = flag(1, "vllm: the ranks that share an engine", minimum=1, maximum=10**6)
     vllm_gpu_memory_utilization: float = flag(0.3, "vllm: the engine's share of a GPU's memory", above=0, below=1)
     vllm_enable_sleep_mode: bool = flag(False, "vllm: give that memory back while the policy trains")
     vllm_max_model_length: int | None = flag(
-        None, "vllm: its context length; by default the run's longest sequence", minimum=2
+        None, "vllm: its context length; by default the run's longest sequence", minimum=2, maximum=10**8
     )
     vllm_engine_kwargs: dict[str, Any] | None = flag(
         None, 'vllm: any arguments of vllm.LLM, such as {"enforce_eager": true}'
     )
     vllm_server_base_url: str | None = flag(None, "vllm-server: its address, such as http://127.0.0.1:8000")
-    vllm_server_timeout: float = flag(240.0, "vllm-server: seconds to wait for it to come up", above=0)
-    vllm_request_timeout: float = flag(1200.0, "vllm-server: seconds to wait for a response", above=0)
+    vllm_server_timeout: float = flag(240.0, "vllm-server: seconds to wait for it to come up", above=0, maximum=10**6)
+    vllm_request_timeout: float = flag(1200.0, "vllm-server: seconds to wait for a response", above=0, maximum=10**6)
     vllm_shared_dir: str | None = flag(
         None, "vllm-server: a folder for weights that it can read too; by default output_dir"
     )

@@ -10,7 +10,9 @@ import json
 import math
 import operator
 import os
+import reprlib
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields
@@ -21,12 +23,14 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 from sharding.errors import UserError
 
 _BOUNDS = {
-    "minimum": (operator.ge, "at least"),
-    "maximum": (operator.le, "at most"),
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
+    "minimum": (operator.ge, "at least"),
+    "maximum": (operator.le, "at most"),
 }
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = _BOOLEAN_WORDS | {"1": True, "0": False}
+_MAX_JSON_DEPTH = 100
 
 
 def flag(
@@ -43,7 +47,7 @@ def flag(
     """A dataclass field that is also a command-line flag, a YAML key and a keyword of `train`.
 
     The field's annotation is the flag's type: `bool`, `int`, `float`, `str`, a `Literal`, a `list` or a `dict`, each
-    with or without `| None`.
+    with or without `| None`. The bounds of a list hold for each of its items.
 
     Args:
         default: The value if the flag is not given.
@@ -141,8 +145,17 @@ def validate_flags(instance: Any) -> None:
         except ValueError as error:
             if isinstance(error, UserError):
                 raise
-            raise UserError(f"--{item.name} must be {error}, not {given!r}.") from None
+            raise UserError(f"--{item.name} must be {error}, not {_shortened(given)}.") from None
         object.__setattr__(instance, item.name, value)  # which a frozen dataclass allows too
+
+
+def _shortened(value: Any) -> str:
+    if isinstance(value, int) and value.bit_length() > sys.float_info.max_exp:
+        return "one of hundreds of digits"  # Python refuses to print the longest
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 100
+    shortener.maxlevel = 3
+    return shortener.repr(value)
 
 
 def _checked(cls: type, item: Field[Any], given: Any) -> Any:
@@ -153,12 +166,16 @@ def _checked(cls: type, item: Field[Any], given: Any) -> Any:
         return None
     synonyms = item.metadata.get("synonyms")
     if synonyms:
-        given = synonyms.get(str(given).lower(), given)
+        word = str(given).lower()
+        if word not in synonyms and word in _BOOLEAN_WORDS and word not in get_args(kind):
+            word = str(_BOOLEAN_WORDS[word]).lower()  # so `off` goes wherever `false` does
+        given = synonyms.get(word, given)
     value = _convert(given, kind)
+    items = value if isinstance(value, list) else [value]
     for name, (holds, words) in _BOUNDS.items():
         bound = item.metadata.get(name)
-        if bound is not None and not holds(value, bound):
-            raise ValueError(f"{words} {bound}")
+        if bound is not None and not all(holds(item, bound) for item in items):
+            raise ValueError(f"{words} {bound:,}")
     return value
 
 
@@ -207,18 +224,42 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
+    too_deep = ValueError(f"nested no more deeply than the limit of {_MAX_JSON_DEPTH} levels")
     if isinstance(value, str):
-        with suppress(json.JSONDecodeError):
-            value = json.loads(value)
+        try:
+            value = json.loads(value, object_pairs_hook=without_repeated_keys)
+        except RecursionError:
+            raise too_deep from None
+        except json.JSONDecodeError:
+            pass  # it is refused below, as is any other text
+        except ValueError as error:
+            raise ValueError(f"a valid JSON object ({error})") from None
     if not isinstance(value, Mapping):
         raise ValueError("a JSON object, such as '{\"name\": true}'")
+    if _is_deeper_than(value, _MAX_JSON_DEPTH):
+        raise too_deep
     return dict(value)
+
+
+def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` that refuses a repeated key, of which `json` would silently keep the last value."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given twice")
+    return dict(pairs)
+
+
+def _is_deeper_than(value: Any, levels: int) -> bool:
+    if not isinstance(value, Mapping | list | tuple):
+        return False
+    items = value.values() if isinstance(value, Mapping) else value
+    return levels == 0 or any(_is_deeper_than(item, levels - 1) for item in items)
 
 
 def _number(value: Any, kind: type) -> Any:
     number = math.nan
     if isinstance(value, str | Real) and not isinstance(value, bool):
-        with suppress(ValueError):
+        with suppress(ValueError, OverflowError):
             number = float(value)
     if not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise ValueError("a whole number" if kind is int else "a number")

@@ -35,9 +35,9 @@ class LoraOptions(FlagGroup):
     """LoRA: training a small adapter in place of the whole model."""
 
     use_peft: bool | None = flag(None, "Train a LoRA adapter; by default if any --lora flag is given")
-    lora_r: int | None = flag(None, f"The adapter's rank, by default {DEFAULT_LORA_RANK}", minimum=1)
+    lora_r: int | None = flag(None, f"The adapter's rank, by default {DEFAULT_LORA_RANK}", minimum=1, maximum=16_384)
     lora_alpha: int | None = flag(
-        None, f"The adapter is scaled by alpha / r; by default {DEFAULT_LORA_ALPHA}", minimum=1
+        None, f"The adapter is scaled by alpha / r; by default {DEFAULT_LORA_ALPHA}", minimum=1, maximum=10**6
     )
     lora_target_modules: list[str] | None = flag(
         None, "The modules that get an adapter; by default all-linear, which is each linear layer but the head"
@@ -70,7 +70,10 @@ class SharderOptions(FlagGroup):
         "auto", "none, ddp, fsdp2, zero1, zero2, zero3 or module:Class; auto is fsdp2 on several ranks"
     )
     shard_group_size: int | None = flag(
-        None, "fsdp2: shard the model over this many ranks, and replicate that (hybrid sharding)", minimum=1
+        None,
+        "fsdp2: shard the model over this many ranks, and replicate that (hybrid sharding)",
+        minimum=1,
+        maximum=10**6,
     )
     reshard_after_forward: bool | None = flag(None, "fsdp2: with false, a layer stays gathered for its backward pass")
     cpu_offload: bool = flag(False, "Keep the optimizer state, and under fsdp2 and zero3 the weights, on the CPU")
@@ -80,7 +83,7 @@ class SharderOptions(FlagGroup):
         "Gather the unsharded model in each rank for sampling; with false it stays sharded",
         alias="ds3_gather_for_generation",
     )
-    ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others", minimum=1)
+    ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others", minimum=1, maximum=10**9)
 
     use_cpu: bool = flag(False, "Stay on the CPU even if there is a GPU")
     bf16: bool | None = flag(None, "Compute in bf16, with float32 master weights; by default on a GPU that has it")
@@ -98,9 +101,9 @@ class SharderOptions(FlagGroup):
     )
     adam_beta1: float = flag(0.9, "AdamW's decay of the first moment", minimum=0, below=1)
     adam_beta2: float = flag(0.999, "AdamW's decay of the second moment", minimum=0, below=1)
-    adam_epsilon: float = flag(1e-8, "AdamW's epsilon", above=0)
-    weight_decay: float = flag(0.0, "Applies to matrices, not to biases or norms", minimum=0)
-    max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off", minimum=0)
+    adam_epsilon: float = flag(1e-8, "AdamW's epsilon", minimum=1e-30, maximum=10**6)
+    weight_decay: float = flag(0.0, "Applies to matrices, not to biases or norms", minimum=0, maximum=10**6)
+    max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off", minimum=0, maximum=1e30)
 
 
 @dataclass(frozen=True, kw_only=True)

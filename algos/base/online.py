@@ -29,18 +29,22 @@ class OnlineAlgorithm(Algorithm):
     loss_scales_with_advantage = True
     needs_greedy: ClassVar[bool] = False
 
-    num_generations: int = flag(8, "Samples for each prompt", minimum=1)
+    num_generations: int = flag(8, "Samples for each prompt", minimum=1, maximum=2**16)
     num_generations_eval: int | None = flag(
-        None, "Samples for each prompt in an evaluation; by default num_generations", minimum=1
+        None, "Samples for each prompt in an evaluation; by default num_generations", minimum=1, maximum=2**16
     )
-    max_completion_length: int = flag(512, "The most tokens in a sample", minimum=1)
-    temperature: float = flag(1.0, "Sampling temperature, at which log-probs are taken too", above=0)
+    max_completion_length: int = flag(512, "The most tokens in a sample", minimum=1, maximum=10**8)
+    temperature: float = flag(
+        1.0, "Sampling temperature, at which log-probs are taken too", above=0, minimum=1e-12, maximum=10**6
+    )
     top_p: float = flag(1.0, "Sample from the likeliest tokens that make up this probability", above=0, maximum=1)
-    top_k: int = flag(0, "Sample from this many of the likeliest tokens; 0 is off", minimum=0)
+    top_k: int = flag(0, "Sample from this many of the likeliest tokens; 0 is off", minimum=0, maximum=10**9)
     min_p: float = flag(0.0, "Cut tokens less likely than this share of the likeliest", minimum=0, maximum=1)
-    repetition_penalty: float = flag(1.0, "Above 1, penalizes tokens that are already in the text", above=0)
+    repetition_penalty: float = flag(
+        1.0, "Above 1, penalizes tokens that are already in the text", minimum=1e-6, maximum=10**6
+    )
     mask_truncated_completions: bool = flag(False, "Leave samples that were cut off out of the loss")
-    beta: float = flag(0.0, "Weight of the KL penalty; with 0 there is no reference model", minimum=0)
+    beta: float = flag(0.0, "Weight of the KL penalty; with 0 there is no reference model", minimum=0, maximum=10**6)
 
     @abstractmethod
     def advantages(self, group: Group) -> list[float]:

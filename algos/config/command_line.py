@@ -13,7 +13,8 @@ from typing import Any, NoReturn, get_origin
 from algos.base.algorithm import Algorithm
 from algos.config.flag_schema import PLUG_IN_FLAGS, FlagSchema
 from algos.config.trl_flags import TRL_ONLY_FLAGS
-from algos.outputs.config_yaml import IN_MEMORY, read_config
+from algos.config.yaml_settings import ConfigFile, read_config
+from algos.outputs.config_yaml import IN_MEMORY
 from algos.trainer.options import TRL_BATCH_SIZE_FLAGS
 from sharding import Flag, UserError
 
@@ -30,8 +31,9 @@ def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any
     """The flags that `arguments` and their `--config` file give, by name. Their values are not checked yet."""
     arguments = [_for_argparse(argument) for argument in arguments]
     early = _parse_early_flags(arguments)
-    from_file = read_config(early["config"], algorithm.__name__) if "config" in early else {}
-    schema = FlagSchema(algorithm, from_file | early)
+    config = read_config(early["config"], algorithm.__name__) if "config" in early else ConfigFile({}, {})
+    schema = FlagSchema(algorithm, config.values | early)
+    from_file = {key: config.as_text[key] if schema.takes_text(key) else value for key, value in config.values.items()}
     from_command = _parse_all_flags(algorithm, schema, arguments)
 
     values = schema.canonical(_without_replaced_plug_ins(from_file, algorithm, schema))

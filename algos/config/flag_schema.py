@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from algos.base.algorithm import Algorithm
 from algos.config.settings import Settings
@@ -42,8 +42,12 @@ class FlagSchema:
             self.flags_by_owner[group] = [flag for flag in group.flags() if flag.name not in self.algorithm_flags]
 
         self._names: dict[str, str] = {}  # each flag's name, by its name and by its alias
+        self._text_flags: set[str] = set()
+        built_in = {flag.name for group in Settings.groups().values() for flag in group.flags()} - self.algorithm_flags
         for flags in self.flags_by_owner.values():
             for flag in flags:
+                if _takes_text(flag, flag.name in built_in):
+                    self._text_flags.add(flag.name)
                 self._names[flag.name] = flag.name
                 if flag.alias:
                     self._names[flag.alias] = flag.name
@@ -51,6 +55,10 @@ class FlagSchema:
     def knows(self, key: Any) -> bool:
         """Whether `key` is a flag's name or alias."""
         return _spelling(key) in self._names
+
+    def takes_text(self, key: Any) -> bool:
+        """Whether `key` names a flag whose value is text, even if it looks like a number."""
+        return self._names.get(_spelling(key)) in self._text_flags
 
     def canonical(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """`values` under their flags' own names. An unknown name is refused, unless it is a harmless one of TRL's."""
@@ -89,6 +97,13 @@ class FlagSchema:
             if clashes and flag.name not in inherited:
                 raise UserError(f"{group.__name__} adds --{min(clashes)}, which is a flag already. Rename that field.")
         self.groups[field] = group
+
+
+def _takes_text(flag: Flag, is_built_in: bool) -> bool:
+    if flag.choices:
+        return all(isinstance(choice, str) for choice in flag.choices)
+    single = get_args(flag.type)[0] if get_origin(flag.type) is list else flag.type
+    return single is str or (single is Any and is_built_in)  # ours take a name, or from Python an object
 
 
 def _spelling(key: Any) -> str:

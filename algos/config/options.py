@@ -33,11 +33,13 @@ class MemoryOptions(FlagGroup):
         None,
         f"Bounds memory in training; by default {RolloutOptions.max_tokens_per_microbatch}, or sized for the GPU",
         minimum=1,
+        maximum=10**9,
     )
     max_sequences_in_flight: int | None = flag(
         None,
         f"Bounds memory in sampling; by default {RolloutOptions.max_sequences_in_flight}, or sized for the GPU",
         minimum=1,
+        maximum=10**6,
     )
     logprob_path: Literal["auto", "packed", "plain"] = flag(
         "auto", "packed computes a prompt once for all its completions, and plain once for each"

@@ -73,7 +73,7 @@ _ADVICE = {
         "f_divergence_type=reverse_kl f_alpha_divergence_coef=0.5 use_weighting=false discopop_tau=0.05"
     ),
 }
-_SPELLINGS = {"false": ("false", "no", "0"), "true": ("true", "yes", "1")}
+_SPELLINGS = {"false": ("false", "no", "off", "0"), "true": ("true", "yes", "on", "1")}
 _UNSET = ("none", "", "{}", "[]")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -12,12 +13,30 @@ import yaml
 
 from algos.base.algorithm import Algorithm
 from rewards import name_for_config
-from sharding import UserError
 
 IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
 # Repeating a run from its config must neither overwrite it nor resume it.
 _NOT_REPEATED = {"overwrite_output_dir": False, "resume_from_checkpoint": None}
 _HEADER = "# Written by policy-zoo. --config on this file repeats the run."
+_QUOTING_NOTE = "# Text that looks like a number is in quotes."
+
+TAG = "tag:yaml.org,2002:"
+# What `--config` takes for a number: those of YAML 1.2, and also `1_000`.
+_DIGITS = "[0-9]+(_[0-9]+)*"
+NUMBER_PATTERNS = {
+    "int": re.compile(rf"([-+]?{_DIGITS}|0o[0-7]+|0x[0-9a-fA-F]+)$"),
+    "float": re.compile(
+        rf"([-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN))$"
+    ),
+}
+
+
+class _ConfigDumper(yaml.SafeDumper):
+    """Quotes text that either YAML 1.1 or 1.2 would take for something else, so that both read the same values."""
+
+
+for _name, _pattern in NUMBER_PATTERNS.items():
+    _ConfigDumper.add_implicit_resolver(TAG + _name, _pattern, list("-+.0123456789"))
 
 
 @dataclass(frozen=True)
@@ -42,9 +61,9 @@ class RunConfig:
 
     def write(self, path: Path, began: str) -> None:
         """Replace the file atomically. `began` is the time that identifies the run."""
-        text = yaml.safe_dump(self.values, sort_keys=False, allow_unicode=True)
+        text = yaml.dump(self.values, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
         staged = path.with_name(".config")
-        staged.write_text(f"{_HEADER}\n# It began at {began}.\n{text}", encoding="utf-8")
+        staged.write_text(f"{_HEADER}\n# It began at {began}.\n{_QUOTING_NOTE}\n{text}", encoding="utf-8")
         staged.replace(path)
 
 
@@ -73,15 +92,6 @@ def is_written_config(path: Path, began: str = "") -> bool:
     return text.startswith(_HEADER.encode()) and began.encode() in text
 
 
-def read_config(path: str, algorithm_name: str) -> dict[str, Any]:
-    """The settings in a YAML file. A file that names another algorithm is refused."""
-    try:
-        values = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read --config {path}: {error}") from error
-    if not isinstance(values, dict):
-        raise UserError(f"--config {path} must hold one `name: value` line for each setting.")
-    named = values.pop("algorithm", algorithm_name)
-    if named != algorithm_name:
-        raise UserError(f"{path} is for {named}, not {algorithm_name}. Run that algorithm's command.")
-    return values
+def is_yaml_1_1_config(content: bytes) -> bool:
+    """Whether a run wrote this config.yaml before `_ConfigDumper` quoted the numbers of YAML 1.2."""
+    return content.startswith(_HEADER.encode()) and _QUOTING_NOTE.encode() not in content

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from sharding import FlagGroup, UserError, flag
 
+_RESUME_SWITCHES = {"true": True, "yes": True, "on": True, "false": None, "no": None, "off": None, "none": None}
+
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions(FlagGroup):
@@ -43,7 +45,7 @@ class CheckpointOptions(FlagGroup):
     def __post_init__(self) -> None:
         super().__post_init__()
         given = str(self.resume_from_checkpoint)
-        path_or_switch = {"true": True, "false": None, "none": None}.get(given.lower(), given)
+        path_or_switch = _RESUME_SWITCHES.get(given.lower(), given)
         object.__setattr__(self, "resume_from_checkpoint", path_or_switch)
         if self.load_best_model_at_end and not self.metric_for_best_model:
             raise UserError("--load_best_model_at_end needs --metric_for_best_model, such as reward or loss.")

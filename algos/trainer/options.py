@@ -15,22 +15,34 @@ DEFAULT_PROMPTS_PER_STEP = 8
 TRL_BATCH_SIZE_FLAGS = frozenset({"per_device_train_batch_size", "gradient_accumulation_steps"})
 EVAL_CHUNK_ROWS_PER_RANK = 1024  # several times what a sampler has in flight, so that it stays full
 
+MAX_STEPS = 10**9
+MAX_STEP_SAMPLES = 2**20  # every rank holds all of a step's samples, as Python objects
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(FlagGroup):
     """The batch size, the run's length and the learning rate."""
 
     prompts_per_step: int | None = flag(
-        None, f"Rows in one optimizer step, over all ranks; by default {DEFAULT_PROMPTS_PER_STEP}", minimum=1
+        None,
+        f"Rows in one optimizer step, over all ranks; by default {DEFAULT_PROMPTS_PER_STEP}",
+        minimum=1,
+        maximum=MAX_STEP_SAMPLES,
     )
-    per_device_train_batch_size: int | None = flag(None, "TRL's way to set prompts_per_step", minimum=1)
-    gradient_accumulation_steps: int | None = flag(None, "TRL's way to set prompts_per_step", minimum=1)
-    max_steps: int = flag(-1, "Optimizer steps; -1 leaves it to num_train_epochs", minimum=-1)
-    num_train_epochs: float = flag(3.0, "Passes over the data", above=0)
-    learning_rate: float = flag(1e-6, "The peak learning rate", minimum=0)
+    per_device_train_batch_size: int | None = flag(
+        None, "TRL's way to set prompts_per_step", minimum=1, maximum=MAX_STEP_SAMPLES
+    )
+    gradient_accumulation_steps: int | None = flag(
+        None, "TRL's way to set prompts_per_step", minimum=1, maximum=MAX_STEP_SAMPLES
+    )
+    max_steps: int = flag(-1, "Optimizer steps; -1 leaves it to num_train_epochs", minimum=-1, maximum=MAX_STEPS)
+    num_train_epochs: float = flag(3.0, "Passes over the data", above=0, maximum=MAX_STEPS)
+    learning_rate: float = flag(1e-6, "The peak learning rate", minimum=0, maximum=1e30)
     lr_scheduler_type: SchedulerType = flag("linear", "The learning-rate schedule")
-    warmup_steps: float = flag(0.0, "Warm-up steps, or below 1 a share of the run", minimum=0)
-    router_aux_loss_coef: float = flag(0.0, "Weight of a mixture of experts' load-balancing loss", minimum=0)
+    warmup_steps: float = flag(0.0, "Warm-up steps, or below 1 a share of the run", minimum=0, maximum=MAX_STEPS)
+    router_aux_loss_coef: float = flag(
+        0.0, "Weight of a mixture of experts' load-balancing loss", minimum=0, maximum=10**6
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,7 +79,7 @@ class ImportanceSamplingOptions(FlagGroup):
     )
     vllm_importance_sampling_clip_min: float | None = flag(None, "The weights' lower bound", minimum=0, maximum=1)
     vllm_importance_sampling_clip_max: float | None = flag(
-        3.0, "The weights' upper bound; `none` is off", minimum=1, alias="vllm_importance_sampling_cap"
+        3.0, "The weights' upper bound; `none` is off", minimum=1, maximum=1e30, alias="vllm_importance_sampling_cap"
     )
     max_sampling_logp_difference: float = flag(
         0.2, "Stop if the sampler's log-probs are further than this from the trainer's on average; 0 is off", minimum=0

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from algos.trainer.lr_schedule import make_lr_schedule
-from algos.trainer.options import DEFAULT_PROMPTS_PER_STEP, TrainingOptions
+from algos.trainer.options import DEFAULT_PROMPTS_PER_STEP, MAX_STEPS, TrainingOptions
+from sharding import UserError
 
 
 class Schedule:
@@ -29,6 +30,11 @@ class Schedule:
         self.steps_per_epoch = self._batches_per_epoch * num_iterations
         steps_by_epochs = math.ceil(options.num_train_epochs * self.steps_per_epoch)
         self.steps = options.max_steps if options.max_steps > 0 else steps_by_epochs
+        if self.steps > MAX_STEPS:
+            raise UserError(
+                f"--num_train_epochs {options.num_train_epochs:g} is {self.steps:,} steps on this data, over the limit "
+                f"of {MAX_STEPS:,}. Lower it, or give --max_steps."
+            )
         self.learning_rate = make_lr_schedule(options, self.steps)
 
     def new_rows(self, step: int) -> int:
