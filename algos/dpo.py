@@ -23,9 +23,13 @@ class DPO(Algorithm):
     whole_groups = True
     headline = ("loss", "rewards/accuracies", "rewards/margins")
 
-    beta: float = flag(0.1, "The higher, the closer the policy stays to the reference", above=0)
+    beta: float = flag(
+        0.1, "The higher, the closer the policy stays to the reference", above=0, minimum=1e-12, maximum=10**6
+    )
     loss_type: list[LossType] = flag(["sigmoid"], "The loss, or several to add up")
-    loss_weights: list[float] | None = flag(None, "A weight for each loss; by default 1")
+    loss_weights: list[float] | None = flag(
+        None, "A weight for each loss; by default 1", minimum=-(10**6), maximum=10**6
+    )
     label_smoothing: float = flag(0.0, "For `robust`: the share of pairs that are mislabelled", minimum=0, below=0.5)
     max_length: int | None = flag(1024, "Answers are cut so that prompt and answer fit; `none` is off", minimum=2)
     chosen_column: str = flag("chosen", "The better answer's column")

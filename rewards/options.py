@@ -15,15 +15,20 @@ class RewardOptions(FlagGroup):
     """Reward functions and reward models."""
 
     reward_funcs: list[Any] = flag([], "Each is a built-in name, file.py:function, module.function or a reward model")
-    reward_weights: list[float] | None = flag(None, "A weight for each reward; by default 1")
+    reward_weights: list[float] | None = flag(
+        None, "A weight for each reward; by default 1", minimum=-(10**12), maximum=10**12
+    )
     reward_kwargs: dict[str, Any] | None = flag(
         None, 'Arguments for the functions that name them, such as {"pattern": "A.*"}'
     )
     reward_timeout: float | None = flag(
-        None, f"Seconds that a call in a worker process may take, by default {DEFAULT_TIMEOUT:g}", above=0
+        None,
+        f"Seconds that a call in a worker process may take, by default {DEFAULT_TIMEOUT:g}",
+        above=0,
+        maximum=10**6,
     )
     reward_workers: int | None = flag(
-        None, "Worker processes in each rank; with 0, rewards run in the training process", minimum=0
+        None, "Worker processes in each rank; with 0, rewards run in the training process", minimum=0, maximum=1024
     )
     reward_model_label: str | None = flag(
         None, "The label of a classifier whose probability is the reward; by default the one called positive"

@@ -12,6 +12,7 @@ from sharding.distributed.accelerate_config import launched_ranks, launcher_sett
 from sharding.errors import RunError, UserError, first_line, report_error
 from sharding.flags import Flag, FlagGroup, flag, validate_flags
 from sharding.options import Lora, LoraOptions, SharderOptions
+from sharding.terminal_text import escape_python_output, printable
 
 if TYPE_CHECKING:
     from sharding.device_stats import flop_per_token, matmul_rate, peak_memory
@@ -47,6 +48,7 @@ __all__ = [
     "UserError",
     "adapter_of",
     "download",
+    "escape_python_output",
     "estimate_memory",
     "export_checkpoint",
     "first_line",
@@ -59,6 +61,7 @@ __all__ = [
     "make_sharder",
     "matmul_rate",
     "peak_memory",
+    "printable",
     "report_error",
     "sharder_options_class",
     "tuned_malloc",

@@ -4,11 +4,16 @@ import os
 import sys
 import time
 
+from sharding.terminal_text import printable
+
 REPORT_DELAY_SECONDS = 5  # how long a node's other ranks wait for its local rank 0 to print an error first
 
 
 class UserError(ValueError):
     """A fault in the settings, data or rewards. Its message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it quotes the input, and a script that calls `train` may print it
 
 
 class RunError(RuntimeError):
@@ -30,5 +35,5 @@ def report_error(error: BaseException) -> int:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         # If local rank 0 has the error too, it exits, and the launcher ends this process before it prints.
         time.sleep(REPORT_DELAY_SECONDS)
-    print(f"Error: {error}", file=sys.stderr, flush=True)
+    print(printable(f"Error: {error}"), file=sys.stderr, flush=True)
     return 2 if isinstance(error, UserError) else 1

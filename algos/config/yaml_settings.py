@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import reprlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -91,11 +92,13 @@ def _load(content: bytes) -> ConfigFile | None:
     root = loader.get_single_node()
     if not isinstance(root, MappingNode) or root.tag != f"{TAG}map":
         return None
-    values = loader.construct_document(root)  # which puts what `<<` merges into `root.value`
+    loader.flatten_mapping(root)  # which puts what `<<` merges into `root.value`
+    for _, node in root.value:
+        _settle_unclear_booleans(node, is_in_mapping=False)
+    values = loader.construct_document(root)
 
     as_text = {}
     for key, node in root.value:
-        _refuse_unclear_booleans(node, is_in_mapping=False)
         name = loader.construct_object(key)
         as_text[name] = _as_text(node, values.get(name))
     return ConfigFile(values, as_text)
@@ -107,16 +110,18 @@ def _as_text(node: Node, value: Any) -> Any:
     return node.value if isinstance(node, ScalarNode) and isinstance(value, int | float) else value
 
 
-def _refuse_unclear_booleans(node: Node, is_in_mapping: bool) -> None:
+def _settle_unclear_booleans(node: Node, is_in_mapping: bool) -> None:
     """No flag's type settles `no` in a mapping: `enable_thinking: no` means false, and `language: no` does not."""
     if isinstance(node, MappingNode):
         for _, child in node.value:
-            _refuse_unclear_booleans(child, is_in_mapping=True)
+            _settle_unclear_booleans(child, is_in_mapping=True)
     elif isinstance(node, SequenceNode):
         for child in node.value:
-            _refuse_unclear_booleans(child, is_in_mapping)
+            _settle_unclear_booleans(child, is_in_mapping)
     elif is_in_mapping and node.tag == f"{TAG}yes-or-no":
-        raise _fault(node.start_mark, f"{node.value} may be a boolean or text, so write true, false or '{node.value}'")
+        node.tag = f"{TAG}bool"  # as in TRL's configs
+        line = node.start_mark.line + 1
+        warnings.warn(f"--config, line {line}: {node.value} is read as a boolean. For text, quote it.", stacklevel=2)
 
 
 def _fault(mark: Any, problem: str) -> yaml.MarkedYAMLError:

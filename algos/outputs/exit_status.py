@@ -6,18 +6,17 @@ import os
 import shlex
 import signal
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from algos.outputs.checkpoints.manifest import CONFIG
-from sharding import RunError, UserError, launched_ranks, report_error
+from sharding import RunError, UserError, escape_python_output, launched_ranks, printable, report_error
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
     """End without a traceback: with status 2 for a fault in the user's input, or 1 if the run could not go on."""
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    escape_python_output()
     try:
         yield
     except (UserError, FloatingPointError, RunError) as error:
@@ -40,4 +39,4 @@ def _print_resume_command(error: BaseException) -> None:
     program = ["-m", spec.name] if spec else [sys.argv[0]]
     command = [*launcher, *program, f"--config={folder / CONFIG}", "--resume_from_checkpoint"]
     nodes = "" if local_ranks >= world_size else ", with your flags for several nodes"
-    print(f"To resume{nodes}:\n  {shlex.join(command)}", file=sys.stderr, flush=True)
+    print(printable(f"To resume{nodes}:\n  {shlex.join(command)}"), file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 from transformers.utils import logging as transformers_logging
 
-from sharding.terminal_text import printable
+from sharding import printable
 
 log = logging.getLogger("policy_zoo")
 

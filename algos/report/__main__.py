@@ -7,7 +7,7 @@ from pathlib import Path
 
 from algos.outputs.exit_status import short_errors
 from algos.report.log_reader import REPORT, RunLog
-from sharding import UserError
+from sharding import UserError, printable
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
             write_report(output, records)
         except OSError as error:
             raise UserError(f"Cannot write {output}: {error.strerror}. Give another --output.") from error
-    print(output)
+    print(printable(str(output)))
 
 
 if __name__ == "__main__":

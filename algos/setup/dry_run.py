@@ -14,6 +14,7 @@ from algos.setup.memory_budget import MemoryBudget
 from algos.trainer.step_schedule import Schedule
 from rewards import RewardInput, Scorer, gold_of
 from rollout import Completion
+from sharding import printable
 
 _TRAINED_START = "[["
 _TRAINED_END = "]]"
@@ -24,9 +25,9 @@ _MEMORY_USES = ("weights", "reference", "gradients", "optimizer", "activations",
 
 
 def print_lines(lines: Sequence[str]) -> None:
-    """Print `lines`, with escapes for the characters that the terminal's encoding lacks."""
+    """Print `lines`, with escapes for control characters, and for those that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
+    print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:

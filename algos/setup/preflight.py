@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from algos.base.algorithm import Algorithm
+from algos.config.sample_limits import check_sample_counts
 from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits, context_length_of, format_1_fingerprint, load_splits
 from algos.outputs.checkpoints.manifest import Checkpoint
@@ -132,6 +133,7 @@ def prepare_inputs(run: Run) -> Inputs:
         raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
 
     schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations)
+    check_sample_counts(run.algorithm, schedule.prompts_per_step, len(data.held_out))
     agreed = (schedule.steps, schedule.prompts_per_step, settings.sharder.seed, settings.checkpoints.save_steps)
     run.ranks.require_same(agreed, "settings", "Give every node the same flags.")
     checkpoint = run.directory.resume_from

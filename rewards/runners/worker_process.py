@@ -24,7 +24,7 @@ from typing import Any
 import cloudpickle
 
 from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSignature, Source
-from sharding import RunError, UserError
+from sharding import RunError, UserError, escape_python_output
 
 START_SECONDS = 1800  # for a worker to import the functions, which may load a model
 _POLL_SECONDS = 0.5  # between checks of whether the run is stopping
@@ -156,6 +156,7 @@ def serve(descriptor: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung function must not outlive the trainer
     # A job scheduler sends SIGTERM to every process, and the trainer needs this one to finish its step.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    escape_python_output()  # a function's warnings go straight to the terminal
     pipe = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     sys.path[:] = pipe.recv()

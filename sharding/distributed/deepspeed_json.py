@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sharding.errors import UserError
+from sharding.flags import without_repeated_keys
 
 # A dotted path in the JSON, and the flag that takes its value.
 _FLAG_FOR_PATH = {
@@ -63,8 +64,8 @@ _RESTRICTED_PATHS: dict[str, tuple[tuple[Any, ...], str]] = {
 def read_deepspeed_json(path: str) -> dict[str, Any]:
     """Read a DeepSpeed JSON file, leaving out every key whose value is "auto"."""
     try:
-        config = json.loads(Path(path).expanduser().read_bytes(), object_hook=_without_auto)
-    except (OSError, ValueError) as error:
+        config = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_without_auto)
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read the DeepSpeed config {path}: {error}. Give a JSON file.") from error
     if not isinstance(config, dict):
         raise UserError(f"The DeepSpeed config {path} is not a JSON object. Give one with a zero_optimization key.")
@@ -113,7 +114,8 @@ def without_flag_keys(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _FLAG_KEYS}
 
 
-def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+def _without_auto(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    section = without_repeated_keys(pairs)
     return {key: value for key, value in section.items() if value != "auto"}
 
 

@@ -67,6 +67,13 @@ def test_a_value_is_read_as_it_was_meant(load, name, written, value):
     assert load(f"{name}: {written}\n")[name] == value
 
 
+def test_no_inside_a_mapping_is_false_with_a_warning(load):
+    with pytest.warns(UserWarning, match="line 1: no is read as a boolean"):
+        assert load("chat_template_kwargs: {enable_thinking: no}\n")["chat_template_kwargs"] == {
+            "enable_thinking": False
+        }
+
+
 def test_an_algorithms_untyped_flag_gets_a_number(load):
     @dataclass(kw_only=True)
     class Untyped(DPO):
@@ -86,7 +93,6 @@ REFUSED = {
     "repeated spelling": ("max_steps: 1\nmax-steps: 3\n", "max_steps is given twice"),
     "repeated JSON key": ("""reward_kwargs: '{"a": {"b": 1, "b": 2}}'\n""", "'b' is given twice"),
     "base 60": ("ddp_timeout: 1:30\n", "a whole number, not '1:30'"),
-    "unclear no": ("chat_template_kwargs: {enable_thinking: no}\n", "write true, false or 'no'"),
     "infinity": ("max_grad_norm: .inf\n", "must be a number"),
     "long number": (f"seed: {'9' * 5000}\n", "cannot be read as int"),
     "large number": (f"seed: {'9' * 400}\n", "must be a whole number"),
