@@ -23,6 +23,7 @@ class DataOptions(FlagGroup):
         None, "The prompt's column; by default prompt, question, problem, instruction, messages or conversations"
     )
     answer_column: str | None = flag(None, "The column that rewards get as `answer`, or a field in one: `a.b`")
+    add_history_and_choices: bool = flag(True, "Make the columns history, choices and options part of the prompt")
     skip_bad_rows: bool = flag(False, "Drop and count malformed or empty rows, which otherwise stop the run")
     max_prompt_length: int | None = flag(None, "Drop and count rows whose prompt has more tokens", minimum=1)
     system_prompt: str | None = flag(None, "A system prompt for rows that have none of their own")

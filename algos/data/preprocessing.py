@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -91,7 +91,8 @@ class DatasetPreprocessor:
         names = dict.fromkeys(name for row in rows if isinstance(row, RawRow) for name in row.columns)
         if not names:
             return ColumnLayout(None)
-        return layout_class.find(names, self.options.prompt_column, self.options.answer_column)
+        layout = layout_class.find(names, self.options.prompt_column, self.options.answer_column)
+        return layout if self.options.add_history_and_choices else replace(layout, history=None, choices=None)
 
     def _encode_all(self, raw_rows: RawRows, layout: ColumnLayout) -> Iterator[_Encoded]:
         """In order. Threads help, as the tokenizer releases the GIL."""

@@ -1,18 +1,36 @@
-"""Tokenizing chat text faster, by caching the turns that recur."""
+"""Tokenizing chat text faster, by caching the turns and the words that recur."""
 
 from __future__ import annotations
 
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from rollout.text.template_text import any_of
+from rollout.text.word_boundaries import encodes_words_independently, split_into_words
 
 _MAX_CACHED_CHARACTERS = 1 << 16
+_MAX_CACHED_WORDS = 1 << 16
+_MAX_WORD_CHARACTERS = 128
 _CONTEXT_CHARACTERS = 256  # no token reaches further back from a boundary
 _SLICE_CHARACTERS = 1 << 16
 _CHARACTERS_OF_A_LONG_TOKEN = 6  # a text with no more for each token that may fit is simply tokenized
 _TOKENS_ADDED_BY_A_CUT = 64  # a generous bound
+
+
+class _WordCache(dict[str, tuple[int, ...]]):
+    """The ids of each word, with the text `before` in front of it. It starts afresh when it is full."""
+
+    def __init__(self, backend: Any, before: str) -> None:
+        self._backend = backend
+        self._before = before
+
+    def __missing__(self, word: str) -> tuple[int, ...]:
+        if len(self) >= _MAX_CACHED_WORDS:
+            self.clear()
+        # This call keeps the GIL. For one word, handing that over would cost more than the call.
+        ids = self[word] = tuple(self._backend.encode(self._before + word, add_special_tokens=False).ids)
+        return ids
 
 
 class CachedTokenizer:
@@ -20,14 +38,17 @@ class CachedTokenizer:
 
     A tokenizer first splits a text at its added tokens, such as the chat template's turn markers, and then encodes each
     chunk on its own. This class makes the same split and caches the chunks, so a turn that recurs, such as the system
-    prompt or the question of a preference pair, is encoded only once.
+    prompt or the question of a preference pair, is encoded only once. Where the tokenizer allows it, so is each word.
     """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         tokenizer.encode("a")  # as a side effect, this turns off any truncation and padding in the back end
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._encode_cached = lru_cache(maxsize=256)(self._encode)
+        self._encode_cached = lru_cache(maxsize=256)(self._encode_by_words)
+        self._first_words = _WordCache(self._backend, before="")
+        self._later_words = _WordCache(self._backend, before=" ")
+        self._caches_words = self._backend is not None and encodes_words_independently(self._backend)
         self._separator = any_of(self._separator_tokens())
 
     def __call__(self, text: str) -> list[int]:
@@ -67,7 +88,9 @@ class CachedTokenizer:
         return None
 
     def _chunks(self, text: str) -> list[str]:
-        starts = [match.start() for match in self._separator.finditer(text)]
+        starts = [match.start() for match in self._separator.finditer(text, 1)]
+        if not starts:
+            return [text]
         return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
 
     def _separator_tokens(self) -> list[str]:
@@ -85,6 +108,12 @@ class CachedTokenizer:
             if not is_inside_another_token:
                 separators.append(token.content)
         return separators
+
+    def _encode_by_words(self, text: str) -> list[int]:
+        words = split_into_words(text) if self._caches_words else []
+        if not words or max(map(len, words)) > _MAX_WORD_CHARACTERS:
+            return self._encode(text)
+        return [*self._first_words[words[0]], *chain.from_iterable(map(self._later_words.__getitem__, words[1:]))]
 
     def _encode(self, text: str) -> list[int]:
         if self._backend:  # this call computes no offsets, and releases the GIL

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Mapping
 from os.path import isfile
 from pathlib import Path
@@ -17,6 +18,8 @@ from rollout.text.template_text import any_of
 from rollout.text.turn_ends import find_turn_ends
 from rollout.text.turn_format import find_turn_format
 from sharding import UserError
+
+log = logging.getLogger("policy_zoo")
 
 _MAX_CACHED_VARIANTS = 256
 
@@ -66,6 +69,8 @@ class ChatSetup:
 
     Attributes:
         stop_ids: The tokens that end the assistant's turn, with the tokenizer's EOS.
+        stop_pattern: It matches the text of any of them.
+        ends: How the template ends that turn.
         format: How the template opens that turn.
         checker: What renders prompts and answers.
         is_rendered: A callable that says whether a text has been through the template.
@@ -77,11 +82,17 @@ class ChatSetup:
         self._tokenizer = tokenizer
         self._variables = dict(variables)
         self._variants: dict[str, ChatSetup] = {}
-        self._ends = find_turn_ends(template)
-        self._stop_pattern = any_of(self._ends.stop_tokens)
-        self.stop_ids = frozenset(tokenizer.convert_tokens_to_ids(list(self._ends.stop_tokens)))
+        self.ends = find_turn_ends(template)
+        if self.ends.closing_text:
+            log.warning(
+                "The chat template ends a turn with %r, which is not a token of this tokenizer. Sampling cannot stop "
+                "there, so given answers get the EOS after it.",
+                self.ends.closing_text,
+            )
+        self.stop_pattern = any_of(self.ends.stop_tokens)
+        self.stop_ids = frozenset(tokenizer.convert_tokens_to_ids(list(self.ends.stop_tokens)))
         self.format = find_turn_format(template)
-        self.checker = ConversationChecker(ConversationRenderer(template, self.format, self._ends, self._stop_pattern))
+        self.checker = ConversationChecker(ConversationRenderer(template, self.format, self.ends, self.stop_pattern))
         self.is_rendered = RenderedPromptDetector(template, self.format.header)
 
     def with_variables(self, variables: Mapping[str, Any]) -> ChatSetup:
@@ -92,17 +103,23 @@ class ChatSetup:
             template = ChatTemplate(self._tokenizer, self._variables | dict(variables))
             variant = copy.copy(self)
             variant.format = find_turn_format(template)
-            renderer = ConversationRenderer(template, variant.format, self._ends, self._stop_pattern)
+            renderer = ConversationRenderer(template, variant.format, self.ends, self.stop_pattern)
             variant.checker = ConversationChecker(renderer)
             if len(self._variants) < _MAX_CACHED_VARIANTS:
                 self._variants[key] = variant
         return variant
 
-    def with_turn_end(self, answer: str) -> str:
-        """The text `answer`, ending with a stop token. It may have been rendered already, and have one."""
-        if answer.rstrip().endswith(tuple(self._ends.stop_tokens)):
-            return answer.rstrip()
-        return answer + (self._ends.after_answer or "")
+    def split_off_stop(self, answer: str) -> tuple[str, str]:
+        """The text `answer` without the stop token that it may end with, and the stop token that it is to end with."""
+        for token in self.ends.stop_tokens:
+            if answer.rstrip().endswith(token):
+                return answer.rstrip().removesuffix(token), token
+        return answer, self.ends.after_answer or ""
+
+    def shapes_the_answer(self, prompt: str) -> bool:
+        """Whether an answer to the rendered `prompt` needs markup of its own, such as a closing think tag."""
+        up_to_header, _ = self.format.split_prefill(prompt)
+        return bool(self.format.reasoning_start) and self.is_rendered.ends_with_header(up_to_header)
 
 
 def _require_working(template: ChatTemplate, system_prompt: str | None) -> None:

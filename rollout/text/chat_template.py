@@ -73,6 +73,12 @@ class ChatTemplate:
         self.source = str(tokenizer.chat_template)
         self.tools: Tools | None = None
         self._variables = variables
+        self._form = _MessageForm()
+        self._probe_system: Messages = []
+        if not self.probe([PROBE_QUESTION], add_generation_prompt=True):  # it may insist on a system message
+            self._probe_system = [{"role": "system", "content": "A system prompt."}]
+            if not self.probe([PROBE_QUESTION], add_generation_prompt=True):
+                self._probe_system = []
         self._form, self.has_tool_calls = self._find_message_form()
 
     def with_tools(self, tools: Tools | None) -> ChatTemplate:
@@ -94,6 +100,8 @@ class ChatTemplate:
 
     def probe(self, messages: Messages, **options: bool) -> str:
         """As `render`, for finding out what the template can do: the text is empty if it fails."""
+        if messages[0]["role"] != "system":
+            messages = [*self._probe_system, *messages]
         try:
             return self.render(messages, **options)
         except TemplateRefusal:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
 from rollout.text.json_values import parsed_if_json
 
 CHOICE_COLUMNS = ("choices", "options")
-_LABEL = r"(?:(?<!\w)[A-Za-z\d][.):\]]|^[-*])\**[ \t]*"  # "B. ", "(b) ", "2) " or a bullet
+LETTER_COLUMNS = "A, B, ..."  # in a layout, for a data set that has a column for each choice
 
 
 class Choices(NamedTuple):
@@ -49,15 +49,27 @@ class Choices(NamedTuple):
         """The text of each, without the letters if the row has written them in front of all."""
         texts = [str(value).strip() for value in self.values]
         letters = zip(ascii_uppercase, texts, strict=False)
-        lettered = [re.fullmatch(rf"\(?{letter}[.):]\s*(.+)", text, re.DOTALL) for letter, text in letters]
+        lettered = [re.fullmatch(rf"(?is)\(?{letter}\s?[.):]\s*(.+)", text) for letter, text in letters]
         return [match[1] for match in lettered if match] if all(lettered) else texts
 
     def are_listed_in(self, question: str) -> bool:
-        """Whether `question` has every choice behind a label already."""
+        """Whether `question` has the choices already, behind letters or numbers that count up, or as bullets."""
         texts = self.texts
         if not all(text in question for text in texts):
             return False
-        return all(re.search(_LABEL + re.escape(text), question, re.MULTILINE) for text in texts)
+        for labels in (ascii_uppercase, ascii_lowercase, range(1, 27), range(26)):
+            labelled = zip(labels, map(re.escape, texts), strict=False)
+            if all(
+                re.search(rf"(?<![\w.]){label}(?:[):\]]|\.(?!\d))\**\s*{text}", question) for label, text in labelled
+            ):
+                return True
+        bullets = re.findall(r"^[-*] (.*?)\s*$", question, re.MULTILINE)
+        return all(text in bullets for text in texts)
+
+    def can_answer(self, gold: Any) -> bool:
+        """False for a number that is no choice and no index from 0 or 1: then these are options of another kind."""
+        is_number = type(gold) is int or (isinstance(gold, str) and gold.isdecimal() and len(gold) < 10)
+        return not is_number or 0 <= int(gold) <= len(self.values) or str(gold) in (*self.texts, *self.labels)
 
     def listing(self) -> str:
         """One line for each choice, such as `B. Lisbon`."""
@@ -65,11 +77,18 @@ class Choices(NamedTuple):
 
     def letter_for(self, gold: Any) -> Any:
         """The letter that `gold` means if it is an index from 0 or one of the row's labels, or else `gold` itself."""
+        if isinstance(gold, list):  # of accepted answers
+            return [self.letter_for(item) for item in gold]
+        if isinstance(gold, float) and gold.is_integer():  # as pandas writes an index
+            gold = int(gold)
         if isinstance(gold, bool) or not isinstance(gold, int | str):
             return gold
         written = str(gold).strip()
         if written in self.labels:
             return ascii_uppercase[self.labels.index(written)]
+        letters = list(ascii_uppercase[: len(self.values)])
+        if written in letters and written in self.texts and letters.index(written) != self.texts.index(written):
+            raise ValueError(f"its gold {gold!r} is one choice and the letter of another. Give the choice's index")
         if not re.fullmatch(r"-?[0-9]{1,9}", written):
             return gold
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from rollout.text.choices import CHOICE_COLUMNS
+from rollout.text.choices import CHOICE_COLUMNS, LETTER_COLUMNS
 from rollout.text.columns import (
     DIALOGUE_COLUMNS,
     PROMPT_COLUMNS,
@@ -72,13 +72,15 @@ class ColumnLayout:
             prompt = find_prompt_column(names)
         inputs = find_input_columns(names, prompt) if prompt else []
         choices = [name for name in matching_columns(names, CHOICE_COLUMNS) if name not in (prompt, answer)]
+        if not choices and {"A", "B"}.issubset(names) and prompt not in ("A", "B"):
+            choices = [LETTER_COLUMNS]
         history = find_column(names, "history")
         return cls(
             prompt,
             input=inputs[0] if inputs else None,
             system=find_column(names, "system"),
             answer=answer,
-            history=history if prompt and history != prompt else None,
+            history=history if history != prompt else None,
             choices=choices[0] if prompt and choices else None,
         )
 
@@ -91,7 +93,7 @@ class ColumnLayout:
         if self.input:
             description += f", followed by {self.input!r}"
         if self.choices:
-            description += f", with the choices in {self.choices!r} under letters"
+            description += f", with any choices in {self.choices!r} under letters"
         if self.history:
             description += f", after the turns in {self.history!r}"
         if self.system:

@@ -12,7 +12,8 @@ log = logging.getLogger("policy_zoo")
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction")
 DIALOGUE_COLUMNS = ("messages", "conversations", "conversation")  # a conversation, which may end with its answer
-_CONTEXT_COLUMNS = ("context", "body", "passage", "input")  # often meant to be part of the prompt
+# Often meant to be part of the prompt.
+_CONTEXT_COLUMNS = ("context", "body", "passage", "input", "system_prompt", "chat_history", "functions")
 _MAX_LISTED_NAMES = 50
 
 
@@ -63,8 +64,8 @@ def find_input_columns(names: Collection[str], prompt_column: str) -> list[str]:
     """The `input` columns that go with an Alpaca `instruction`. Warns of other columns that look like context."""
     inputs = matching_columns(names, ["input"]) if is_instruction_column(prompt_column) else []
     unused = [name for name in matching_columns(names, _CONTEXT_COLUMNS) if name not in (prompt_column, *inputs)]
-    if unused:
-        log.warning("The column %r is not part of the prompt. If it should be, join the two first.", unused[0])
+    for name in unused:
+        log.warning("The column %r is not part of the prompt. If it should be, join the two first.", name)
     return inputs
 
 

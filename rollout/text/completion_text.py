@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from rollout.text.chat_setup import ChatSetup
 from rollout.text.reasoning import THINK_END, THINK_START
 from rollout.text.template_text import any_of, with_any_spacing
 from rollout.text.turn_format import TurnFormat
@@ -17,52 +18,81 @@ class CompletionDecoder:
 
     Args:
         tokenizer: A Hugging Face tokenizer.
-        turn_format: That of its chat template, if it has one. A model with other markup for its reasoning, such as
-            gpt-oss with its channels, would otherwise give `analysisThink.assistantfinalLisbon`.
+        chat: Its chat template, if it has one.
     """
 
-    def __init__(self, tokenizer: Any, turn_format: TurnFormat | None) -> None:
+    def __init__(self, tokenizer: Any, chat: ChatSetup | None) -> None:
         self._tokenizer = tokenizer
         special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         think_tags = {index for index, text in special.items() if text in (THINK_START, THINK_END)}
-        self._skipped_ids = {*special, *tokenizer.all_special_ids} - think_tags
+        self._skipped_ids = {*special, *tokenizer.all_special_ids, *(chat.stop_ids if chat else ())} - think_tags
+        self._closing_text = chat.ends.closing_text if chat else ""
 
-        self._has_own_markup = False
-        if turn_format and turn_format.reasoning_end.strip() and THINK_END not in turn_format.reasoning_end:
-            self._has_own_markup = True
-            self._skipped_text = any_of(text for index, text in special.items() if index not in think_tags)
-            self._reasoning_start = with_any_spacing(turn_format.reasoning_start)
-            self._reasoning_end = with_any_spacing(turn_format.reasoning_end)
-            self._answer_start = with_any_spacing(turn_format.answer_start)
+        self._markup = None
+        if chat and chat.format.reasoning_end.strip() and THINK_END not in chat.format.reasoning_end:
+            self._markup = _ReasoningMarkup(chat.format)
+            self._skipped_text = any_of(tokenizer.convert_ids_to_tokens(list(self._skipped_ids)))
 
     def __call__(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> str:
         ending_ids = prompt_ids[-_PROMPT_ENDING_TOKENS:]
-        if self._has_own_markup:
-            translated = self._with_think_tags(self._decode_all(ids), self._decode_all(ending_ids))
+        if self._markup:
+            translated = self._markup.with_think_tags(self._decode_all(ids), self._decode_all(ending_ids))
             if translated is not None:
                 return self._skipped_text.sub("", translated)
 
-        text = self._decode_text(ids)
+        text = self._decode_text(ids).removesuffix(self._closing_text)
         prompt_ending = self._decode_text(ending_ids)
         if prompt_ending.rstrip().endswith(THINK_START):
             return prompt_ending[prompt_ending.rindex(THINK_START) :] + text
         return text
-
-    def _with_think_tags(self, text: str, prompt_ending: str) -> str | None:
-        """`text` with think tags in place of the model's own markup, or None if it has none of that."""
-        text = text.lstrip()
-        start = self._reasoning_start.match(text)
-        reasoning, *answers = self._reasoning_end.split(text[start.end() :] if start else text)
-        if answers:
-            return THINK_START + reasoning + THINK_END + "\n".join(answers)
-        prompt_opens_it = self._reasoning_start.split(prompt_ending.rstrip())[1:][-1:] == [""]
-        if start or prompt_opens_it:
-            return THINK_START + reasoning
-        answer_start = self._answer_start.match(text)
-        return text[answer_start.end() :] if answer_start else None
 
     def _decode_all(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def _decode_text(self, ids: Sequence[int]) -> str:
         return self._decode_all([token for token in ids if token not in self._skipped_ids])
+
+
+class _ReasoningMarkup:
+    """A model's own markup for reasoning. Just dropping gpt-oss's would give `analysisThink.assistantfinalLisbon`.
+
+    A turn is read as parts with a separator between them. For gpt-oss, each part is a message on a channel.
+    """
+
+    def __init__(self, turn_format: TurnFormat) -> None:
+        self._format = turn_format
+        self._separator = with_any_spacing(turn_format.reasoning_end.removesuffix(turn_format.answer_start))
+        self._reasoning_start = with_any_spacing(turn_format.reasoning_start)
+        # `<|channel|>final<|message|>` names the channel, and then ends the part's header. More may come between.
+        answer_start = turn_format.answer_start.strip()
+        last_tag = max(answer_start.rfind("<"), 0)
+        self._answer_channel = with_any_spacing(answer_start[:last_tag] or answer_start)
+        self._header_end = answer_start[last_tag:]
+
+    def with_think_tags(self, text: str, prompt_ending: str) -> str | None:
+        """`text` with think tags in place of this markup, or None if it has none of it."""
+        _, prefill = self._format.split_prefill(prompt_ending)
+        if self._format.thinking_after(prefill) == "opened":
+            text = prefill + text
+        parts = self._separator.split(text)
+        reasoning = []
+        answers = []
+        others = []
+        for part in parts:
+            start = self._reasoning_start.match(part.lstrip())
+            if start:
+                reasoning.append(part.lstrip()[start.end() :])
+            elif self._answer_channel.match(part.lstrip()):
+                answers.append(part.partition(self._header_end)[2])
+            else:  # a tool call, or the answer of a model that does not mark it
+                others.append(part.replace(self._header_end, " ") if self._header_end else part)
+        if len(parts) == 1 and others:
+            return None
+
+        if answers:
+            reasoning += others
+        answer = "\n".join(answers or others)
+        if not reasoning:
+            return answer
+        is_closed = bool(answers or others)
+        return THINK_START + "\n".join(reasoning) + (THINK_END + answer if is_closed else "")

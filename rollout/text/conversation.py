@@ -14,7 +14,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from rollout.text.chat_template import ChatTemplate, TemplateRefusal, placeholder
-from rollout.text.messages import Message, Messages
+from rollout.text.messages import SYSTEM_ROLES, Message, Messages
 from rollout.text.reasoning import THINK_END, THINK_START, Reply, reasoning_in_fields, split_reasoning, with_reply
 from rollout.text.template_text import after
 from rollout.text.tools import Tools
@@ -79,18 +79,23 @@ class ConversationRenderer:
 
     def answer(self, prompt: Messages, prompt_text: str, answer: Messages) -> list[Segment]:
         """What follows `prompt_text`, the text of the messages `prompt`, if the conversation goes on with `answer`."""
-        if answer[0]["role"] != "assistant":
+        continues_a_turn = prompt[-1]["role"] == "assistant"
+        if answer[0]["role"] != "assistant" and not continues_a_turn:
             raise TemplateRefusal("an answer has to start with the assistant's turn")
-        segments = []
-        history = list(prompt)
-        generation_prompt: str | None = prompt_text
+        if answer[0]["role"] != "assistant":  # then it only closes the turn that the prompt has begun
+            answer = [{"role": "assistant", "content": ""}, *answer]
+
+        segments: list[Segment] = []
+        history = prompt[:-1] if continues_a_turn else list(prompt)
         for index, message in enumerate(answer):
             if message["role"] != "assistant":
                 continue
-            if index == 0 and prompt[-1]["role"] == "assistant":
-                turn = self._rest_of_turn(history[:-1], history.pop(), prompt_text, message)
+            if segments:
+                turn = self._turn(history, message, segments[-1].text)
+            elif continues_a_turn:
+                turn = self._rest_of_turn(history, prompt[-1], prompt_text, message)
             else:
-                turn = self._turn(history, generation_prompt, message)
+                turn = self._turn(history, message, prompt_text, is_whole_prompt=True)
             body, stop = self._split_at_stop(turn, message)
             if index == len(answer) - 1:
                 return [*segments, Segment(body + stop, True, [message])]
@@ -99,7 +104,6 @@ class ConversationRenderer:
             stop, observed = self._after_turn(history, message, observations)
             segments += [Segment(body + stop, True, [message]), Segment(observed, False, observations)]
             history += [message, *observations]
-            generation_prompt = None
         return segments
 
     def reply_of(self, message: Message) -> Reply:
@@ -120,14 +124,16 @@ class ConversationRenderer:
         reasoning = reasoning_in_fields(message)
         return message | {field: reasoning} if reasoning else message
 
-    def _turn(self, history: Messages, generation_prompt: str | None, message: Message) -> str:
-        """What the model would write for `message` after the generation prompt, and whatever the template adds."""
+    def _turn(self, history: Messages, message: Message, preceding: str = "", is_whole_prompt: bool = False) -> str:
+        """What the model would write for `message` after the text `preceding`, and whatever the template adds to it.
+
+        After R1's `<|Assistant|><think>`, the message `<think>Sum.</think>7` gives `Sum.</think>7<|end|>`, although the
+        template itself would write only `7<|end|>`.
+        """
         reply = self.reply_of(message)
         if reply.is_cut_off and reply.reasoning:
-            complete = self._turn(
-                history, generation_prompt, with_reply(message, _ANCHOR, "reasoning", reply.reasoning)
-            )
-            before_content, _, closing = complete.partition(_ANCHOR)
+            with_content = with_reply(message, _ANCHOR, "reasoning", reply.reasoning)
+            before_content, _, closing = self._turn(history, with_content, preceding).partition(_ANCHOR)
             return before_content.removesuffix(self.format.reasoning_end) + closing
 
         field = self.format.reasoning_field(message) if reply.reasoning else None
@@ -135,9 +141,15 @@ class ConversationRenderer:
         if reply.reasoning and not field and not self.format.reasoning_start:  # for such a template, tags are text
             content = f"{THINK_START}\n{reply.reasoning}\n{THINK_END}\n\n{content}"
             reply = Reply("", content)
-        prefill, text = self._after_header(
-            history, generation_prompt, with_reply(message, content, field, reply.reasoning)
-        )
+        message = with_reply(message, content, field, reply.reasoning)
+
+        up_to_header, prefill = self.format.split_prefill(preceding)
+        conversation = self.template.render([*history, message]) if is_whole_prompt else ""
+        if is_whole_prompt and conversation.startswith(up_to_header):
+            text = conversation[len(up_to_header) :]
+        else:
+            text = self._after_header(history, message)
+
         if field:
             return self._after_prefill(text, prefill)
         if reply.reasoning:
@@ -146,28 +158,26 @@ class ConversationRenderer:
             return self._after_prefill(written, prefill)
         return self._without_reasoning(text, prefill)
 
-    def _after_header(self, history: Messages, generation_prompt: str | None, message: Message) -> tuple[str, str]:
-        """What follows the assistant's header in the generation prompt, and in a conversation that `message` ends."""
-        if generation_prompt is not None:
-            up_to_header, prefill = self.format.split_prefill(generation_prompt)
-            conversation = self.template.render([*history, message])
-            if conversation.startswith(up_to_header):
-                return prefill, conversation[len(up_to_header) :]
+    def _after_header(self, history: Messages, message: Message) -> str:
+        """What follows the assistant's header in a conversation that `message` ends.
 
-        # The template rewrites the history when a turn is added, so compare only what follows the history's last text.
+        A template may rewrite the history when a turn is added, so only what follows the history's last text is used.
+        """
         *earlier, last = _recent(history)
         anchored = [*earlier, last | {"content": _ANCHOR}]
         generation_prompt = self.template.render(anchored, add_generation_prompt=True)
-        header, prefill = self.format.split_prefill(after(generation_prompt, _ANCHOR))
-        text = after(self.template.render([*anchored, message]), _ANCHOR)
         if _ANCHOR not in generation_prompt:
             raise TemplateRefusal(f"it leaves out the {last['role']} message. {_OTHER_TEMPLATE}")
-        if not text.startswith(header):
-            raise TemplateRefusal(
-                f"it opens the assistant's turn with {header!r} for generation, and otherwise for a given answer. "
-                f"{_OTHER_TEMPLATE}"
-            )
-        return prefill, text[len(header) :]
+        header, _ = self.format.split_prefill(after(generation_prompt, _ANCHOR))
+        text = after(self.template.render([*anchored, message]), _ANCHOR)
+        if text.startswith(header):
+            return text[len(header) :]
+        if last["role"] == "assistant":
+            raise TemplateRefusal("it cannot express two assistant turns in a row. Join them into one message")
+        raise TemplateRefusal(
+            f"it opens the assistant's turn with {header!r} for generation, and otherwise for a given answer. "
+            f"{_OTHER_TEMPLATE}"
+        )
 
     def _after_prefill(self, text: str, prefill: str) -> str:
         """`text`, which starts with reasoning, without the part that the generation prompt's `prefill` has written."""
@@ -196,16 +206,18 @@ class ConversationRenderer:
             raise TemplateRefusal("the answer has reasoning, but the prompt has begun the assistant's turn already")
         trailing_space = begun["content"][len(begun["content"].rstrip()) :]
         trimmed_space = "" if prompt_text.endswith(trailing_space) else trailing_space
-        closing = after(self._turn(history, None, with_reply(message, _ANCHOR)), _ANCHOR)
+        closing = after(self._turn(history, with_reply(message, _ANCHOR)), _ANCHOR)
         return trimmed_space + message["content"] + closing
 
     def _split_at_stop(self, turn: str, message: Message) -> tuple[str, str]:
         """The `turn` up to the template's stop token, and that token. Sampling never reaches what follows it."""
-        own_text = [message["content"], reasoning_in_fields(message), str(message.get("tool_calls", ""))]
-        own_stops = sum(len(self.stop_pattern.findall(text)) for text in own_text)
+        own_text = message["content"] + reasoning_in_fields(message) + str(message.get("tool_calls", ""))
+        own_stops = len(self.stop_pattern.findall(own_text))
         stop = next(islice(self.stop_pattern.finditer(turn), own_stops, None), None)
         if stop:
-            return turn[: stop.start()], stop[0]
+            body = turn[: stop.start()]
+            ends_with_its_own = own_stops > 0 and body.rstrip().endswith(stop[0])
+            return body.rstrip().removesuffix(stop[0]) if ends_with_its_own else body, stop[0]
         missing_stop = self.ends.after_call if "tool_calls" in message else self.ends.after_answer
         if missing_stop and "tool_calls" in message and self.ends.unwritten_call_closing is not None:
             return turn + self.ends.unwritten_call_closing, missing_stop
@@ -214,19 +226,29 @@ class ConversationRenderer:
                 f"it ends the assistant's turn with {turn[-30:]!r}, which has no token at which sampling stops. "
                 f"{_OTHER_TEMPLATE}"
             )
-        return turn.removesuffix(self.ends.surplus).rstrip("\n"), missing_stop
+        if missing_stop == self.template.tokenizer.eos_token:  # and not the next header, which belongs after all that
+            turn = turn.removesuffix(self.ends.surplus).rstrip("\n")
+        return turn, missing_stop
 
     def _after_turn(self, history: Messages, message: Message, observations: Messages) -> tuple[str, str]:
-        """The stop token of `message`, and the text from there through `observations` to the next assistant turn."""
-        stand_in = _ending_with_anchor(message)
-        turn = self._turn(history, None, stand_in)
-        body, stop = self._split_at_stop(turn, stand_in)
-        template = self.template
-        if any(observation["role"] == "user" for observation in observations):
-            template = template.with_tools(None)  # some templates repeat the tools before the last user message
-        going_on = template.render([*_recent(history), stand_in, *observations], add_generation_prompt=True)
+        """The stop token of `message`, and the text from there through `observations` to the next assistant turn.
 
-        closing = after(min(body, turn, key=len), _ANCHOR)  # without anything that the template did not write
+        For Qwen that is `<|im_end|>`, and `<|im_start|>user <tool_response>...<|im_end|> <|im_start|>assistant`.
+        """
+        stand_in = _ending_with_anchor(message)
+        turn = self._turn(history, stand_in)
+        body, stop = self._split_at_stop(turn, stand_in)
+        written_body = turn if body.startswith(turn) else body  # without anything that the template did not write
+        closing = after(written_body, _ANCHOR)
+
+        # Some templates write the tools or the system text at the last user message, and the prompt has them already.
+        messages = [*_recent(history), stand_in, *observations]
+        has_question = any(observation["role"] == "user" for observation in observations)
+        template = self.template.with_tools(None) if has_question else self.template
+        going_on = template.render(messages, add_generation_prompt=True)
+        if messages[0]["role"] in SYSTEM_ROLES and messages[0]["content"].strip() not in going_on.partition(_ANCHOR)[0]:
+            going_on = template.render(messages[1:], add_generation_prompt=True)
+
         rest = after(going_on, _ANCHOR)
         if _ANCHOR not in going_on or not rest.startswith(closing):
             left_out = "tool call" if "tool_calls" in message else "assistant message"
@@ -239,16 +261,14 @@ class ConversationRenderer:
 
 
 def _recent(history: Messages) -> Messages:
-    """What decides how the next turn is written: the last user message, and the last exchange with a tool after it.
-
-    The system message is left out, as the prompt has it already, and some templates would write it again.
-    """
+    """What decides how the next turn is written: the system and the last user message, and a last tool exchange."""
     roles = [message["role"] for message in reversed(history)]
     if "user" not in roles:
         return history
     last_question = len(history) - 1 - roles.index("user")
     last_answer = len(history) - 1 - roles.index("assistant") if "assistant" in roles else 0
-    return [history[last_question], *history[max(last_question + 1, last_answer) :]]
+    system = [message for message in history[:1] if message["role"] in SYSTEM_ROLES]
+    return [*system, history[last_question], *history[max(last_question + 1, last_answer) :]]
 
 
 def _ending_with_anchor(message: Message) -> Message:

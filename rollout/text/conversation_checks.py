@@ -19,11 +19,12 @@ from rollout.text.chat_template import PROBE_QUESTION, TemplateRefusal, placehol
 from rollout.text.conversation import ConversationRenderer, Segment
 from rollout.text.messages import Message, Messages
 from rollout.text.reasoning import split_reasoning, with_reply
-from rollout.text.tools import Tools, function_of, in_openai_form, parameters_of
+from rollout.text.tools import Tools, function_of, in_openai_form, parameters_of, with_parameters
 
 _MAX_CACHED_SHAPES = 4096
 _NUMBERED_PLACEHOLDER = re.compile(placeholder(r"\d+"))
 _WORD = re.compile(r"/?\w+")
+_TOOL_FIELDS = ("tools", "functions", "function_calls")  # of a message, for the templates of Phi-4-mini and Olmo
 _REMEDY = "Give a template that can express that with --chat_template, or take it out of the row"
 EARLIER_REASONING_NOTE = (
     "have reasoning in an earlier turn, which the chat template leaves out as it does in generation"
@@ -133,6 +134,9 @@ class _Placeholders:
         copy = with_reply(message, self.new(meaning) if has_text else "")
         if with_reasoning and role == "assistant" and reply.reasoning:
             copy["reasoning_content"] = self.new("the reasoning")
+        for field in _TOOL_FIELDS:
+            if isinstance(message.get(field), str) and message[field]:
+                copy[field] = self.new(f"the field `{field}`")
         if "tool_calls" in message:
             several = len(message["tool_calls"]) > 1
             meaning = "one of several tool calls in a turn" if several else "the tool call"
@@ -142,13 +146,13 @@ class _Placeholders:
     def tool(self, tool: Any) -> Any:
         if not isinstance(tool, dict):
             return tool
-        function = function_of(tool) | {"name": self.new("the tools", may_repeat=True)}
+        name = self.new("the tools", may_repeat=True)
+        parameters = {
+            self.new("the tools' parameters", may_repeat=True): schema for schema in parameters_of(tool).values()
+        }
+        function = (with_parameters(tool, parameters) if parameters else function_of(tool)) | {"name": name}
         if function.get("description"):
             function["description"] = self.new("the tools' descriptions")
-        if parameters_of(tool):
-            names = {name: self.new("the tools' parameters", may_repeat=True) for name in parameters_of(tool)}
-            properties = {names[name]: schema for name, schema in parameters_of(tool).items()}
-            function["parameters"] = function["parameters"] | {"properties": properties}
         return function if function_of(tool) is tool else tool | {"function": function}
 
     def _call(self, call: dict[str, Any], meaning: str) -> dict[str, Any]:
@@ -205,12 +209,14 @@ def _message_shape(message: Message) -> Hashable:
         return message["role"], has_text
     reply = split_reasoning(message)
     arguments = [call["function"]["arguments"] for call in message.get("tool_calls", [])]
+    filled = [field for field, value in message.items() if value]
     calls = tuple(len(values) if isinstance(values, dict) else None for values in arguments)
-    return message["role"], has_text, bool(reply.content.strip()), bool(reply.reasoning), calls, *message
+    return message["role"], has_text, bool(reply.content.strip()), bool(reply.reasoning), calls, *filled
 
 
 def _tool_shape(tool: Any) -> Hashable:
     if not isinstance(tool, dict):
         return "function"
     function = function_of(tool)
-    return function is tool, bool(function.get("description")), len(parameters_of(tool)), *function
+    has_bare_parameters = parameters_of(tool) is function.get("parameters")
+    return function is tool, has_bare_parameters, bool(function.get("description")), len(parameters_of(tool)), *function

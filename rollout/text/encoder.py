@@ -9,20 +9,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollout.groups import Completion, Text
-from rollout.text.cached_tokenizer import CachedTokenizer
 from rollout.text.chat_setup import ChatSetup
-from rollout.text.chat_template import TemplateRefusal
+from rollout.text.chat_template import PROBE_QUESTION, TemplateRefusal
 from rollout.text.completion_text import CompletionDecoder
 from rollout.text.conversation import Segment
-from rollout.text.messages import SYSTEM_ROLES, Messages, to_messages
-from rollout.text.rows import DropRow, Row, VerbatimPrompt
+from rollout.text.messages import SYSTEM_ROLES, Messages, after_history, to_messages
+from rollout.text.rows import Row, VerbatimPrompt
+from rollout.text.sequence_tokenizer import SequenceTokenizer
 from rollout.text.special_tokens import SpecialTokens
-from rollout.text.template_text import common_prefix_length
+from rollout.text.tools import function_of
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
 
-_PROBE_TEXT = "a"  # what is encoded to see what the tokenizer puts around a text
 _NO_TEMPLATE = (
     "The prompts are chat turns, but the tokenizer has no chat template. "
     "Use plain-text rows without --prompt_format chat, or give --chat_template."
@@ -69,25 +68,22 @@ class Encoder:
         self.tokenizer = tokenizer
         self.prompt_format = prompt_format
         self._system_prompt = system_prompt
-        self._context_length = context_length
-        self._max_prompt_length = max_prompt_length
         self._special_tokens = SpecialTokens(tokenizer)
         self._splits_special_tokens = split_special_tokens
-        self._tokenize = CachedTokenizer(
-            self._special_tokens.tokenizer_for_escaped_text() if split_special_tokens else tokenizer
-        )
-        self._bos_ids = self._find_bos_ids()
+        text_tokenizer = self._special_tokens.tokenizer_for_escaped_text() if split_special_tokens else tokenizer
+        self._ids = SequenceTokenizer(text_tokenizer, context_length, max_prompt_length)
 
         variables = dict(template_kwargs or {})
         _warn_of_unused_variables(tokenizer, variables)
         self._tools = variables.pop("tools", None)
         self._chat = ChatSetup(tokenizer, variables, system_prompt) if tokenizer.chat_template else None
-        self._decode = CompletionDecoder(tokenizer, self._chat.format if self._chat else None)
+        self._decode = CompletionDecoder(tokenizer, self._chat)
         self.stop_ids: frozenset[int] = (
             self._chat.stop_ids if self._chat else frozenset({tokenizer.eos_token_id}) - {None}
         )
 
         self._history: Messages = []
+        self._has_choices = False
         self._has_own_system_prompt = False
         self._notes: set[str] = set()
 
@@ -99,6 +95,7 @@ class Encoder:
         encoder = copy.copy(self)
         encoder._notes = row.notes
         encoder._history = row.history
+        encoder._has_choices = bool(row.choices)
         system_prompt = row.system
         if system_prompt:
             encoder._system_prompt = system_prompt
@@ -116,9 +113,9 @@ class Encoder:
         instead, so that the model continues that turn.
         """
         if isinstance(prompt, str) and not self._becomes_user_turn(prompt):
-            return self._with_bos(self._prompt_ids(self._plain_prompt(prompt)))
+            return self._ids.plain_prompt(self._plain_prompt(prompt))
         _, text = self._chat_prompt(prompt)
-        return self._prompt_ids(text)
+        return self._ids.chat_prompt(text)
 
     def completions(self, prompt: Text, answers: Sequence[Text]) -> tuple[list[int], list[Completion]]:
         """The token ids of a prompt, and given answers to it with their loss masks, such as a preference pair.
@@ -135,19 +132,23 @@ class Encoder:
             The prompt's ids, and a Completion for each answer, which includes its end token.
         """
         texts = [answer for answer in answers if isinstance(answer, str)]
-        if isinstance(prompt, str) and not self._becomes_user_turn(prompt) and len(texts) == len(answers):
-            return self._plain_completions(prompt, texts)
-
-        messages, prompt_text = self._chat_prompt(prompt)
-        prompt_ids = self._prompt_ids(prompt_text)
-        completions = []
-        for answer in answers:
-            answer_messages = self._users_text(_normalized(answer, "assistant"))
-            segments = self._require_chat().checker.answer(
-                messages, prompt_text, answer_messages, self._offered_tools()
-            )
-            completions.append(self._completion(prompt_text, segments))
-        return prompt_ids, completions
+        is_all_plain = isinstance(prompt, str) and not self._becomes_user_turn(prompt) and len(texts) == len(answers)
+        if isinstance(prompt, str) and (
+            self.is_rendered(prompt) or (is_all_plain and self._has_template_markup(prompt))
+        ):
+            prompt_text = self._plain_prompt(prompt)
+            prompt_ids = self._ids.plain_prompt(prompt_text)
+            segmented = [self._segments_after_rendered(prompt_text, answer) for answer in answers]
+        elif isinstance(prompt, str) and is_all_plain:
+            return self._ids.plain_answers(self._plain_prompt(prompt), self._users_text(texts))
+        else:
+            messages, prompt_text = self._chat_prompt(prompt)
+            prompt_ids = self._ids.chat_prompt(prompt_text)
+            checker = self._require_chat().checker
+            tools = self._offered_tools()
+            answers_messages = [self._users_text(_normalized(answer, "assistant")) for answer in answers]
+            segmented = [checker.answer(messages, prompt_text, answer, tools) for answer in answers_messages]
+        return prompt_ids, [self._ids.chat_answer(prompt_text, segments, self.stop_ids) for segments in segmented]
 
     def conversation(self, messages: Messages) -> tuple[list[int], list[bool]]:
         """The token ids of a whole conversation, and for each whether the assistant wrote it.
@@ -155,7 +156,8 @@ class Encoder:
         Args:
             messages: Those before the first assistant turn are the prompt. Every assistant turn keeps its reasoning.
         """
-        roles = [message.get("role") for message in messages]
+        messages = _normalized(messages, "user")
+        roles = [message["role"] for message in messages]
         if "assistant" not in roles[1:]:
             raise UserError("The conversation has no assistant turn to train on after its first message. Add one.")
         first_answer = roles.index("assistant", 1)
@@ -193,7 +195,7 @@ class Encoder:
             return False
         if self.prompt_format != "auto":
             return self.prompt_format == "chat"
-        return self._chat is not None and (bool(self._history) or not self.is_rendered(text))
+        return self._chat is not None and not self.is_rendered(text)
 
     def _require_chat(self) -> ChatSetup:
         if self._chat is None:
@@ -215,105 +217,49 @@ class Encoder:
     def _chat_prompt(self, prompt: Text) -> tuple[Messages, str]:
         """The messages of `prompt`, with the system prompt and the history, and their text."""
         chat = self._require_chat()
-        if isinstance(prompt, str) and self.is_rendered(prompt) and not self._history:
-            return to_messages(_PROBE_TEXT, "user"), prompt  # an answer's turn is the same after any question
-        messages = _normalized(prompt, "user")
-        own_system = [message for message in messages[:1] if message["role"] in SYSTEM_ROLES]
-        messages = [*own_system, *self._history, *messages[len(own_system) :]]
+        messages = after_history(self._history, _normalized(prompt, "user"))
         if self._system_prompt and messages[0]["role"] not in SYSTEM_ROLES:
             messages = to_messages(self._system_prompt, "system") + messages
         elif self._has_own_system_prompt and str(self._system_prompt).strip() not in messages[0]["content"]:
             raise TemplateRefusal("the row has one system prompt in a column and another in its messages. Keep one")
-        self._require_room("".join(message["content"] for message in messages if message["role"] != "assistant"))
+        self._ids.require_room("".join(message["content"] for message in messages if message["role"] != "assistant"))
         messages = self._users_text(messages)
         return messages, chat.checker.prompt(messages, self._offered_tools(), self._notes)
 
     def _plain_prompt(self, prompt: str) -> str:
-        if self._history:
+        """The text of a `prompt` that gets no chat template, because it has had it or is to have none."""
+        has_markup = self._has_template_markup(prompt)
+        if self._history or (self._has_choices and has_markup):
             raise UserError(
-                "The column `history` holds earlier turns, which need a chat template. "
-                "Give --chat_template or --prompt_format chat, or remove that column."
+                "The rows have a history or choices, which cannot be added to a prompt that gets no chat template. "
+                "Give --prompt_format chat or --chat_template, or leave them out with --add_history_and_choices false."
             )
-        if self._tools:
+        if self._tools and not has_markup:
             self._notes.add("have tools, which are not shown to the model, as the prompt gets no chat template")
-        if not self._has_template_markup(prompt):
+        if not has_markup:
             prompt = self._users_text(prompt)
-        if not self._system_prompt:
-            return prompt
         if not self.is_rendered(prompt):
-            return f"{self._users_text(self._system_prompt)}\n\n{prompt}"
-        if self._system_prompt.strip() not in prompt:
-            self._notes.add("do not get the system prompt, as they have been through the chat template already")
+            return f"{self._users_text(self._system_prompt)}\n\n{prompt}" if self._system_prompt else prompt
+        names = [function_of(tool).get("name") for tool in self._tools or [] if isinstance(tool, dict)]
+        if not all(str(text).strip() in prompt for text in [self._system_prompt or "", *names]):
+            self._notes.add("lack their system prompt or tools, as they have been through the chat template already")
         return prompt
 
-    def _plain_completions(self, prompt: str, texts: list[str]) -> tuple[list[int], list[Completion]]:
-        is_rendered = self._has_template_markup(prompt)
-        prompt = self._plain_prompt(prompt)
-        prompt_ids = self._with_bos(self._prompt_ids(prompt))
-        if is_rendered:
-            chat = self._require_chat()
-            turns = [Segment(chat.with_turn_end(text), True, []) for text in texts]
-            return prompt_ids, [self._completion(prompt, [turn]) for turn in turns]
-
-        texts = self._users_text(texts)
-        starts = [self._tokenize.start_beyond(text, self._context_length) for text in texts]
-        texts = [start or text for start, text in zip(starts, texts, strict=True)]
-        sequences = [self._with_bos(self._tokenize(prompt + text)) for text in texts]
-        boundary = common_prefix_length(prompt_ids, *sequences)
-        if boundary:
-            prompt_ids = prompt_ids[:boundary]
-            answers = [sequence[boundary:] for sequence in sequences]
-        else:  # no prompt token would be left to predict the answers' first token from
-            answers = [self._tokenize(text) for text in texts]
-        return prompt_ids, [
-            Completion(ids, finished=False) if start else Completion(self._with_eos(ids))
-            for start, ids in zip(starts, answers, strict=True)
-        ]
-
-    def _completion(self, prompt_text: str, segments: list[Segment]) -> Completion:
-        ids: list[int] = []
-        mask: list[bool] = []
-        context = prompt_text
-        for segment in segments:
-            start = self._tokenize.start_beyond(segment.text, self._context_length)
-            segment_ids = self._tokenize.continuation(context, start or segment.text)
-            ids += segment_ids
-            mask += [segment.is_trained] * len(segment_ids)
-            if start:
-                return Completion(ids, mask, finished=False)
-            if segment.is_trained and not self.stop_ids.intersection(segment_ids[-1:]):
-                raise TemplateRefusal(f"the tokenizer makes no stop token of the end of {segment.text[-30:]!r}")
-            context = segment.text or context
-        return Completion(ids, mask)
-
-    def _prompt_ids(self, text: str) -> list[int]:
-        self._require_room(text)
-        return self._tokenize(text)
-
-    def _require_room(self, text: str) -> None:
-        """Drop the row if `text`, which is in its prompt, is far too long to be worth tokenizing."""
-        if self._max_prompt_length and self._tokenize.start_beyond(text, self._max_prompt_length):
-            raise DropRow(f"the prompt is longer than --max_prompt_length {self._max_prompt_length}")
-        if self._tokenize.start_beyond(text, self._context_length):
-            raise DropRow(f"the prompt is longer than the model's context of {self._context_length}")
-
-    def _find_bos_ids(self) -> list[int]:
-        """What the tokenizer puts before plain text, such as BOS. What it puts after does not belong in a prompt."""
-        bare_ids = self._tokenize(_PROBE_TEXT)
-        with_special_ids = self.tokenizer.encode(_PROBE_TEXT)
-        if bare_ids and bare_ids[0] in with_special_ids:
-            return with_special_ids[: with_special_ids.index(bare_ids[0])]
-        return []
-
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        has_bos = ids[: len(self._bos_ids)] == self._bos_ids
-        return ids if has_bos else self._bos_ids + ids
-
-    def _with_eos(self, ids: list[int]) -> list[int]:
-        eos = self.tokenizer.eos_token_id
-        if eos is None:
-            raise UserError("The tokenizer has no end token to close an answer with. Set its eos_token.")
-        return ids if ids[-1:] == [eos] else [*ids, eos]
+    def _segments_after_rendered(self, prompt: str, answer: Text) -> list[Segment]:
+        """The segments of an `answer` to a `prompt` that has been through the template already."""
+        chat = self._require_chat()
+        if isinstance(answer, str):
+            text, stop = chat.split_off_stop(answer)
+            text = self._users_text(text)
+            if chat.stop_pattern.search(text):
+                raise TemplateRefusal("the answer's text holds several turns. Give it as messages")
+            has_markup = bool(self._special_tokens.find(text))
+            if has_markup or not self.is_rendered(prompt) or not chat.shapes_the_answer(prompt):
+                return [Segment(text + stop, True, [])]
+            messages = to_messages(text, "assistant")
+        else:
+            messages = self._users_text(_normalized(answer, "assistant"))
+        return chat.checker.answer([PROBE_QUESTION], prompt, messages, None)  # a turn is the same after any question
 
 
 def _normalized(text: Text, role: str) -> Messages:

@@ -7,7 +7,6 @@ then, tells a data set that has changed from one that is only tokenized differen
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rollout.groups import Completion, Text
+from rollout.text.cached_tokenizer import CachedTokenizer
 from rollout.text.column_layout import ColumnLayout, SourceRow
 from rollout.text.encoder import Encoder
 from rollout.text.json_values import parsed_if_json
@@ -22,7 +22,8 @@ from rollout.text.messages import SYSTEM_ROLES, Messages
 from rollout.text.rows import BadRow, Row
 from rollout.text.template_text import common_prefix_length
 
-_KNOWN_ROLES = {*SYSTEM_ROLES, "user", "assistant", "tool", "ipython", "human", "gpt", "chatgpt", "bot", "model"}
+_ROLES = {role: role for role in (*SYSTEM_ROLES, "user", "assistant", "tool", "ipython")}
+_ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 
 
 class Format1Layout(ColumnLayout):
@@ -37,29 +38,48 @@ class Format1Layout(ColumnLayout):
 
 
 class _Format1Row(Row):
+    @property
+    def system(self) -> str | None:
+        return super().system if isinstance(self.get("system"), str) else None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        variables = {}
+        if self.columns.get("tools"):
+            variables["tools"] = self._json_column("tools", list)
+        if self.columns.get("chat_template_kwargs"):
+            variables.update(self._json_column("chat_template_kwargs", dict))
+        return {name: value for name, value in variables.items() if value is not None}
+
     def prompt_and_answers(self, *columns: str) -> tuple[Text, list[Text]]:
         for column in columns:
             self.text(column)  # no other column stood in for a missing one
         return super().prompt_and_answers(*columns)
 
+    def _system_turn_of_prompt(self, dialogue: Messages) -> Messages:
+        return []
+
+    def _without_padding(self, value: Any) -> Any:
+        return value
+
     def _as_messages(self, value: Any, column: str) -> Messages:
-        messages = super()._as_messages(value, column)
         turns = parsed_if_json(value)
         turns = [turns] if isinstance(turns, dict) else turns
-        if any(str(turn.get("role") or turn.get("from")).lower() not in _KNOWN_ROLES for turn in turns):
-            raise BadRow(self.where, "has an unknown role.")
-        return [_with_raw_fields(message, turn) for message, turn in zip(messages, turns, strict=True)]
+        if not isinstance(turns, list | tuple) or not all(isinstance(turn, dict) for turn in turns):
+            raise BadRow(self.where, "has no messages.")
+        return [self._as_message(turn) for turn in turns]
 
-    def _json_column(self, column: str, expected_type: type) -> Any:
-        super()._json_column(column, expected_type)
-        value = self.columns[column]
-        return json.loads(value) if isinstance(value, str) else value
-
-
-def _with_raw_fields(message: dict[str, Any], turn: dict[str, Any]) -> dict[str, Any]:
-    others = {key: value for key, value in turn.items() if key not in ("role", "from", "content", "value")}
-    fields = {key: value for key, value in others.items() if value is not None}
-    return {"role": message["role"], "content": message["content"], **fields}
+    def _as_message(self, turn: dict[str, Any]) -> dict[str, Any]:
+        fields = {key: value for key, value in turn.items() if value is not None}
+        role = str(fields.pop("role", fields.pop("from", None))).lower()
+        content = fields.pop("content", fields.pop("value", None))
+        if content is None and fields.get("tool_calls"):
+            content = ""
+        if isinstance(content, list) and all(isinstance(b, dict) and b.get("type") == "text" for b in content):
+            content = "".join(str(block.get("text") or "") for block in content)
+        if role not in _ROLES or not isinstance(content, str):
+            raise BadRow(self.where, "has a malformed message.")
+        return {"role": _ROLES[role], "content": self._validated(content), **fields}
 
 
 class Format1Encoder(Encoder):
@@ -77,6 +97,7 @@ class Format1Encoder(Encoder):
     ) -> None:
         super().__init__(tokenizer, prompt_format, system_prompt, template_kwargs)
         self._variables = dict(template_kwargs)
+        self._tokenize = CachedTokenizer(tokenizer)
         self._header = self._find_header() if tokenizer.chat_template and prompt_format == "auto" else ""
 
     def for_row(self, row: Row) -> Encoder:
@@ -90,25 +111,20 @@ class Format1Encoder(Encoder):
 
     def prompt(self, prompt: Text) -> list[int]:
         if isinstance(prompt, str) and not self._becomes_user_turn(prompt):
-            return self._with_bos(self._tokenize(self._with_system_text(prompt)))
+            return self._ids.plain_prompt(self._with_system_text(prompt))
         messages = self._messages(prompt)
         continues = messages[-1]["role"] == "assistant"
-        return self._tokenize(
+        return self._ids.chat_prompt(
             self._render(messages, add_generation_prompt=not continues, continue_final_message=continues)
         )
 
     def completions(self, prompt: Text, answers: Sequence[Text]) -> tuple[list[int], list[Completion]]:
         texts = [answer for answer in answers if isinstance(answer, str)]
         if isinstance(prompt, str) and not self._becomes_user_turn(prompt) and len(texts) == len(answers):
-            prompt_ids = self.prompt(prompt)
-            prompt = self._with_system_text(prompt)
-            sequences = [self._with_eos(self._with_bos(self._tokenize(prompt + text))) for text in texts]
-            if common_prefix_length(prompt_ids, *sequences) == 0:
-                return prompt_ids, [Completion(self._with_eos(self._tokenize(text))) for text in texts]
-        else:
-            messages = self._messages(prompt)
-            prompt_ids = self.prompt(messages)
-            sequences = [self._tokenize(self._render(_with_answer(messages, answer))) for answer in answers]
+            return self._ids.plain_answers(self._with_system_text(prompt), texts)
+        messages = self._messages(prompt)
+        prompt_ids = self.prompt(messages)
+        sequences = [self._tokenize(self._render(_with_answer(messages, answer))) for answer in answers]
         boundary = common_prefix_length(prompt_ids, *sequences)
         return prompt_ids[:boundary], [Completion(sequence[boundary:]) for sequence in sequences]
 

@@ -13,6 +13,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 
 MAX_MESSAGES = 4096  # some templates take time in proportion to the square of their number
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 SYSTEM_ROLES = ("system", "developer")
 _KNOWN_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "ipython")
 _ROLE_ALIASES = {
@@ -36,7 +37,7 @@ def is_serialized_messages(text: str) -> bool:
     except ValueError:
         return bool(_CLEARLY_STARTS_MESSAGES.match(text))  # truncated messages, which `as_messages` then reports
     turns = value if isinstance(value, list) else [value]
-    return all(map(_has_message_keys, turns))  # any other JSON is ordinary text
+    return all(map(has_message_keys, turns))  # any other JSON is ordinary text
 
 
 def as_messages(value: Any) -> Messages:
@@ -73,6 +74,18 @@ def to_messages(text: Text, role: str) -> Messages:
     return [message if _is_plain(message) else _normalize_message(message) for message in text]
 
 
+def after_history(history: Messages, messages: Messages) -> Messages:
+    """`messages` with the turns of `history` before them, unless they hold those already. A system turn stays first."""
+    if not history:
+        return messages
+    system = [message for message in messages[:1] if message["role"] in SYSTEM_ROLES]
+    turns = messages[len(system) :]
+    if system == history[:1]:
+        history = history[1:]
+    holds_them = len(turns) > len(history) and turns[: len(history)] == history
+    return messages if holds_them else [*system, *history, *turns]
+
+
 def without_last_answer(messages: Messages) -> Messages:
     """`messages` without the assistant turns at its end."""
     end = len(messages)
@@ -85,7 +98,8 @@ def _is_plain(message: Message) -> bool:
     return isinstance(message.get("content"), str) and "tool_calls" not in message and "function_call" not in message
 
 
-def _has_message_keys(turn: Any) -> bool:
+def has_message_keys(turn: Any) -> bool:
+    """Whether `turn` is a message in one of the known forms."""
     return isinstance(turn, dict) and any(turn.keys() >= keys for keys in _MESSAGE_KEYS)
 
 
@@ -97,15 +111,19 @@ def _normalize_message(turn: Any) -> Message:
     role = fields.pop("role", fields.pop("from", None))
     content = fields.pop("content", fields.pop("value", None))
 
-    calls = fields.pop("tool_calls", fields.pop("function_call", None))
-    if calls and (calls := as_tool_calls(calls)):
+    written_calls = [fields.pop("tool_calls", None), fields.pop("function_call", None)]
+    calls = next(filter(None, (as_tool_calls(value) for value in written_calls if value)), None)
+    if calls:
         fields["tool_calls"] = calls
     if content is None and calls:
         content = ""
+    for name in REASONING_FIELDS:
+        if isinstance(fields.get(name), list):
+            fields[name] = "\n".join(map(_text_of, fields[name]))
     if isinstance(content, list) and all(map(_is_text_or_thinking_block, content)):
         reasoning = "".join(_text_of(block) for block in content if block["type"] != "text")
-        if reasoning:
-            fields["reasoning_content"] = fields.get("reasoning_content", "") + reasoning
+        if reasoning and reasoning != fields.get("reasoning_content"):
+            fields["reasoning_content"] = f"{fields.get('reasoning_content', '')}{reasoning}"
         content = "".join(_text_of(block) for block in content if block["type"] == "text")
     if not isinstance(role, str) or not isinstance(content, str):
         raise ValueError('each message needs text under "role" and "content", or under "from" and "value"')
@@ -121,5 +139,10 @@ def _is_text_or_thinking_block(block: Any) -> bool:
     return isinstance(block, dict) and block.get("type") in ("text", "thinking", "reasoning")
 
 
-def _text_of(block: dict[str, Any]) -> str:
-    return str(block.get(block["type"]) or block.get("text") or "")
+def _text_of(block: Any) -> str:
+    """The text of a content block, which may hold further blocks."""
+    if isinstance(block, list):
+        return "".join(map(_text_of, block))
+    if isinstance(block, dict):
+        return _text_of(block.get(str(block.get("type"))) or block.get("text") or "")
+    return str(block)

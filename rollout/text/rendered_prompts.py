@@ -8,6 +8,7 @@ from rollout.text.chat_template import PROBE_QUESTION, QUESTION, ChatTemplate, p
 from rollout.text.template_text import any_of, with_any_spacing
 
 _SYSTEM = placeholder("system")
+_MAX_HEADER_CHARACTERS = 512
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 _FIRST_TAG_OR_WORD = re.compile(rf"{_TAG}|\S+")
 _FROM_LAST_TAG_OR_WORD = re.compile(rf"(?:.*({_TAG})|.*?(\S+)\s*\Z)", re.DOTALL)
@@ -50,8 +51,13 @@ class RenderedPromptDetector:
         after_user_header = user_turn + len(self._user_header)
         if self._user_header and self._start.match(text.lstrip()):
             return bool(self._header.search(text, after_user_header))
-        may_start_so = self._starts_with_bare_text or not self._user_header
-        return may_start_so and bool(self._header_at_end.search(text, after_user_header))
+        # A system prompt may have been put in front as bare text.
+        may_start_so = self._starts_with_bare_text or not self._user_header or text[:user_turn].endswith("\n")
+        return may_start_so and self.ends_with_header(text[after_user_header:])
+
+    def ends_with_header(self, text: str) -> bool:
+        """Whether `text` ends where the assistant's turn starts."""
+        return bool(self._header_at_end.search(text[-_MAX_HEADER_CHARACTERS:]))
 
 
 def _first_tag_or_word(text: str) -> str:

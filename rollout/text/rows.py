@@ -6,10 +6,12 @@ import reprlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
+from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any
 
 from rollout.groups import Text
-from rollout.text.choices import Choices
+from rollout.text.choices import LETTER_COLUMNS, Choices
 from rollout.text.columns import (
     find_column,
     is_dialogue_column,
@@ -19,7 +21,14 @@ from rollout.text.columns import (
     unclear_prompt_error,
 )
 from rollout.text.json_values import MAX_DEPTH, parsed_if_json, strings_in, without_null_fields
-from rollout.text.messages import Messages, as_messages, is_serialized_messages, without_last_answer
+from rollout.text.messages import (
+    SYSTEM_ROLES,
+    Messages,
+    as_messages,
+    has_message_keys,
+    is_serialized_messages,
+    without_last_answer,
+)
 from rollout.text.pairs import fill_in_pair, split_dialogues, split_texts
 from rollout.text.tools import has_null_parameter
 from sharding import UserError
@@ -85,13 +94,13 @@ class Row:
         question. A conversation in a column such as `messages` loses its last answer.
         """
         prompt = self._question()
-        listing = self._choices.listing() if self._choices else ""
+        listing = self.choices
         if not listing:
             return prompt
         if isinstance(prompt, str):
-            return f"{prompt}\n\n{self._validated(listing)}"
+            return f"{prompt}\n\n{listing}"
         last_question = max(index for index, message in enumerate(prompt) if message["role"] == "user")
-        prompt[last_question]["content"] += f"\n\n{self._validated(listing)}"
+        prompt[last_question]["content"] += f"\n\n{listing}"
         return prompt
 
     @property
@@ -100,21 +109,31 @@ class Row:
         value = parsed_if_json(self.get(self.layout.history)) if self.layout.history else None
         if not value:
             return []
-        if not isinstance(value, list) or all(isinstance(turn, str) for turn in value):
+        if not isinstance(value, list) or not any(_is_pair(turn) or has_message_keys(turn) for turn in value):
             self.notes.add(f"have a {self.layout.history!r} that is no list of turns, and is not part of the prompt")
             return []
         turns = []
         for turn in value:
-            if isinstance(turn, list | tuple) and len(turn) == 2:
-                turns += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+            if _is_pair(turn):
+                question, answer = (str(text) if type(text) is int else text for text in turn)
+                turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
             else:
                 turns.append(turn)
         return self._as_messages(turns, "history")
 
     @property
+    def choices(self) -> str:
+        """The lines that `prompt` adds to a multiple-choice question, such as `A. Rome`. For most rows it is empty."""
+        return self._validated(self._choices.listing()) if self._choices else ""
+
+    @property
     def system(self) -> str | None:
         """The row's own system prompt, from the column `system`, or None."""
         text = self.get("system")
+        if text and isinstance(text, list | dict):  # a message, or content blocks
+            is_blocks = isinstance(text, list) and not any(map(has_message_keys, text))
+            messages = self._as_messages({"role": "system", "content": text} if is_blocks else text, "system")
+            text = "\n\n".join(message["content"] for message in messages)
         if isinstance(text, str) and text.strip():
             return self._validated(text)
         return None
@@ -123,7 +142,7 @@ class Row:
     def template_variables(self) -> dict[str, Any]:
         """The row's variables for the chat template, from TRL's columns `tools` and `chat_template_kwargs`."""
         variables = {}
-        if self.columns.get("tools"):
+        if self.get("tools"):
             variables["tools"] = [parsed_if_json(tool) for tool in self._json_column("tools", list)]
         if self.columns.get("chat_template_kwargs"):
             variables.update(self._json_column("chat_template_kwargs", dict))
@@ -153,7 +172,7 @@ class Row:
 
     def letter_the_gold(self) -> None:
         """Replace an `answer` that is the index of a choice by the letter under which `prompt` lists that choice."""
-        column = "answer" if "answer" in self.columns else find_column(self.columns, "answer")
+        column = self._gold_column
         if column and self._choices:
             try:
                 self.columns[column] = self._choices.letter_for(self.columns[column])
@@ -182,6 +201,7 @@ class Row:
                 raise BadRow(
                     self.where, "has dialogues that do not start with the same question and end with an answer."
                 )
+            prompt = [*self._system_turn_of_prompt(prompt), *prompt]
         elif dialogues:
             raise BadRow(self.where, "has a full conversation for one answer and not for the other.")
         elif self.layout.prompt is not None:
@@ -193,6 +213,14 @@ class Row:
             if isinstance(answer, list) and not (answer[-1]["content"].strip() or answer[-1].get("tool_calls")):
                 raise BadRow(self.where, f"has an empty answer in {column!r}.")
         return prompt, answers
+
+    def _system_turn_of_prompt(self, dialogue: Messages) -> Messages:
+        """The system turn in the prompt's column, if the answers are conversations and their `dialogue` has none."""
+        value = self.get(self.layout.prompt) if self.layout.prompt else None
+        if not value or not isinstance(value, list) or dialogue[0]["role"] in SYSTEM_ROLES:
+            return []
+        first_turn = self._as_messages(value[:1], str(self.layout.prompt)) if has_message_keys(value[0]) else []
+        return [message for message in first_turn if message["role"] in SYSTEM_ROLES]
 
     def _question(self) -> Text:
         """The prompt without any choices."""
@@ -212,20 +240,30 @@ class Row:
             raise BadRow(self.where, f"has no text from the user in {column!r}.")
         return prompt
 
+    @property
+    def _gold_column(self) -> str | None:
+        if "answer" in self.columns:
+            return "answer"
+        return find_column(self.columns, "answer") or find_column(self.columns, "solution")
+
     @cached_property
     def _choices(self) -> Choices | None:
         """Those that the prompt has to list: None if there are none, or if the question lists them itself."""
-        cell = self.get(self.layout.choices) if self.layout.choices else None
+        if not self.layout.choices:
+            return None
+        gold = self.columns[self._gold_column] if self._gold_column else None
+        cell = self.get(self.layout.choices)
+        if self.layout.choices == LETTER_COLUMNS:
+            cell = {letter: self.columns[letter] for letter in takewhile(self.columns.__contains__, ascii_uppercase)}
+            cell = {letter: value for letter, value in cell.items() if value != ""} if str(gold) in cell else None
         if not cell:
             return None
         try:
             choices = Choices.read(cell)
         except ValueError as error:
             raise BadRow(self.where, f"has choices, but {error}.") from None
-        if choices is None:
-            self.notes.add(
-                f"have no list of texts in {self.layout.choices!r}, so that column is not part of the prompt"
-            )
+        if choices is None or not choices.can_answer(gold):
+            self.notes.add(f"have no choices for their gold in {self.layout.choices!r}, which is not in the prompt")
             return None
         question = self._question()
         if not isinstance(question, str):
@@ -267,7 +305,7 @@ class Row:
 
     def _json_column(self, column: str, expected_type: type) -> Any:
         """The list or dict in `column`, which may be stored as a JSON string."""
-        value = parsed_if_json(self._without_padding(self.columns[column]))
+        value = parsed_if_json(self._without_padding(self.get(column)))
         if not isinstance(value, expected_type):
             raise BadRow(
                 self.where,
@@ -288,3 +326,7 @@ class Row:
         except UnicodeEncodeError:
             raise BadRow(self.where, "has half of a UTF-16 pair, which is no character.") from None
         return text
+
+
+def _is_pair(turn: Any) -> bool:
+    return isinstance(turn, list | tuple) and len(turn) == 2 and isinstance(turn[0], str)

@@ -9,6 +9,7 @@ from operator import ne
 from typing import Any
 
 _MATCHES_NOTHING = "(?!)"
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 def common_prefix_length(first: Sequence[Any], *others: Sequence[Any]) -> int:
@@ -18,6 +19,11 @@ def common_prefix_length(first: Sequence[Any], *others: Sequence[Any]) -> int:
         mismatches = compress(count(), map(ne, first, other))  # their indices, found without a Python loop
         length = min(length, next(mismatches, len(other)))
     return length
+
+
+def shared_markup(first: str, second: str) -> str:
+    """The prefix that two texts share, without a tag in the middle of which they part."""
+    return _UNFINISHED_TAG.sub("", first[: common_prefix_length(first, second)])
 
 
 def after(text: str, word: str) -> str:

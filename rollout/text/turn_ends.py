@@ -15,7 +15,7 @@ from rollout.text.chat_template import (
     ChatTemplate,
     placeholder,
 )
-from rollout.text.template_text import after, any_of, between, common_prefix_length
+from rollout.text.template_text import after, any_of, between, common_prefix_length, shared_markup
 
 _NEXT = placeholder("next")
 _NEXT_QUESTION = {"role": "user", "content": _NEXT}
@@ -32,7 +32,8 @@ class TurnEnds:
         after_call: The one that ends a turn with tool calls.
         is_written: Whether the template writes it after the last turn. GLM's does not: the next header ends a turn.
         in_history: A token that takes its place once the conversation goes on, such as gpt-oss's `<|end|>`.
-        surplus: Text after the last turn that is no part of it, if no token marks where the turn ends.
+        closing_text: What closes a turn if no token does, such as `<|im_end|>` in a tokenizer without that token.
+        surplus: Text after the last turn that is no part of it: the header of a template that always writes one.
         unwritten_call_closing: What the template writes before `after_call` for several calls, and forgets for one.
     """
 
@@ -41,12 +42,16 @@ class TurnEnds:
     after_call: str | None
     is_written: bool
     in_history: str = ""
+    closing_text: str = ""
     surplus: str = ""
     unwritten_call_closing: str | None = None
 
 
 def find_turn_ends(template: ChatTemplate) -> TurnEnds:
-    """Render a turn as the last one and as an earlier one, and see which added tokens follow it in both."""
+    """Render a turn as the last one and as an earlier one, and see which added tokens follow it in both.
+
+    Phi-3 writes `<|end|></s>` after the last turn and `<|end|><|user|>` after an earlier one, so `<|end|>` ends a turn.
+    """
     added_tokens = [token.content for token in template.tokenizer.added_tokens_decoder.values()]
     tokens = any_of(token for token in added_tokens if token.strip())
     eos = template.tokenizer.eos_token
@@ -59,18 +64,21 @@ def find_turn_ends(template: ChatTemplate) -> TurnEnds:
     shared_tokens = last_tokens[: common_prefix_length(last_tokens, earlier_tokens)]
 
     in_history = ""
+    closing_text = ""
     surplus = ""
     if not last_tokens:
         after_answer = _leading_token(as_earlier, tokens) if not as_last.strip() else None
         after_answer = after_answer or eos
-        surplus = as_last[common_prefix_length(as_last, as_earlier) :] if as_earlier else ""
+        if as_earlier and _always_writes_a_header(template):
+            surplus = as_last.removeprefix(shared_markup(as_last, as_earlier))
+        closing_text = as_last.removesuffix(surplus).strip()
     elif not shared_tokens:
         after_answer = last_tokens[0]
         in_history = _leading_token(as_earlier, tokens) or ""
     elif eos in shared_tokens:
         after_answer = eos
-    elif _opens_another_turn(template, as_last, last_tokens[-1]):
-        after_answer = shared_tokens[0]
+    elif _always_writes_a_header(template) or not as_last.rstrip().endswith(last_tokens[-1]):
+        after_answer = shared_tokens[0]  # the later ones open another turn
     else:  # the earlier ones close a part of the turn, as Cohere's <|END_RESPONSE|> does
         after_answer = shared_tokens[-1]
 
@@ -88,6 +96,7 @@ def find_turn_ends(template: ChatTemplate) -> TurnEnds:
         after_call=after_call,
         is_written=bool(last_tokens),
         in_history=in_history,
+        closing_text=closing_text,
         surplus=surplus,
         unwritten_call_closing=unwritten_call_closing,
     )
@@ -98,12 +107,8 @@ def _leading_token(text: str, tokens: re.Pattern[str]) -> str | None:
     return match[0] if match else None
 
 
-def _opens_another_turn(template: ChatTemplate, closing: str, last_token: str) -> bool:
-    """Whether the `closing` of the last turn goes on to a header, as it does if a template always writes one."""
-    ignores_the_option = template.probe([PROBE_QUESTION]) == template.probe(
-        [PROBE_QUESTION], add_generation_prompt=True
-    )
-    return ignores_the_option or not closing.rstrip().endswith(last_token)
+def _always_writes_a_header(template: ChatTemplate) -> bool:
+    return template.probe([PROBE_QUESTION]) == template.probe([PROBE_QUESTION], add_generation_prompt=True)
 
 
 def _find_unwritten_call_closing(template: ChatTemplate, stop_pattern: re.Pattern[str]) -> str | None:

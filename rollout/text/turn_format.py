@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from rollout.text.chat_template import (
@@ -16,9 +17,9 @@ from rollout.text.chat_template import (
     ChatTemplate,
     placeholder,
 )
-from rollout.text.messages import Message
-from rollout.text.reasoning import REASONING_FIELDS, THINK_END, THINK_START
-from rollout.text.template_text import after, between, common_prefix_length
+from rollout.text.messages import REASONING_FIELDS, Message
+from rollout.text.reasoning import THINK_END, THINK_START
+from rollout.text.template_text import after, between, shared_markup
 
 Thinking = Literal["opened", "closed", "optional"]
 
@@ -30,7 +31,8 @@ _KNOWN_TAGS = (
     ("[THINK]", "[/THINK]"),
 )
 _FROM_A_THINK_TAG = re.compile(r"</?think>.*", re.DOTALL)
-_UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
+_OPENING_TAG = re.compile(r"<(\w+)>\s*")
+_MAX_PREFILL_CHARACTERS = 100
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,22 @@ class TurnFormat:
         return self.field_of_call if "tool_calls" in message else self.field_of_answer
 
     def split_prefill(self, generation_prompt: str) -> tuple[str, str]:
-        """`generation_prompt` up to the end of its header, and the rest."""
-        for prefill in (self.prefill, self.reasoning_start):  # after a tool's result, it may be the second or neither
-            if prefill and generation_prompt.endswith(prefill):
-                return generation_prompt.removesuffix(prefill), prefill
-        return generation_prompt, ""
+        """`generation_prompt` up to the end of its header, and the rest.
+
+        That need not be `prefill`: a tool's result, or `/no_think` in a message, may change what the template writes.
+        """
+        prefill = self.prefill if generation_prompt.endswith(self.prefill) else ""
+        if self.reasoning_start:
+            tags = self._tags_at_end.search(generation_prompt[-_MAX_PREFILL_CHARACTERS:])
+            if tags and len(tags[0]) > len(prefill):
+                prefill = tags[0]
+        return generation_prompt.removesuffix(prefill), prefill
+
+    @cached_property
+    def _tags_at_end(self) -> re.Pattern[str]:
+        start = re.escape(self.reasoning_start.strip())
+        end = re.escape(self.reasoning_end.strip())
+        return re.compile(rf"(?:{start}\s*(?:{end}\s*)?|{end}\s*)\Z")
 
     def thinking_after(self, prefill: str) -> Thinking:
         """Whether `prefill` has opened the reasoning, has closed it already, or leaves it to the model."""
@@ -88,7 +101,9 @@ def find_turn_format(template: ChatTemplate) -> TurnFormat:
         reasoning_start = between(text, QUESTION, _REASONING).removeprefix(header)
         reasoning_end = between(text, _REASONING, ANSWER)
     else:
-        known = [tags for tags in _KNOWN_TAGS if any(tag.strip() in template.source for tag in tags)]
+        prefilled = _OPENING_TAG.fullmatch(generation_prompt.removeprefix(header))  # such as EXAONE's <thought>
+        own_tags = [(f"<{prefilled[1]}>\n", f"\n</{prefilled[1]}>\n\n")] if prefilled else []
+        known = [tags for tags in (*own_tags, *_KNOWN_TAGS) if any(tag.strip() in template.source for tag in tags)]
         reasoning_start, reasoning_end = known[0] if known else ("", "")
     return TurnFormat(
         header=header,
@@ -109,8 +124,7 @@ def _find_header(template: ChatTemplate, generation_prompt: str) -> str:
     generation_header = _FROM_A_THINK_TAG.sub("", generation_prompt)
     if ANSWER not in conversation or not generation_header.startswith(earlier_header.rstrip()):
         return generation_header
-    shared = generation_header[: common_prefix_length(generation_header, earlier_header)]
-    return _UNFINISHED_TAG.sub("", shared)
+    return shared_markup(generation_header, earlier_header)
 
 
 def _find_reasoning_field(template: ChatTemplate, message: Message) -> str | None:

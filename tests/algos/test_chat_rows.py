@@ -180,6 +180,12 @@ def test_a_base_model_stops_at_the_templates_turn_end_and_is_saved_so(run):
         ),
         ("gptoss", "<|channel|>final<|message|>Lisbon", "Lisbon"),
         ("gptoss", "<|channel|>analysis<|message|>Lisbon or", "<think>Lisbon or"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>A<|end|><|start|>assistant<|channel|>analysis<|message|>B<|end|>"
+            "<|start|>assistant<|channel|>final json<|message|>{}",
+            "<think>A\nB</think>{}",
+        ),
         ("gemma4", "<|channel>thought\nThink.<channel|>Lisbon", "<think>\nThink.</think>Lisbon"),
         ("mistral_large_4", "[THINK]Think.[/THINK]Lisbon", "<think>Think.</think>Lisbon"),
     ],
@@ -310,6 +316,8 @@ CITIES = ["Rome", "Lisbon", "Oslo"]
         {"choices": CITIES, "answer": 1},
         {"choices": json.dumps(CITIES), "answer": "1"},
         {"options": CITIES, "answer": "B"},
+        {"options": ["a) Rome", "b) Lisbon", "c) Oslo"], "answer": 1.0},
+        {"A": "Rome", "B": "Lisbon", "C": "Oslo", "D": "", "answer": "B"},
         {"choices": ["A) Rome", "B) Lisbon", "C) Oslo"], "answer": 1},
         {"choices": {"text": CITIES, "label": ["1", "2", "3"]}, "answer": "2"},
     ],
@@ -341,6 +349,71 @@ def test_a_question_that_lists_its_choices_is_left_as_it_is(shown, tokenizer):
     assert (row.prompt, row.columns["answer"]) == (f"<s>[user]{question}</s>[assistant]", 1)
 
 
+@pytest.mark.parametrize(("question", "choices"), [("1.2 or 1.5?", ["2", "5"]), ("- Al ran.\n- Bo sat.", ["Al", "Bo"])])
+def test_choices_that_a_question_only_mentions_are_listed(shown, tokenizer, question, choices):
+    [row] = shown(tokenizer, [{"question": question, "choices": choices, "solution": 0}], GRPO)
+    assert f"\n\nA. {choices[0]}\nB. {choices[1]}</s>" in row.prompt
+    assert row.columns["solution"] == "A"
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [
+        ({"options": ["fast", "verbose"], "history": [1, 2, 3], "answer": 42}, {}),
+        ({"choices": CITIES, "history": [["a", "b"]], "answer": 1}, {"add_history_and_choices": False}),
+    ],
+)
+def test_columns_that_only_have_those_names_stay_out_of_the_prompt(shown, tokenizer, columns, settings):
+    [row] = shown(tokenizer, [{"prompt": "Hi", **columns}], GRPO, **settings)
+    assert (row.prompt, row.columns["answer"]) == ("<s>[user]Hi</s>[assistant]", columns["answer"])
+
+
+@pytest.mark.parametrize("template", ["deepseek_r1_distill", "qwen3_thinking_2507", "gptoss", "glm4_7"])
+@pytest.mark.parametrize("answer", ["Bleu.", "<think>\nFrench.\n</think>\n\nBleu.", [turn("assistant", "Bleu.")]])
+def test_a_rendered_prompt_gets_the_answer_that_its_messages_would(shown, template, answer):
+    [expected] = shown(template, [PAIR | {"chosen": answer}])
+    [row] = shown(template, [PAIR | {"chosen": answer, "prompt": expected.prompt}])
+    assert row.answers == expected.answers
+
+
+def test_thinking_that_the_system_message_turns_off_is_off_in_every_turn(shown):
+    template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content + eos_token }}{% endfor %}{% if add_generation_prompt %}"
+        "[assistant]<think>{% if '/no_think' in messages[0].content %}</think>{% endif %}{% endif %}"
+    )
+    tokenizer = tiny.make_tokenizer(template)
+    row = PAIR | {"system": "/no_think", "chosen": [turn("assistant", "a"), turn("user", "b"), turn("assistant", "c")]}
+    assert shown(tokenizer, [row])[0].answers[0] == "{a</s>}[user]b</s>[assistant]<think></think>{c</s>}"
+    with pytest.raises(UserError, match="closes the reasoning"):
+        shown(tokenizer, [row | {"chosen": "<think>a</think>b"}])
+
+
+def test_the_turn_end_is_found_in_a_template_that_insists_on_a_system_message(shown):
+    template = "{% if messages[0].role != 'system' %}{{ raise_exception('No system') }}{% endif %}" + tiny.TEMPLATE
+    [row] = shown(tiny.make_tokenizer(template.replace("eos_token", "pad_token + '\n'")), [PAIR], system_prompt="a")
+    assert row.answers[0] == "{Bleu.<pad>}"
+
+
+@pytest.mark.parametrize("template", ["gptoss", "gemma4"])
+@pytest.mark.parametrize("key", ["parameters", "input_schema"])
+def test_other_forms_of_a_tools_schema_keep_their_parameters(shown, template, key):
+    properties = {"city": {"type": "string"}}
+    schema = properties if key == "parameters" else {"type": "object", "properties": properties}
+    usual = tool_pair("rain", "city")
+    other = usual | {
+        "tools": [{"name": "rain", "description": "rain", key: schema}],
+        "chosen": [turn("assistant", "", tool_calls=[{"name": "rain", "input": {"city": "good"}}])],
+    }
+    assert shown(template, [other]) == shown(template, [usual])
+
+
+def test_a_system_turn_beside_whole_dialogues_is_kept(shown, tokenizer):
+    asked = turn("user", "a")
+    dialogues = {"chosen": [asked, turn("assistant", "b")], "rejected": [asked, turn("assistant", "c")]}
+    [row] = shown(tokenizer, [{"prompt": [turn("system", "Be brief."), asked], **dialogues}])
+    assert row.prompt == "<s>[system]Be brief.</s>[user]a</s>[assistant]"
+
+
 EARLIER = [turn("user", "3+4?"), turn("assistant", "7"), turn("user", "Doubled?")]
 
 
@@ -351,6 +424,7 @@ EARLIER = [turn("user", "3+4?"), turn("assistant", "7"), turn("user", "Doubled?"
         {"prompt": "Doubled?", "history": json.dumps(EARLIER[:2]), "chosen": "14", "rejected": "9"},
         {"messages": [*EARLIER, turn("assistant", "14")], "rejected_response": "9"},
         {"messages": [*EARLIER, turn("assistant", "14")], "rejected_messages": [*EARLIER, turn("assistant", "9")]},
+        {"prompt": EARLIER, "history": [["3+4?", 7]], "chosen": "14", "rejected": "9"},
         {"prompt": EARLIER, "response": "14", "rejected_response": "9"},
     ],
 )

@@ -1,11 +1,15 @@
+import random
+from functools import cache
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from rollout.text.cached_tokenizer import CachedTokenizer
 from rollout.text.encoder import Encoder
+from rollout.text.word_boundaries import encodes_words_independently
 from sharding import UserError
 from tests import tiny
 from tests.real_templates import tokenizer_for
@@ -94,6 +98,59 @@ def test_encoding_in_parts_equals_the_tokenizers_own(scheme, parts):
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     core.add_special_tokens(["<a>", AddedToken("<b>", lstrip=True), AddedToken("<c>", rstrip=True), "x<a>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template="<a><b><c>x<a>")
+    assert CachedTokenizer(tokenizer)("".join(parts)) == tokenizer.encode("".join(parts), add_special_tokens=False)
+
+
+GPT_4_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+SNIPPETS = [
+    "of",
+    " ",
+    "  ",
+    " the",
+    "'s",
+    "1",
+    "23",
+    "\n",
+    "\r\n",
+    "\t",
+    "\xa0",
+    "\x1c",
+    ".",
+    "e\u0301",
+    "\u0301",
+    "<a>",
+]
+
+
+@cache
+def byte_level_tokenizer(kind):
+    """Trained on random snippets, so that it merges across whatever boundaries its pre-tokenizer leaves."""
+    bytes_alone = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    patterns = {"gpt-4": GPT_4_PATTERN, "phrases": r"\p{L}+ \p{L}+|" + GPT_4_PATTERN}
+    core = Tokenizer(models.BPE())
+    core.normalizer = normalizers.NFC()
+    if kind in patterns:
+        core.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Split(Regex(patterns[kind]), "isolated"), bytes_alone]
+        )
+    else:
+        gpt_2 = pre_tokenizers.ByteLevel(add_prefix_space=kind == "prefix space", use_regex=kind != "no splitting")
+        core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), gpt_2])
+    texts = ["".join(random.Random(seed).choices(SNIPPETS, k=30)) for seed in range(200)]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    core.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False))
+    core.add_special_tokens([AddedToken("<a>", lstrip=True, rstrip=kind == "stripping token")])
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "gpt-4", "phrases", "prefix space", "no splitting", "stripping token"])
+@given(parts=st.lists(st.sampled_from(SNIPPETS), min_size=20, max_size=60))
+def test_encoding_word_by_word_equals_the_tokenizers_own(kind, parts):
+    tokenizer = byte_level_tokenizer(kind)
+    assert encodes_words_independently(tokenizer.backend_tokenizer) == kind.startswith("gpt")
     assert CachedTokenizer(tokenizer)("".join(parts)) == tokenizer.encode("".join(parts), add_special_tokens=False)
 
 
