@@ -11,6 +11,7 @@ from sharding.cpu.malloc_tuning import tuned_malloc
 from sharding.distributed.accelerate_config import launched_ranks, launcher_settings
 from sharding.errors import RunError, UserError, first_line, report_error
 from sharding.flags import Flag, FlagGroup, flag, validate_flags
+from sharding.hub_outage import explain_hub_outage
 from sharding.options import Lora, LoraOptions, SharderOptions
 from sharding.terminal_text import escape_python_output, printable
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from sharding.models.unsharded_model import UnshardedModel
     from sharding.sharder import Sharder
     from sharding.state.checkpoint_export import export_checkpoint
+    from sharding.state.model_export import export_model
     from sharding.state.sharded_state import ShardedState
 
 __all__ = [
@@ -50,7 +52,9 @@ __all__ = [
     "download",
     "escape_python_output",
     "estimate_memory",
+    "explain_hub_outage",
     "export_checkpoint",
+    "export_model",
     "first_line",
     "flag",
     "flop_per_token",
@@ -83,6 +87,7 @@ __getattr__ = lazy_exports(
         "sharding.models.unsharded_model": ["UnshardedModel"],
         "sharding.sharder": ["Sharder"],
         "sharding.state.checkpoint_export": ["export_checkpoint"],
+        "sharding.state.model_export": ["export_model"],
         "sharding.state.sharded_state": ["ShardedState"],
     },
 )

@@ -135,7 +135,9 @@ class Sharder(ABC):
 
     def load_policy(self, source: Any) -> None:
         """Set `self.policy` and `self.optimizer` from `source`, which is a Hub id, a folder or a model object."""
-        model, self._has_new_adapter = load_trainable(source, self.options, self.ranks, self.holds_bf16)
+        loaded = load_trainable(source, self.options, self.ranks, self.holds_bf16)
+        model = loaded.model
+        self._has_new_adapter = loaded.has_new_adapter
         is_object = not isinstance(source, str)
         if is_object and not self.in_place:
             model = self._callers_model.copy_for_training(model.module)
@@ -144,7 +146,8 @@ class Sharder(ABC):
             model.hold_in_bf16(base_names)
             if is_object and self.in_place:
                 self._callers_model.back_up_before_rounding(model.module, base_names)
-        self.policy = self._prepare(model, trainable=True)
+        prepared = self._prepare(model, trainable=True)
+        self.policy = replace(prepared, adapter_layout=loaded.adapter_layout, processor_files=loaded.processor_files)
 
         trained_count = sum(weight.numel() for weight in self.policy.outline.parameters() if weight.requires_grad)
         log.info(

@@ -16,7 +16,7 @@ from algos.data.json_reader import read_json
 from algos.data.raw_rows import RawRow, to_raw_row
 from algos.data.text_encoding import open_text
 from rollout import BadRow
-from sharding import UserError, first_line
+from sharding import UserError, explain_hub_outage, first_line
 
 log = logging.getLogger("policy_zoo")
 
@@ -86,20 +86,10 @@ class DatasetReader:
         Plain CSV and JSON files are only downloaded and then read as local files, because `datasets` would guess
         their types and turn `007` into 7.
         """
-        from datasets import DownloadManager, load_dataset, load_dataset_builder
-
+        no_file = f"If you meant a file or folder, there is none at {Path(name).absolute()}."
         try:
-            builder = load_dataset_builder(name, self.config)
-            files_by_split = builder.config.data_files
-            if files_by_split and self.split not in files_by_split:
-                raise NoSuchSplit(name, self.split)
-            urls = list(files_by_split[self.split]) if files_by_split else []
-            formats = [_format_of(url) for url in urls]
-            # With `field`, the rows are nested under one key of a JSON document.
-            is_plain = builder.name in ("csv", "json") and not getattr(builder.config, "field", None)
-            if not (urls and is_plain and set(formats).issubset(_FORMATS)):
-                return self._read_object(name, load_dataset(name, self.config))
-            paths = DownloadManager().download(urls)
+            with explain_hub_outage(f"Cannot load the data set {name!r}", no_file):
+                return self._download(name)
         except UserError:
             raise
         except (OSError, ValueError) as error:
@@ -107,6 +97,21 @@ class DatasetReader:
                 f"{name!r} is no file or folder, and the Hub did not give it: {first_line(error)}\n"
                 "Check the name and --dataset_config."
             ) from error
+
+    def _download(self, name: str) -> RawRows:
+        from datasets import DownloadManager, load_dataset, load_dataset_builder
+
+        builder = load_dataset_builder(name, self.config)
+        files_by_split = builder.config.data_files
+        if files_by_split and self.split not in files_by_split:
+            raise NoSuchSplit(name, self.split)
+        urls = list(files_by_split[self.split]) if files_by_split else []
+        formats = [_format_of(url) for url in urls]
+        # With `field`, the rows are nested under one key of a JSON document.
+        is_plain = builder.name in ("csv", "json") and not getattr(builder.config, "field", None)
+        if not (urls and is_plain and set(formats).issubset(_FORMATS)):
+            return self._read_object(name, load_dataset(name, self.config))
+        paths = DownloadManager().download(urls)
         files = zip(paths, formats, strict=True)  # a downloaded file's own name has no extension
         return chain.from_iterable(self._read_file(Path(path), file_format) for path, file_format in files)
 

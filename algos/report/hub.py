@@ -10,7 +10,7 @@ from huggingface_hub import HfApi
 from algos.outputs.atomic_writes import is_own
 from algos.report.model_card import CARD_MARK
 from algos.report.options import ReportOptions
-from sharding import RunError, UserError, first_line
+from sharding import RunError, UserError, explain_hub_outage, first_line
 
 log = logging.getLogger("policy_zoo")
 
@@ -20,8 +20,11 @@ def make_repository(options: ReportOptions, folder: Path) -> str:
     name = options.hub_model_id or folder.absolute().name
     client = HfApi()
     try:
-        repository = client.create_repo(name, private=options.hub_private_repo, exist_ok=True).repo_id
-        is_exposed = options.hub_private_repo and not client.repo_info(repository).private
+        with explain_hub_outage(f"Cannot make {name} on the Hub", "Or train without --push_to_hub."):
+            repository = client.create_repo(name, private=options.hub_private_repo, exist_ok=True).repo_id
+            is_exposed = options.hub_private_repo and not client.repo_info(repository).private
+    except RunError:
+        raise
     except Exception as error:
         remedy = "Log in with `hf auth login` or HF_TOKEN, and check --hub_model_id."
         raise UserError(f"Cannot make {name} on the Hub: {first_line(error)} {remedy}") from error
@@ -35,9 +38,12 @@ def push(repository: str, folder: Path, model_files: list[str]) -> None:
     files = list(model_files)
     if is_own(folder / "README.md", CARD_MARK):
         files.append("README.md")
+    remedy = f"The model is saved in {folder}: send its files with `hf upload`."
     try:
-        HfApi().upload_folder(repo_id=repository, folder_path=folder, allow_patterns=files)
+        with explain_hub_outage(f"Cannot push to {repository}", remedy):
+            HfApi().upload_folder(repo_id=repository, folder_path=folder, allow_patterns=files)
+    except RunError:
+        raise
     except Exception as error:
-        remedy = f"The model is saved in {folder}: send its files with `hf upload`."
         raise RunError(f"Cannot push to {repository}: {first_line(error)} {remedy}") from error
     log.info("The model is on the Hub as %s.", repository)

@@ -6,17 +6,30 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import patch_environment
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedModel
 
 from sharding.distributed.ranks import Ranks
 from sharding.errors import UserError, first_line
+from sharding.hub_outage import explain_hub_outage
 from sharding.models import qlora
-from sharding.models.lora import add_adapter, base_model_name, continue_adapter, has_adapter, load_adapter_config
+from sharding.models.adapter_layout import AdapterLayout, embedding_layers
+from sharding.models.lora import (
+    absolute_if_local,
+    add_adapter,
+    base_model_name,
+    continue_adapter,
+    has_adapter,
+    load_adapter_config,
+    untie_head_lora,
+    unwrap_peft,
+)
+from sharding.models.multimodal import find_file, read_processor_files, source_config
+from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.unsharded_model import Fetchers, UnshardedModel, sharded_loading
 from sharding.options import Lora, SharderOptions
 
@@ -27,8 +40,27 @@ _ALREADY_QUANTIZED = (
 )
 
 
+class LoadedPolicy(NamedTuple):
+    """The `model` to train, whether it `has_new_adapter`, and what saving it needs beside its weights."""
+
+    model: UnshardedModel
+    has_new_adapter: bool
+    adapter_layout: AdapterLayout | None
+    processor_files: dict[str, bytes]
+
+
+class _LoadedModel(NamedTuple):
+    """A model, the fetchers of its placeholder weights, and the names of base weights that its adapter replaced."""
+
+    module: Any
+    fetchers: Fetchers
+    changed_base_names: list[str]
+
+
 def load_config(source: Any, flag: str = "--model_name_or_path") -> Any:
-    """Load a model's Hugging Face config, without its weights. For an adapter, this is the config of its base.
+    """Load a model's Hugging Face config, without its weights.
+
+    For an adapter, this is the config of its base, with the adapter's vocabulary size.
 
     Args:
         source: A Hub id, a folder or a model object.
@@ -44,7 +76,12 @@ def load_config(source: Any, flag: str = "--model_name_or_path") -> Any:
             "python -m algos.export."
         )
     with _explain_load_errors("a model", source, check=flag):
-        return AutoConfig.from_pretrained(base_model_name(source), trust_remote_code=False)
+        config = AutoConfig.from_pretrained(base_model_name(source), trust_remote_code=False)
+        adapter_config = load_adapter_config(source)
+        vocab_size = adapter_config and SavedAdapter(source, adapter_config).resized_vocabulary(config)
+    if vocab_size:
+        config.get_text_config().vocab_size = vocab_size
+    return config
 
 
 def load_tokenizer(source: Any, model: Any) -> Any:
@@ -62,7 +99,7 @@ def load_tokenizer(source: Any, model: Any) -> Any:
     if not name:
         raise UserError("The model was built in memory, so it has no tokenizer to load. Pass tokenizer=...")
     with _explain_load_errors("a tokenizer", name, check="--tokenizer_name_or_path"):
-        if not (Path(name) / "tokenizer_config.json").exists():
+        if load_adapter_config(name) and not find_file(name, "tokenizer_config.json"):
             name = base_model_name(name)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # For a folder without a tokenizer, transformers returns one that has only special tokens.
@@ -88,10 +125,20 @@ def adapter_of(source: Any) -> Lora | None:
     return Lora(r=getattr(config, "r", None))
 
 
-def load_trainable(
-    source: Any, options: SharderOptions, ranks: Ranks, bf16: bool = False
-) -> tuple[UnshardedModel, bool]:
-    """Load the model to train, and return it with whether it got a new adapter.
+def load_processor_files(source: Any, lm: Any) -> dict[str, bytes]:
+    """The files of the processor that comes with `source`, or else with its base. `lm` was loaded from `source`."""
+    is_name = isinstance(source, str)
+    names = [name for name in (source if is_name else None, lm.name_or_path) if name]
+    if not names:
+        return {}
+    with _explain_load_errors("a processor", names[0], check="that its files are complete"):
+        # Only a model that has a config for each modality is worth the requests to the Hub.
+        is_multimodal = bool((source_config(lm) or lm.config).sub_configs)
+        return read_processor_files(list(dict.fromkeys(names)), download=is_name and is_multimodal)
+
+
+def load_trainable(source: Any, options: SharderOptions, ranks: Ranks, bf16: bool = False) -> LoadedPolicy:
+    """Load the model to train, and add or continue its adapter.
 
     Args:
         source: A Hub id, a folder, or a model object, which is changed in place.
@@ -101,7 +148,9 @@ def load_trainable(
     """
     torch.manual_seed(options.seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
     bf16_base = bf16 and bool(options.lora or adapter_of(source))
-    model, fetchers = _load_model(source, ranks, options.load_in_4bit, AutoModelForCausalLM, bf16_base)
+    model, fetchers, changed_base_names = _load_model(
+        source, ranks, options.load_in_4bit, AutoModelForCausalLM, bf16_base
+    )
     _prepare_weights(model, options.load_in_4bit, bf16_base)
 
     has_new_adapter = False
@@ -119,7 +168,14 @@ def load_trainable(
         if weight.requires_grad and weight.dtype != torch.float32:  # in a model object whose base stays in bf16
             weight.data = weight.float()
     model.eval()  # for all of training, which switches off every kind of dropout and router noise
-    return UnshardedModel(model, fetchers), has_new_adapter
+
+    adapter_layout = None
+    if has_adapter(model):
+        if not isinstance(source, str):
+            changed_base_names = _adapted_embedding_names(model)
+        adapter_layout = AdapterLayout.of(model, changed_base_names, has_new_adapter)
+    processor_files = load_processor_files(source, unwrap_peft(model))
+    return LoadedPolicy(UnshardedModel(model, fetchers), has_new_adapter, adapter_layout, processor_files)
 
 
 def load_frozen(source: Any, options: SharderOptions, ranks: Ranks, kind: Any, bf16: bool) -> UnshardedModel:
@@ -135,7 +191,8 @@ def load_frozen(source: Any, options: SharderOptions, ranks: Ranks, kind: Any, b
     torch.manual_seed(options.seed)
     is_object = not isinstance(source, str)
     load_in_4bit = options.load_in_4bit and not is_object
-    model, fetchers = _load_model(source, ranks, load_in_4bit, kind, bf16)
+    model, fetchers, _ = _load_model(source, ranks, load_in_4bit, kind, bf16)
+    untie_head_lora(model)
     unsharded = UnshardedModel.copy_of(model, model.get_parameter) if is_object else UnshardedModel(model, fetchers)
     _prepare_weights(unsharded.module, load_in_4bit, bf16)
     return unsharded
@@ -143,17 +200,26 @@ def load_frozen(source: Any, options: SharderOptions, ranks: Ranks, kind: Any, b
 
 @contextmanager
 def _explain_load_errors(what: str, name: str, check: str) -> Iterator[None]:
-    """Turn a library's failure to load `what` from `name` into a UserError that says what to `check`."""
+    """Turn a library's failure to load `what` from `name` into an error that names an outage, or what to `check`."""
+    no_folder = "" if Path(name).is_dir() else f"If you meant a folder, there is none at {Path(name).absolute()}."
     try:
-        yield
+        with explain_hub_outage(f"Cannot load {what} from {name!r}", no_folder):
+            yield
     except UserError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load {what} from {name!r}: {first_line(error)}\nCheck {check}.") from error
 
 
-def _load_model(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> tuple[Any, Fetchers]:
-    """The model, the same in every rank, and the fetchers of those of its weights that are placeholders."""
+def _adapted_embedding_names(model: Any) -> list[str]:
+    """The base's weights under a LoRA on the embeddings or the head. As peft does, we take an object's for changed."""
+    adapted = [layer for layer in embedding_layers(unwrap_peft(model)) if hasattr(layer, "base_layer")]
+    weights = {weight for layer in adapted for weight in layer.base_layer.parameters()}
+    return [name for name, weight in model.named_parameters() if weight in weights]
+
+
+def _load_model(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> _LoadedModel:
+    """The model, the same in every rank."""
     if isinstance(source, str):
         what = "a causal language model" if kind is AutoModelForCausalLM else "a model"
         with _explain_load_errors(what, source, check="that its files are complete"):
@@ -162,30 +228,30 @@ def _load_model(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: 
         raise UserError(_ALREADY_QUANTIZED)
     for tensor in (*source.parameters(), *source.buffers()):
         ranks.adopt_first(tensor)  # each rank may have drawn its own random weights
-    return source, {}
+    return _LoadedModel(source, {}, [])
 
 
-def _from_pretrained(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> tuple[Any, Fetchers]:
+def _from_pretrained(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> _LoadedModel:
     """Load a model, or an adapter with its base. With `bf16`, for frozen weights, each matrix is cast as it is read."""
     adapter_config = load_adapter_config(name)
-    base_name = base_model_name(name)
-    if Path(base_name).exists():
-        # A saved adapter records its base's name, which has to be valid from any working directory.
-        base_name = str(Path(base_name).resolve())
+    base_name = absolute_if_local(base_model_name(name))
     config = AutoConfig.from_pretrained(base_name, trust_remote_code=False)
     if getattr(config, "quantization_config", None) and not load_in_4bit:
         raise UserError(_ALREADY_QUANTIZED)
+
+    adapter = SavedAdapter(name, adapter_config) if adapter_config else None
+    if adapter and kind is AutoModelForCausalLM and adapter.needs_wrapper(config):
+        kind = AutoModelForImageTextToText
 
     weight_reading = _weight_reading(config, adapter_config, ranks, load_in_4bit, bf16)
     quantization = qlora.quantization_arguments(ranks.device) if load_in_4bit else {}
     # If accelerate's config has set this variable, transformers would leave all ranks but rank 0 with zeros.
     with weight_reading as fetchers, patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         model = kind.from_pretrained(base_name, dtype=torch.float32, trust_remote_code=False, **quantization)
-    if adapter_config is None:
-        return model, fetchers
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu"), fetchers
+    if adapter is None:
+        return _LoadedModel(model, fetchers, [])
+    model, changed_base_names = adapter.load_onto(model, config)
+    return _LoadedModel(model, fetchers, changed_base_names)
 
 
 def _weight_reading(

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import logging
+import re
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.utils import find_adapter_config_file
 
 from sharding.errors import UserError, first_line
 from sharding.options import DEFAULT_LORA_ALPHA, DEFAULT_LORA_RANK, Lora
 
 log = logging.getLogger("policy_zoo")
+
+PEFT_PREFIX = "base_model.model."  # peft's wrapper puts this before every name, and a checkpoint leaves it out
 
 
 def load_adapter_config(name: str) -> Any:
@@ -26,6 +31,11 @@ def base_model_name(name: str) -> str:
     """The name of the base model if `name` holds an adapter, and otherwise `name` itself."""
     adapter_config = load_adapter_config(name)
     return getattr(adapter_config, "base_model_name_or_path", None) or name
+
+
+def absolute_if_local(name: str) -> str:
+    """A folder's absolute path, or a Hub id as it is, so that an adapter's base is found from any folder."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
 
 
 def has_adapter(model: Any) -> bool:
@@ -72,6 +82,33 @@ def continue_adapter(model: Any, lora: Lora | None) -> None:
         model._hf_peft_config_loaded = True  # transformers is not told when peft adds an adapter in place
         model.set_adapter(model.active_adapters())
     log.info("Training continues the model's LoRA adapter.")
+    if untie_head_lora(model):
+        log.warning("The LoRA on the head is no longer tied to that on the embeddings: each is trained on its own.")
+
+
+def untie_head_lora(model: Any) -> bool:
+    """Give the head a LoRA of its own where `ensure_weight_tying` has tied it to the embeddings', and say if it had.
+
+    peft ties the two as separate parameters on one transposed memory, which no Sharder or device move preserves.
+    """
+    tied_configs = {
+        name: config
+        for name, config in getattr(model, "peft_config", {}).items()
+        if getattr(config, "target_modules_to_tie", None)
+    }
+    for adapter_name, config in tied_configs.items():
+        for module_name in config.target_modules_to_tie:
+            layer = unwrap_peft(model).get_submodule(module_name)
+            layer.kwargs.pop("tied_adapter", None)  # views of the embeddings' LoRA, which cannot be copied
+            for linear in (layer.lora_A[adapter_name], layer.lora_B[adapter_name]):
+                linear.weight.data = linear.weight.detach().clone(memory_format=torch.contiguous_format)
+            if isinstance(config.target_modules, str):
+                config.target_modules += f"|{re.escape(module_name)}"
+            else:
+                config.target_modules = {*config.target_modules, module_name}
+        config.ensure_weight_tying = False
+        config.target_modules_to_tie = None
+    return bool(tied_configs)
 
 
 def unwrap_peft(module: Any) -> Any:

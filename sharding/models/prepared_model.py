@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sharding.activations.gradient_checkpointing import layer_settings
 from sharding.distributed.ranks import Ranks
+from sharding.models.adapter_layout import AdapterLayout
 from sharding.models.host_offload import HostOffload
 from sharding.models.layers import find_layers
 from sharding.models.lora import has_adapter, unwrap_peft
@@ -44,6 +45,8 @@ class PreparedModel:
         checksums: For each weight that is stored in bf16, the checksum of its values before they were rounded.
         masters: For a moving reference that is stored in bf16, this rank's shards in float32 on the host.
         parking: Keeps the weights on the host between uses, with `--offload_frozen_models`.
+        adapter_layout: For a policy with an adapter, what that adapter's files hold.
+        processor_files: For a multimodal policy, the files of its processor, which are saved with it.
     """
 
     module: Any
@@ -60,6 +63,8 @@ class PreparedModel:
     checksums: dict[str, int] = field(default_factory=dict)
     masters: dict[str, Tensor] | None = None
     parking: HostOffload | None = None
+    adapter_layout: AdapterLayout | None = None
+    processor_files: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def lm(self) -> Any:

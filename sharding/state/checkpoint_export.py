@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+import transformers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from sharding.backends.replicated import Replicated
 from sharding.distributed.ranks import Ranks
+from sharding.models.adapter_layout import AdapterLayout
+from sharding.models.loading import load_config
+from sharding.models.lora import PEFT_PREFIX, load_adapter_config
 from sharding.models.placement import Piece, Placement
 from sharding.models.prepared_model import PreparedModel
-from sharding.options import SharderOptions
-from sharding.state.save_pretrained import save_unsharded
-from sharding.state.sharded_state import PEFT_PREFIX
+from sharding.state.model_export import merge_adapter
+from sharding.state.save_pretrained import INFERENCE_FILES, SOURCE_MODEL, save_unsharded, write_adapter_weights
+from sharding.state.sharded_state import ADAPTER_KEYS, adapter_keys
 from sharding.state.tensor_files import TensorFiles
 
 # In a model, a weight's name includes its adapter's, as in "lora_A.default.weight". peft's files leave that out.
@@ -78,7 +82,12 @@ def _export_model(checkpoint: Path, stored: TensorFiles, folder: Path, dtype: st
     """Write a fully trained model, holding only one output file's weights in memory at a time."""
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
-        lm = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            lm = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        else:  # the auto class knows some language models only by the config of their multimodal wrapper
+            lm = getattr(transformers, config.architectures[0])(config)
+    if (checkpoint / SOURCE_MODEL).exists():
+        lm.name_or_path = json.loads((checkpoint / SOURCE_MODEL).read_bytes())
     for name, buffer in list(lm.named_buffers()):
         if f"weights/{name}" in stored:
             module_name, _, attribute = name.rpartition(".")
@@ -97,17 +106,39 @@ def _export_model(checkpoint: Path, stored: TensorFiles, folder: Path, dtype: st
 
 def _export_adapter(checkpoint: Path, stored: TensorFiles, shapes: Mapping[str, Any], folder: Path, dtype: str) -> None:
     """Write an adapter as peft does, without loading its base."""
+    if (checkpoint / ADAPTER_KEYS).exists():
+        keys = json.loads((checkpoint / ADAPTER_KEYS).read_bytes())
+    else:
+        keys = _format_1_adapter_keys(checkpoint, shapes)
     weights = {}
-    for name, shape in shapes.items():
-        name_in_file = PEFT_PREFIX + _ADAPTER_NAME.sub(r"\1", name)
-        weights[name_in_file] = _read_weight(stored, name, shape).to(getattr(torch, dtype))
-    save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    for key, entry in keys.items():
+        weights[key] = stored.read_into(entry["tensor"], Piece(0, torch.empty(entry["shape"])))
+    write_adapter_weights(weights, folder, dtype)
     shutil.copy(checkpoint / "adapter_config.json", folder)
+
+
+def _format_1_adapter_keys(checkpoint: Path, shapes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """What `ADAPTER_KEYS` would hold, for a checkpoint from before that file."""
+    config = load_adapter_config(str(checkpoint))
+    if getattr(config, "ensure_weight_tying", False):
+        # A tied weight is stored once, and only the base's architecture tells its other keys.
+        from peft import get_peft_model
+
+        with torch.device("meta"):
+            base = AutoModelForCausalLM.from_config(load_config(config.base_model_name_or_path, "the adapter's base"))
+            outline = get_peft_model(base, replace(config, inference_mode=False))
+        return adapter_keys(AdapterLayout.of(outline), outline)
+    return {
+        PEFT_PREFIX + _ADAPTER_NAME.sub(r"\1", name): {"tensor": f"weights/{name}", "shape": shape}
+        for name, shape in shapes.items()
+    }
 
 
 def _export_merged(checkpoint: Path, stored: TensorFiles, shapes: Mapping[str, Any], folder: Path, dtype: str) -> None:
     """Load the adapter's base, and write it with the adapter merged in."""
-    with tempfile.TemporaryDirectory() as adapter_folder, Replicated(SharderOptions(), Ranks(use_cpu=True)) as sharder:
+    with tempfile.TemporaryDirectory() as adapter_folder:
         _export_adapter(checkpoint, stored, shapes, Path(adapter_folder), "float32")
-        sharder.load_policy(adapter_folder)
-        save_unsharded(sharder.policy, folder, dtype)
+        for name in INFERENCE_FILES:  # so that they, and not the base's, go into the merged model
+            if (checkpoint / name).exists():
+                shutil.copy(checkpoint / name, adapter_folder)
+        merge_adapter(Path(adapter_folder), folder, dtype)

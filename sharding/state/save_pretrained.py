@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
-import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
-from sharding.models.lora import is_adapter_weight, unwrap_peft
+from sharding.models.adapter_layout import AdapterLayout
+from sharding.models.lora import absolute_if_local, unwrap_peft
+from sharding.models.multimodal import PROCESSOR_FILES, MultimodalWrapper, source_config
 from sharding.models.prepared_model import PreparedModel
-from sharding.models.unsharded_model import meta_copy
+from sharding.state.left_out_weights import LeftOutWeights
 from sharding.state.weight_stream import stream_weights, streamed_config
 
 FILE_BYTES = 1 << 30  # the size limit of a safetensors file, all of whose tensors are in memory at once
+SOURCE_MODEL = "source_model.json"  # in a checkpoint of a language model: the model that has its left-out weights
+INFERENCE_FILES = ("generation_config.json", *PROCESSOR_FILES)
 
 
 def save_model(model: PreparedModel, folder: Path, dtype: str) -> None:
     """Save the model, or only its adapter, with the trained weights in `dtype`. The model itself is not cast."""
-    if model.has_adapter:
-        _save_adapter(model, folder, dtype)
+    if model.adapter_layout:
+        _save_adapter(model, model.adapter_layout, folder, dtype)
     else:
         save_unsharded(model, folder, dtype)
-    model.ranks.on_first(lambda: _save_generation_config(model, folder))
+    model.ranks.on_first(lambda: save_inference_files(model, folder))
 
 
 def save_configs(model: PreparedModel, folder: Path) -> None:
-    """Save the generation config, and the config of the model or of its adapter. No other rank is involved."""
-    _save_generation_config(model, folder)
-    if model.has_adapter:
-        _save_adapter_config(model, folder)
+    """Save all that `save_model` does but the weights. No other rank is involved."""
+    save_inference_files(model, folder)
+    if model.adapter_layout:
+        model.adapter_layout.config.save_pretrained(folder)
     else:
         _save_model_config(model, folder, "float32")
+        if MultimodalWrapper.around(model.lm, source_config(model.lm)):
+            (folder / SOURCE_MODEL).write_text(json.dumps(absolute_if_local(model.lm.name_or_path)))
+
+
+def save_inference_files(model: PreparedModel, folder: Path) -> None:
+    """Save the generation config as it is now, and the processor's files."""
+    # Not save_pretrained, which refuses settings that from_pretrained accepts, such as top_k without do_sample.
+    model.lm.generation_config.to_json_file(folder / "generation_config.json")
+    for name, content in model.processor_files.items():
+        (folder / name).write_bytes(content)
 
 
 def save_unsharded(model: PreparedModel, folder: Path, dtype: str) -> None:
@@ -47,9 +59,12 @@ def save_unsharded(model: PreparedModel, folder: Path, dtype: str) -> None:
         return tensor if id(tensor) in buffer_ids else tensor.to(torch_dtype)
 
     def write(weights: Iterable[tuple[str, Tensor]]) -> None:
+        left_out = LeftOutWeights.of(model.lm)
+        if left_out:
+            weights = left_out.added_to(weights)
         cast_weights = ((name, cast(tensor)) for name, tensor in weights)
         write_weights(cast_weights, folder)
-        _save_model_config(model, folder, dtype)
+        _save_model_config(model, folder, dtype, left_out)
 
     model.ranks.read_on_first(stream_weights(model), write)
 
@@ -96,56 +111,30 @@ def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(index_text)
 
 
-def _save_generation_config(model: PreparedModel, folder: Path) -> None:
-    # Not save_pretrained, which refuses settings that from_pretrained accepts, such as top_k without do_sample.
-    model.lm.generation_config.to_json_file(folder / "generation_config.json")
+def write_adapter_weights(weights: Mapping[str, Tensor], folder: Path, dtype: str) -> None:
+    """Write tensors, by their keys in peft's file, to `folder` in `dtype`."""
+    cast = {key: tensor.to(getattr(torch, dtype)).contiguous() for key, tensor in weights.items()}
+    save_file(cast, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def _save_model_config(model: PreparedModel, folder: Path, dtype: str) -> None:
+def _save_model_config(model: PreparedModel, folder: Path, dtype: str, left_out: LeftOutWeights | None = None) -> None:
     config = streamed_config(unwrap_peft(model.outline))
     config.dtype = dtype
+    if left_out:
+        config = left_out.config_around(config)
+        config.dtype = dtype
     config.save_pretrained(folder)
 
 
-def _save_adapter_config(model: PreparedModel, folder: Path) -> None:
-    active_adapters = model.module.active_adapters
-    if callable(active_adapters):  # it is a method in transformers, and a property in peft
-        active_adapters = active_adapters()
-    config = copy.deepcopy(model.module.peft_config[active_adapters[0]])
-    config.base_model_name_or_path = config.base_model_name_or_path or model.lm.name_or_path or None
-    config.save_pretrained(folder)
-
-
-def _save_adapter(model: PreparedModel, folder: Path, dtype: str) -> None:
-    """Save through peft, which picks from a state dict what to write. Most of the base in it is placeholders."""
-    gathered = _gather_adapter_weights(model, dtype)
+def _save_adapter(model: PreparedModel, layout: AdapterLayout, folder: Path, dtype: str) -> None:
+    gathered = {}
+    for key, name in layout.names.items():
+        full = model.whole(name) if name in model.weights else model.module.get_buffer(name)
+        if model.ranks.rank == 0:
+            gathered[key] = full.to("cpu", copy=True)  # safetensors refuses tied weights that share memory
 
     def write() -> None:
-        state_dict = {}
-        for name, tensor in model.outline.state_dict(keep_vars=True).items():
-            state_dict[name] = gathered.get(tensor, tensor).detach()
-        writer = meta_copy(model.outline)
-        unwrap_peft(writer).generation_config = GenerationConfig()  # `_save_generation_config` writes the real one
-        writer.save_pretrained(folder, state_dict=state_dict)
+        layout.config.save_pretrained(folder)
+        write_adapter_weights(gathered, folder, dtype)
 
     model.ranks.on_first(write)
-
-
-def _gather_adapter_weights(model: PreparedModel, dtype: str) -> dict[Tensor, Tensor]:
-    """Gather to rank 0's host all that peft may write: the adapter, and in some cases the embeddings and the head.
-
-    The keys are the placeholders of `model.outline`. Other ranks get an empty dict.
-    """
-    lm = unwrap_peft(model.outline)
-    embedding_weights = set()
-    for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()):
-        if layer is not None:
-            embedding_weights.update(layer.parameters())
-    gathered = {}
-    for name, placeholder in model.outline.named_parameters():
-        is_trained = placeholder.requires_grad
-        if is_trained or is_adapter_weight(name, model.module) or placeholder in embedding_weights:
-            full = model.whole(name)
-            if model.ranks.rank == 0:
-                gathered[placeholder] = full.to("cpu", getattr(torch, dtype) if is_trained else torch.float32)
-    return gathered

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sharding.models.lora import base_weight_names, unwrap_peft
+from sharding.models.adapter_layout import AdapterLayout
+from sharding.models.lora import PEFT_PREFIX, base_weight_names, unwrap_peft
 from sharding.models.mixed_precision import checksum
 from sharding.models.placement import Piece
 from sharding.models.prepared_model import PreparedModel
@@ -20,7 +21,7 @@ from sharding.sharder import Sharder
 from sharding.state.save_pretrained import save_configs
 from sharding.state.tensor_files import TensorFiles, deduplicate_shards, write_shards
 
-PEFT_PREFIX = "base_model.model."  # peft's wrapper puts this before every name, and a checkpoint leaves it out
+ADAPTER_KEYS = "adapter_keys.json"  # for each key of the adapter's file, its tensor in the checkpoint and its shape
 T = TypeVar("T")
 
 
@@ -58,19 +59,20 @@ class ShardedState:
         """The unsharded shape of each of the policy's saved weights, by its name in the checkpoint."""
         policy = self.sharder.policy
         shapes = {name: list(weight.shape) for name, weight in policy.outline.named_parameters()}
-        return {name.removeprefix(PEFT_PREFIX): shapes[name] for name in _saved_weight_names(policy)}
+        return {name.removeprefix(PEFT_PREFIX): shapes[name] for name in _saved_weight_names(policy.outline)}
 
     def save(self, folder: Path) -> list[Path]:
         """Write this rank's shards into `folder`, and return their files. Rank 0 also writes the model's configs."""
         ranks = self.sharder.ranks
-        own_shards = deduplicate_shards(self._policy_shards() | self._training_shards(), ranks)
+        shards = self._policy_shards() | self._training_shards() | self._exported_base_shards()
+        own_shards = deduplicate_shards(shards, ranks)
         files: list[Path] = []
 
         def write() -> None:
             files.extend(write_shards(own_shards, folder, ranks.rank))
 
         ranks.together(write)
-        ranks.on_first(lambda: save_configs(self.sharder.policy, folder))
+        ranks.on_first(lambda: self._save_configs(folder))
         return files
 
     def load(self, files: Iterable[Path], updates: int | None) -> None:
@@ -95,11 +97,31 @@ class ShardedState:
             self.moving_reference.refresh()
         self.sharder.restored(updates or 0)
 
+    def _save_configs(self, folder: Path) -> None:
+        policy = self.sharder.policy
+        save_configs(policy, folder)
+        if policy.adapter_layout:
+            keys = adapter_keys(policy.adapter_layout, policy.outline)
+            (folder / ADAPTER_KEYS).write_text(json.dumps(keys))
+
+    def _exported_base_shards(self) -> dict[str, Piece]:
+        """This rank's shards of the base's tensors that are in the adapter's file, such as resized embeddings.
+
+        Only an export reads them. A resume loads them from where the run first did.
+        """
+        policy = self.sharder.policy
+        if not policy.adapter_layout:
+            return {}
+        saved_names = set(_saved_weight_names(policy.outline))
+        shards = policy.pieces() | {name: Piece(0, buffer) for name, buffer in policy.module.named_buffers()}
+        names = [name for name in policy.adapter_layout.names.values() if name not in saved_names]
+        return _with_checkpoint_keys("base", {name: shards[name] for name in names})
+
     def _policy_shards(self) -> dict[str, Piece]:
         """This rank's shards of the policy's saved weights and, without an adapter, its persistent buffers."""
         policy = self.sharder.policy
         all_shards = policy.pieces()
-        shards = {name: all_shards[name] for name in _saved_weight_names(policy)}
+        shards = {name: all_shards[name] for name in _saved_weight_names(policy.outline)}
         if not policy.has_adapter:
             persistent_names = unwrap_peft(policy.outline).state_dict().keys()
             for name, buffer in policy.lm.named_buffers():
@@ -125,7 +147,7 @@ class ShardedState:
         4-bit weights are left out. A weight that is stored in bf16 has such a checksum, of its unrounded values.
         """
         policy = self.sharder.policy
-        saved_names = set(_saved_weight_names(policy))
+        saved_names = set(_saved_weight_names(policy.outline))
         base_shards = {
             name: shard
             for name, shard in policy.pieces().items()
@@ -144,12 +166,23 @@ class ShardedState:
         return shards, checksums
 
 
+def adapter_keys(layout: AdapterLayout, outline: Any) -> dict[str, dict[str, Any]]:
+    """The content of `ADAPTER_KEYS`, for the adapter of the model `outline`."""
+    saved_names = set(_saved_weight_names(outline))
+    tensors = dict(outline.named_parameters()) | dict(outline.named_buffers())
+    keys = {}
+    for key, name in layout.names.items():
+        section = "weights" if name in saved_names else "base"
+        keys[key] = {"tensor": f"{section}/{name.removeprefix(PEFT_PREFIX)}", "shape": list(tensors[name].shape)}
+    return keys
+
+
 def _with_checkpoint_keys(section: str, by_name: Mapping[str, T]) -> dict[str, T]:
     """Turn each weight's name into its key in a checkpoint, `section/name`."""
     return {f"{section}/{name.removeprefix(PEFT_PREFIX)}": value for name, value in by_name.items()}
 
 
-def _saved_weight_names(policy: PreparedModel) -> list[str]:
+def _saved_weight_names(outline: Any) -> list[str]:
     """The names of the weights that a checkpoint stores: all but an adapter's base."""
-    base_names = set(base_weight_names(policy.outline))
-    return [name for name, _ in policy.outline.named_parameters() if name not in base_names]
+    base_names = set(base_weight_names(outline))
+    return [name for name, _ in outline.named_parameters() if name not in base_names]
