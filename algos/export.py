@@ -1,47 +1,79 @@
-"""Write a checkpoint as a Hugging Face model or adapter: python -m algos.export CHECKPOINT FOLDER [--merge]"""
+"""Write a run's final model, a checkpoint or an adapter as a Hugging Face model or adapter.
+
+python -m algos.export SOURCE FOLDER [--merge]
+"""
 
 from __future__ import annotations
 
 import argparse
+import logging
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from algos.outputs.atomic_writes import writing
-from algos.outputs.checkpoints.manifest import CONFIG, STATE, Checkpoint, find_checkpoint
+from algos.outputs.checkpoints.manifest import CONFIG, MANIFEST, STATE, Checkpoint, checkpoint_folders, find_checkpoint
 from algos.outputs.exit_status import short_errors
 from sharding import UserError
 
-_NOT_COPIED = (CONFIG, STATE, "config.json", "adapter_config.json")
+log = logging.getLogger("policy_zoo")
+
+_NOT_COPIED = (CONFIG, STATE, "config.json", "adapter_config.json", "adapter_keys.json", "source_model.json")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 def export(source: Path, folder: Path, merge: bool = False, dtype: str = "float32") -> None:
-    """Write a checkpoint in the form that `from_pretrained` loads.
+    """Write a model in the form that `from_pretrained` loads.
 
     Args:
-        source: A checkpoint's folder, or a run's for its newest checkpoint.
+        source: The folder of a checkpoint, of an adapter or of a run. A finished run gives its final model, and any
+            other its newest intact checkpoint.
         folder: A new or empty folder.
         merge: Merge a LoRA adapter into its base.
         dtype: The name of the torch dtype to write.
     """
-    checkpoint = find_checkpoint(source)
+    if not source.is_dir():
+        raise UserError(f"There is no folder {source}. Give a run's, a checkpoint's or an adapter's.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder. Give another.")
 
-    from algos.outputs.terminal import terminal_logging  # it imports transformers
+    from algos.outputs.terminal import terminal_logging  # these import transformers and torch
+    from sharding import export_model
 
     parent = folder.absolute().parent
     with terminal_logging(rank=0), writing(folder):
+        checkpoint = _checkpoint_to_export(source)
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent, prefix=".exporting") as scratch:
             staged = Path(scratch) / "model"
             staged.mkdir()
-            _write(checkpoint, staged, merge, dtype)
+            if checkpoint:
+                _write(checkpoint, staged, merge, dtype)
+            else:
+                export_model(source, staged, merge=merge, dtype=dtype)
             folder.mkdir(exist_ok=True)
             for path in staged.iterdir():
                 shutil.move(path, folder)
-    print(f"Step {checkpoint.step} is in {folder}.")
+    exported = f"Step {checkpoint.step}" if checkpoint else f"The final model of {source}"
+    print(f"{exported} is in {folder}.")
+
+
+def _checkpoint_to_export(source: Path) -> Checkpoint | None:
+    """None if `source` holds a model or an adapter, which is then the one to export."""
+    from algos.outputs.run_directory import OUTDATED_MODEL
+
+    has_checkpoints = bool(checkpoint_folders(source))
+    if any((source / name).exists() for name in _WEIGHT_FILES):
+        if not (source / OUTDATED_MODEL).exists():
+            return None
+        log.warning("The run in %s has not finished. The model there is from before it last started.", source)
+        return find_checkpoint(source) if has_checkpoints else None
+    if has_checkpoints:
+        log.info("%s holds no final model, so its newest checkpoint is exported.", source)
+    elif not (source / MANIFEST).exists() and not (source / STATE).exists():
+        raise UserError(f"{source} holds no model, adapter or checkpoint. Give a folder that does.")
+    return find_checkpoint(source)
 
 
 def _write(checkpoint: Checkpoint, folder: Path, merge: bool, dtype: str) -> None:
@@ -56,7 +88,7 @@ def _write(checkpoint: Checkpoint, folder: Path, merge: bool, dtype: str) -> Non
         merge=merge,
         dtype=dtype,
     )
-    for name in checkpoint.files:  # the tokenizer, and the generation config
+    for name in checkpoint.files:  # the tokenizer, the generation config and the processor
         if name not in _NOT_COPIED and not name.endswith(".safetensors"):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(checkpoint.folder / name, folder / name)
@@ -65,7 +97,9 @@ def _write(checkpoint: Checkpoint, folder: Path, merge: bool, dtype: str) -> Non
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `export` as a command, with `arguments` or else those of the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint's folder, or a run's for its newest")
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="source", help="the folder of a run, a checkpoint or an adapter"
+    )
     parser.add_argument("folder", type=Path, help="a new or empty folder")
     parser.add_argument("--merge", action="store_true", help="merge a LoRA adapter into its base")
     parser.add_argument(

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +19,22 @@ from rollout import Completion, Group
 if TYPE_CHECKING:  # a report is drawn without torch
     from sharding import Ranks
 
+log = logging.getLogger("policy_zoo")
+
 METRICS = "metrics.jsonl"
 COMPLETIONS = "completions.jsonl"
 FINAL_COMPLETIONS = "final_completions.jsonl"
 LOG_NAMES = (METRICS, COMPLETIONS, FINAL_COMPLETIONS)
+_MAX_NAMED_RANGES = 20
 
 
 def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     """A log's rows, each with the byte offset of its end. A line that a crash has cut short is left out."""
+    return ((row, end) for row, _, end in read_lines(path))
+
+
+def read_lines(path: Path) -> Iterator[tuple[dict[str, Any], bytes, int]]:
+    """Like `read_rows`, with the bytes of each row's line in the middle."""
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -33,14 +44,20 @@ def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
             except ValueError:
                 continue
             if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield row, file.tell()
+                yield row, line, file.tell()
 
 
 class JsonlLogs:
-    """The logs in `folder`. Every rank makes the calls, and rank 0 does the work."""
+    """The logs in `folder`. Every rank makes the calls, and rank 0 does the work.
+
+    Attributes:
+        checksums: In rank 0, for the two logs that grow with the run, the CRC-32 of each step's lines. A checkpoint
+            stores them, so that a resume can name the steps that a log has lost. As in JSON, a step is a string.
+    """
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self.folder = folder
+        self.checksums: dict[str, dict[str, int]] = {METRICS: {}, COMPLETIONS: {}}
         self._ranks = ranks
 
     @property
@@ -52,15 +69,29 @@ class JsonlLogs:
         """The rows of metrics.jsonl."""
         return self._ranks.on_first(lambda: [row for row, _ in read_rows(self.folder / METRICS)])
 
-    def rewind(self, source: Path, step: int) -> None:
-        """Make them the logs in the folder `source`, cut after `step`. Only rank 0 calls this."""
+    def rewind(self, source: Path, step: int, written: Mapping[str, Mapping[str, int | None]]) -> None:
+        """Make them the logs in the folder `source`, cut after `step`, and warn of damage. Only rank 0 calls this.
+
+        Args:
+            source: The folder of the run that is resumed.
+            step: The step of its checkpoint.
+            written: `checksums` as it was then. A step whose checksum is not known has None.
+        """
         for name in LOG_NAMES:
             path = source / name
-            if not path.is_file():
-                continue
             if name == FINAL_COMPLETIONS and not any(read_rows(path)):
                 continue  # a user's own file of that name
-            end = _end_of_step(path, step)
+            end, checksums, lost_steps = _scan(path, step, written.get(name, {}))
+            if name in self.checksums:
+                self.checksums[name] = checksums
+            if lost_steps:
+                log.warning(
+                    "%s is truncated or damaged: it has lost lines of %s. Training is not affected.",
+                    path,
+                    _describe_steps(lost_steps),
+                )
+            if not path.is_file():
+                continue
             if source.resolve() != self.folder.resolve():
                 shutil.copyfile(path, self.folder / name)
             os.truncate(self.folder / name, end)
@@ -91,19 +122,47 @@ class JsonlLogs:
 
     def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
         def write() -> None:
-            with writing(self.folder), (self.folder / name).open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(_without_nan(row), default=str) + "\n" for row in rows)
+            with writing(self.folder), (self.folder / name).open("ab") as file:
+                for row in rows:
+                    line = (json.dumps(_without_nan(row), default=str) + "\n").encode()
+                    file.write(line)
+                    _add_line(self.checksums.get(name, {}), row["step"], line)
 
         self._ranks.on_first(write)
 
 
-def _end_of_step(path: Path, step: int) -> int:
+def _add_line(checksums: dict[str, int], step: int, line: bytes) -> None:
+    checksums[str(step)] = zlib.crc32(line, checksums.get(str(step), 0))
+
+
+def _scan(path: Path, step: int, written: Mapping[str, int | None]) -> tuple[int, dict[str, int], list[int]]:
+    """Read a log up to `step`. Returns where that step ends, each step's checksum, and the steps not as `written`."""
     end = 0
-    for row, offset in read_rows(path):
-        if row["step"] > step:
+    checksums: dict[str, int] = {}
+    unconfirmed = set(written)
+    for row, line, offset in read_lines(path):
+        if row["step"] > step and not unconfirmed:
             break
+        if row["step"] > step:
+            continue  # its number may be what is damaged, with good lines after it
         end = offset
-    return end
+        key = str(row["step"])
+        _add_line(checksums, row["step"], line)
+        # This is checked after each line, as a step can get more lines after its checkpoint, such as an evaluation.
+        if written.get(key) in (None, checksums[key]):
+            unconfirmed.discard(key)
+    return end, checksums, sorted(map(int, unconfirmed))
+
+
+def _describe_steps(steps: list[int]) -> str:
+    """Such as `steps 3 to 6, 9`."""
+    ranges = []
+    for _, pairs in groupby(enumerate(steps), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (step for _, step in pairs)
+        ranges.append(f"{first} to {rest[-1]}" if rest else str(first))
+    if len(ranges) > _MAX_NAMED_RANGES:
+        ranges = [*ranges[: _MAX_NAMED_RANGES - 1], "...", ranges[-1]]
+    return f"{'step' if len(steps) == 1 else 'steps'} {', '.join(ranges)}"
 
 
 def _completion_row(step: int, group: Group, completion: Completion) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from algos.outputs.atomic_writes import WriteError, remove_folder, writing
-from algos.outputs.checkpoints.manifest import CONFIG, MANIFEST, Checkpoint, checkpoint_folders, newest_checkpoint
-from algos.outputs.checkpoints.resume import is_same_run
+from algos.outputs.checkpoints.manifest import CONFIG, MANIFEST, Checkpoint, DamagedCheckpoint, checkpoint_folders
+from algos.outputs.checkpoints.resume import is_same_run, logged_steps
 from algos.outputs.config_yaml import RunConfig, is_written_config
 from algos.outputs.jsonl_logs import LOG_NAMES, JsonlLogs
 from algos.outputs.options import OutputOptions
@@ -28,8 +29,11 @@ log = logging.getLogger("policy_zoo")
 
 _MODEL_FILE = re.compile(
     r"(adapter_)?(config\.json|model\.safetensors)|model-\d{5}-of-\d{5}\.safetensors|model\.safetensors\.index\.json"
-    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.jinja"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template\.(jinja|json)"
+    r"|(processor|preprocessor|video_preprocessor|audio_tokenizer)_config\.json"
 )
+# It marks a model that is older than the run in its folder, which has overwritten or lengthened the model's own run.
+OUTDATED_MODEL = ".outdated_model"
 _REMEDY = "Give another --output_dir, or --overwrite_output_dir."
 
 
@@ -50,6 +54,8 @@ class RunDirectory:
         resume_from: The checkpoint that was found for it, which may be in another folder.
 
     Attributes:
+        folder: An absolute path, as is that of `resume_from`, since a user's code may change the working directory.
+            Nodes may mount it in different places, so ranks send each other only names in it.
         began: When the run first started. It identifies the run across resumes.
         is_shared: Whether every node sees the folder.
         final_files: In rank 0, the final model's files once it is saved.
@@ -67,14 +73,14 @@ class RunDirectory:
     ) -> None:
         self.options = options
         self.config = config
-        self.resume_from = resume_from
-        self.folder = Path(options.output_dir or "").expanduser()
+        self.resume_from = replace(resume_from, folder=resume_from.folder.absolute()) if resume_from else None
+        self.folder = Path(options.output_dir or "").expanduser().absolute()
         self.logs = JsonlLogs(self.folder, ranks)
         self.began = resume_from.began if resume_from else ranks.on_first(lambda: datetime.now().isoformat())
         self.is_shared = True
         self.final_files: list[str] = []
         self._ranks = ranks
-        self._source_models = [name for name in source_models if name]
+        self._source_models = {name: Path(name).resolve() for name in source_models if name}
         self._asked_to_resume = asked_to_resume
         self._overwrites = options.overwrite_output_dir
         self._resumes_in_place = (
@@ -89,15 +95,18 @@ class RunDirectory:
     def begin(self, steps: int, needs_checkpoints: bool) -> None:
         """Clear or rewind the logs and checkpoints. An earlier run's model stays until there is a new one."""
         if self._resumes_in_place and not self._overwrites and self._ranks.on_first(self._model_files):
-            logged = max((row["step"] for row in self.logs.metrics()), default=0)
+            rows = self.logs.metrics()
+            logged = rows[-1]["step"] if rows else 0
             if logged > steps:
                 raise UserError(f"{self.folder} holds a run of {logged} steps, and this one has {steps}. {_REMEDY}")
 
-        marker = self._ranks.on_first(self._prepare_folder)
+        marker = self.folder / self._ranks.on_first(self._prepare_folder)
         self.is_shared = all(self._ranks.gather(marker.exists()))
         self._ranks.on_first(marker.unlink)
         if not self.is_shared:
-            problem = f"Not every node sees {self.folder}, and each rank writes its own shard of a checkpoint."
+            problem = (
+                f"Not every node sees {self.options.output_dir}, and each rank writes its own shard of a checkpoint."
+            )
             if needs_checkpoints:
                 raise UserError(f"{problem} Give an --output_dir that they share, or --save_steps 0.")
             log.warning("%s If the run fails, there will be none.", problem)
@@ -124,13 +133,20 @@ class RunDirectory:
             sharder.save(staged, self.options.save_dtype)
             self._ranks.on_first(lambda: self._publish_model(staged, tokenizer))
 
+    def save_tokenizer(self, tokenizer: Any, folder: Path) -> None:
+        """Add the tokenizer to the model's files in `folder`. Only rank 0 calls this."""
+        tokenizer.save_pretrained(folder)
+        if self.config.values.get("chat_template"):
+            # A processor would take the starting model's template from this file, and not the one that was trained on.
+            (folder / "chat_template.json").unlink(missing_ok=True)
+
     def close(self) -> None:
         """Let another run have the folder."""
         self._lock.release()
 
     def _check(self, take_lock: bool) -> None:
         folder = self.folder
-        nearest_existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        nearest_existing = next(path for path in (folder, *folder.parents) if path.exists())
         if not nearest_existing.is_dir() or not os.access(nearest_existing, os.W_OK):
             raise UserError(
                 f"Cannot write --output_dir {folder}: {nearest_existing} is not a writable folder. Give another."
@@ -139,8 +155,8 @@ class RunDirectory:
             self._acquire_lock()
 
         replaced = [path.resolve() for path in (folder, *self._files("checkpoint-*"))]
-        for source in self._source_models:
-            if Path(source).resolve() in replaced:
+        for source, path in self._source_models.items():
+            if path in replaced:
                 raise UserError(
                     f"--output_dir {folder} would replace {source}, the model that training starts from. Give another."
                 )
@@ -155,9 +171,11 @@ class RunDirectory:
         found = self._files(CONFIG, *LOG_NAMES) + self._model_files()
         if found and not is_written_config(self.folder / CONFIG, self.began):
             raise UserError(f"{checkpoint.folder} is beside another run's {found[0].name}. {_REMEDY}")
-        newest = newest_checkpoint(self.folder)
-        if newest and newest.step > checkpoint.step:
-            raise UserError(f"Resuming from {checkpoint.folder} would replace {newest.folder}. {_REMEDY}")
+        for step, folder in reversed(checkpoint_folders(self.folder).items()):
+            if step > checkpoint.step:
+                with suppress(DamagedCheckpoint):
+                    Checkpoint.open(folder).verify()
+                    raise UserError(f"Resuming from {checkpoint.folder} would replace {folder}. {_REMEDY}")
 
     def _check_new_run(self) -> None:
         checkpoints = self._files("checkpoint-*")
@@ -192,8 +210,8 @@ class RunDirectory:
         except NotImplementedError:
             log.warning("%s cannot be locked, so nothing keeps a second run out of it.", self.folder)
 
-    def _prepare_folder(self) -> Path:
-        """Returns a new file, by which the other nodes can tell whether they see the folder."""
+    def _prepare_folder(self) -> str:
+        """Returns the name of a new file, by which the other nodes can tell whether they see the folder."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._acquire_lock()
@@ -204,13 +222,16 @@ class RunDirectory:
                 for path in self.logs.paths:
                     path.unlink()
             if self.resume_from:
-                self.logs.rewind(self.resume_from.folder.parent, self.resume_from.step)
+                written = logged_steps(self.resume_from)
+                self.logs.rewind(self.resume_from.folder.parent, self.resume_from.step, written)
+            if self._model_files():
+                (self.folder / OUTDATED_MODEL).touch()
             self.config.write(self.folder / CONFIG, self.began)
             marker = self.folder / f".{secrets.token_hex(8)}"
             marker.touch()
         except OSError as error:
             raise UserError(f"Cannot write --output_dir {self.folder}: {error.strerror}. Give another.") from error
-        return marker
+        return marker.name
 
     def _outdated_checkpoints(self) -> list[Path]:
         """Without `--overwrite_output_dir`, this run's own damaged checkpoints stay until new ones replace them."""
@@ -223,12 +244,12 @@ class RunDirectory:
         return list(folders.values())
 
     def _publish_model(self, staged: Path, tokenizer: Any) -> None:
-        tokenizer.save_pretrained(staged)
+        self.save_tokenizer(tokenizer, staged)
         for path in self._model_files():  # an earlier adapter or chat template would load with the new model
             path.unlink()
-        (staged / "README.md").unlink(missing_ok=True)  # peft's blank model card
         self.final_files += [str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()]
         shutil.copytree(staged, self.folder, copy_function=os.replace, dirs_exist_ok=True)
+        (self.folder / OUTDATED_MODEL).unlink(missing_ok=True)
 
     def _model_files(self) -> list[Path]:
         return [path for path in self._files("*") if _MODEL_FILE.fullmatch(path.name)]

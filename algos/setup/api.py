@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,5 +63,6 @@ def train(algorithm: Algorithm, *, callbacks: Sequence[Callback] = (), **setting
 
     from algos.setup.stages import set_up_and_train  # only now, as it imports torch
 
-    metrics, output_dir = set_up_and_train(algorithm, checked, callbacks)
-    return Result(metrics, output_dir)
+    with chdir(Path.cwd()):  # a reward or a callback may leave the process in another folder
+        metrics, output_dir = set_up_and_train(algorithm, checked, callbacks)
+    return Result(metrics, Path(checked.output.output_dir or output_dir).expanduser())

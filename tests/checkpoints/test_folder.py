@@ -75,8 +75,8 @@ def test_a_truncated_checkpoint_is_skipped_or_refused(model_dir, tmp_path, caplo
 
 def test_a_newer_format_is_refused_and_never_skipped(model_dir, tmp_path):
     trained(DPO(), model_dir, tmp_path, max_steps=4)
-    (tmp_path / "checkpoint-4/policy_zoo.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(UserError, match=r"has format 2, and this policy-zoo reads up to 1\. Upgrade"):
+    (tmp_path / "checkpoint-4/policy_zoo.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(UserError, match=r"has format 3, and this policy-zoo reads up to 2\. Upgrade"):
         trained(DPO(), model_dir, tmp_path, resume_from_checkpoint=True)
 
 

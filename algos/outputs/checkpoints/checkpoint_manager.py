@@ -6,12 +6,20 @@ import json
 import logging
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from algos.outputs.atomic_writes import fsync, remove_folder
 from algos.outputs.checkpoints.best_model import best_of, evaluation_metric
-from algos.outputs.checkpoints.manifest import CONFIG, STATE, Checkpoint, DamagedCheckpoint, checkpoint_folders
+from algos.outputs.checkpoints.manifest import (
+    CONFIG,
+    STATE,
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_folders,
+    file_checksum,
+)
 from algos.outputs.checkpoints.resume import require_same_model
 from algos.outputs.checkpoints.state_schema import state_from_json, state_to_json
 from algos.outputs.checkpoints.trainer_state import TrainerState
@@ -28,6 +36,16 @@ class BestCheckpoint(NamedTuple):
     step: int
     value: float
     folder: Path
+
+
+class _WrittenFile(NamedTuple):
+    size: int
+    checksum: str
+
+    @classmethod
+    def flush(cls, path: Path) -> _WrittenFile:
+        """Flush a file that this rank has just written, and hash it while it is still in the page cache."""
+        return cls(fsync(path), file_checksum(path))
 
 
 class CheckpointManager:
@@ -62,6 +80,7 @@ class CheckpointManager:
         self._ranks = tensors.sharder.ranks
         self._metric = evaluation_metric(options.metric_for_best_model) if options.metric_for_best_model else None
         self._last_saved_step: int | None = None
+        self._saved_steps: set[int] = set()  # since this process started
 
     def is_due(self, step: int) -> bool:
         """Whether `--save_steps` asks for a checkpoint after `step`."""
@@ -77,9 +96,10 @@ class CheckpointManager:
             state_json = state_to_json(state, self._ranks)
             with self._directory.staging() as staged:
                 own_files = self._tensors.save(staged)
-                sizes_by_rank = self._ranks.together(lambda: {path.name: fsync(path) for path in own_files})
-                sizes = {name: size for of_rank in sizes_by_rank for name, size in of_rank.items()}
-                self._ranks.on_first(lambda: self._publish(staged, state.step, state_json, sizes))
+                by_rank = self._ranks.together(lambda: {path.name: _WrittenFile.flush(path) for path in own_files})
+                files = {name: file for of_rank in by_rank for name, file in of_rank.items()}
+                self._ranks.on_first(lambda: self._publish(staged, state.step, state_json, files))
+            self._saved_steps.add(state.step)
             self._last_saved_step = state.step
         if prune:
             self._prune()
@@ -110,9 +130,10 @@ class CheckpointManager:
         resumed = self._directory.resume_from
         if not (self._metric and resumed and evaluations):
             return
-        folders = self._ranks.on_first(
-            lambda: _complete_checkpoints(resumed.folder.parent) | _complete_checkpoints(self._directory.folder)
-        )
+        folders: dict[int, Path] = {}
+        for run in (resumed.folder.parent, self._directory.folder):
+            complete = self._ranks.on_first(partial(_complete_checkpoints, run))
+            folders |= {step: run / folder.name for step, folder in complete.items()}
         best_saved = self._best_of([row for row in evaluations if row["step"] in folders])
         if best_saved:
             self.best = BestCheckpoint(best_saved["step"], best_saved[self._metric], folders[best_saved["step"]])
@@ -126,11 +147,11 @@ class CheckpointManager:
         if best is None:
             return
         try:
-            files = self._ranks.on_first(lambda: Checkpoint.open(best.folder).tensor_files)
+            checkpoint = self._ranks.on_first(lambda: Checkpoint.open(best.folder).verify())
         except UserError as error:
             log.warning("The final model is the last one, and not the best: %s", error)
             return
-        self._tensors.load(files, updates=None)
+        self._tensors.load([best.folder / path.name for path in checkpoint.tensor_files], updates=None)
         log.info("The final model is that of step %d, with %s %.4g.", best.step, self._metric, best.value)
 
     def _folder(self, step: int) -> Path:
@@ -155,20 +176,24 @@ class CheckpointManager:
         self._ranks.together(read)
         return states[0]
 
-    def _publish(self, staged: Path, step: int, state_json: dict[str, Any], tensor_sizes: dict[str, int]) -> None:
+    def _publish(
+        self, staged: Path, step: int, state_json: dict[str, Any], tensor_files: dict[str, _WrittenFile]
+    ) -> None:
         """In rank 0: add the small files and the manifest, flush everything, and give the folder its name."""
-        self._tokenizer.save_pretrained(staged)
+        self._directory.save_tokenizer(self._tokenizer, staged)
         shutil.copy(self._directory.folder / CONFIG, staged)
         (staged / STATE).write_text(json.dumps(state_json, default=float))
-        sizes = dict(tensor_sizes)
+        files = dict(tensor_files)
         for path in sorted(staged.rglob("*")):
-            if path.is_file() and path.name not in tensor_sizes:
-                sizes[str(path.relative_to(staged))] = fsync(path)
+            if path.is_file() and path.name not in tensor_files:
+                files[str(path.relative_to(staged))] = _WrittenFile.flush(path)
         Checkpoint(
             folder=staged,
             step=step,
             began=self._directory.began,
-            files=sizes,
+            files={name: file.size for name, file in files.items()},
+            checksums={name: file.checksum for name, file in files.items()},
+            log_checksums=self._directory.logs.checksums,
             shapes=self._tensors.shapes,
             data_fingerprint=self._data_fingerprint,
             frozen_fingerprint=self._frozen_fingerprint,
@@ -185,8 +210,13 @@ class CheckpointManager:
         if not limit:
             return
 
+        resumed = self._directory.resume_from
+        first_step = resumed.step if resumed else 0
+
         def remove_oldest() -> None:
-            steps = list(_complete_checkpoints(self._directory.folder))  # a damaged one is neither counted nor removed
+            # A damaged one is neither counted nor removed. That includes the later ones that the resume has skipped.
+            complete = _complete_checkpoints(self._directory.folder)
+            steps = [step for step in complete if step <= first_step or step in self._saved_steps]
             removable = [step for step in steps[:-1] if not self.best or step != self.best.step]
             excess = max(0, len(steps) - limit)
             for step in removable[:excess]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -16,6 +17,7 @@ from algos.outputs.checkpoints.manifest import (
     newest_checkpoint,
 )
 from algos.outputs.config_yaml import RunConfig
+from algos.outputs.jsonl_logs import COMPLETIONS, METRICS
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
@@ -45,6 +47,21 @@ def find_resume_checkpoint(asked: str | bool | None, output_dir: str | None) -> 
     if checkpoint is None:
         log.info("%s has no complete checkpoint, so the run starts afresh.", output_dir)
     return checkpoint
+
+
+def logged_steps(checkpoint: Checkpoint) -> Mapping[str, Mapping[str, int | None]]:
+    """For each log, the steps that it held when `checkpoint` was saved, with their checksums.
+
+    Format 1 did not record them, so its steps follow from its settings, and have None for a checksum.
+    """
+    if checkpoint.format_version > 1:
+        return checkpoint.log_checksums
+    flags = _read_flags(checkpoint.folder / CONFIG)
+    steps = {METRICS: range(1, checkpoint.step + 1)}
+    if flags.get("log_completions") and (checkpoint.folder.parent / COMPLETIONS).exists():
+        interval = flags.get("num_iterations", 1) * flags.get("log_completions_steps", 1)
+        steps[COMPLETIONS] = range(1, checkpoint.step + 1, interval)
+    return {name: dict.fromkeys(map(str, numbers)) for name, numbers in steps.items()}
 
 
 def is_same_run(path: Path, config: RunConfig) -> bool:
@@ -91,12 +108,16 @@ def _fixed_flags(config: RunConfig) -> list[str]:
     return [*of_algorithm, *_MUST_NOT_CHANGE]
 
 
-def _changes(path: Path, config: RunConfig, names: Iterable[str]) -> list[str]:
-    """How the flags `names` differ from the config.yaml at `path`. A flag that is newer than the file is no change."""
+def _read_flags(path: Path) -> dict[str, Any]:
     try:
-        before = dict(yaml.safe_load(path.read_bytes()))
+        return dict(yaml.safe_load(path.read_bytes()))
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise DamagedCheckpoint(path.parent, f"its {path.name} cannot be read") from error
+
+
+def _changes(path: Path, config: RunConfig, names: Iterable[str]) -> list[str]:
+    """How the flags `names` differ from the config.yaml at `path`. A flag that is newer than the file is no change."""
+    before = _read_flags(path)
     now = config.values
     if before.get("algorithm") != now["algorithm"]:
         return [f"the algorithm was {before.get('algorithm')} and is now {now['algorithm']}"]
