@@ -15,7 +15,7 @@ from pathlib import Path
 from algos.outputs.atomic_writes import writing
 from algos.outputs.checkpoints.manifest import CONFIG, MANIFEST, STATE, Checkpoint, checkpoint_folders, find_checkpoint
 from algos.outputs.exit_status import short_errors
-from sharding import UserError
+from sharding import UserError, printable
 
 log = logging.getLogger("policy_zoo")
 
@@ -56,7 +56,7 @@ def export(source: Path, folder: Path, merge: bool = False, dtype: str = "float3
             for path in staged.iterdir():
                 shutil.move(path, folder)
     exported = f"Step {checkpoint.step}" if checkpoint else f"The final model of {source}"
-    print(f"{exported} is in {folder}.")
+    print(printable(f"{exported} is in {folder}."))
 
 
 def _checkpoint_to_export(source: Path) -> Checkpoint | None:

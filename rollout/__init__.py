@@ -11,6 +11,7 @@ from rollout.text.chat_setup import end_tokens, with_chat_template
 from rollout.text.column_layout import ColumnLayout
 from rollout.text.encoder import Encoder
 from rollout.text.format_1 import Format1Encoder, Format1Layout
+from rollout.text.json_values import MAX_ROW_DEPTH, is_too_deep
 from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
 from sharding._exports import keep_old_module, lazy_exports
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MAX_ROW_CHARACTERS",
+    "MAX_ROW_DEPTH",
     "BadRow",
     "CacheCapacity",
     "ColumnLayout",
@@ -52,6 +54,7 @@ __all__ = [
     "completions_of",
     "end_tokens",
     "find_rollout",
+    "is_too_deep",
     "make_microbatches",
     "make_rollout",
     "packs_by_default",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sharding.distributed.host_transfers import download, upload
     from sharding.distributed.ranks import Ranks
     from sharding.memory_estimate import MemoryEstimate, ModelSize, RankLoad, ShardingLayout, estimate_memory
+    from sharding.models.load_rehearsal import rehearse_loading
     from sharding.models.loading import adapter_of, load_config, load_tokenizer
     from sharding.models.placement import Piece, Placement
     from sharding.models.prepared_model import PreparedModel
@@ -66,6 +67,7 @@ __all__ = [
     "matmul_rate",
     "peak_memory",
     "printable",
+    "rehearse_loading",
     "report_error",
     "sharder_options_class",
     "tuned_malloc",
@@ -81,6 +83,7 @@ __getattr__ = lazy_exports(
         "sharding.distributed.host_transfers": ["download", "upload"],
         "sharding.distributed.ranks": ["Ranks"],
         "sharding.memory_estimate": ["MemoryEstimate", "ModelSize", "RankLoad", "ShardingLayout", "estimate_memory"],
+        "sharding.models.load_rehearsal": ["rehearse_loading"],
         "sharding.models.loading": ["adapter_of", "load_config", "load_tokenizer"],
         "sharding.models.placement": ["Piece", "Placement"],
         "sharding.models.prepared_model": ["PreparedModel"],

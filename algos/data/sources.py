@@ -26,6 +26,8 @@ _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # `name` or `owner/name`
 _MAX_LOGGED_FILES = 5
+_PARQUET_BATCH_ROWS = 256
+_PARQUET_BATCH_BYTES = 16 << 20
 
 _SPLIT_NAMES = {"train", "validation", "valid", "val", "dev", "eval", "test"}
 _SPLIT_SPELLING = re.compile(r"^(train|test|val|dev|eval)(ing|uation)?(set|data)?$")  # `training`, `testset`
@@ -141,7 +143,7 @@ class DatasetReader:
         is_dataframe = hasattr(data, "iloc")  # iterating over one gives its column names
         if is_dataframe or not isinstance(data, Iterable):
             raise UserError(f"The data set is a {type(data).__name__}. Give a path, a Dataset or a list of dicts.")
-        return _numbered_rows(name, data)
+        return _numbered_rows(name, data, from_arrow=hasattr(data, "features"))  # as a `datasets` object has
 
     def _read_folder(self, folder: Path) -> RawRows:
         is_from_save_to_disk = (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
@@ -173,8 +175,8 @@ def _format_of(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _numbered_rows(source: str, values: Iterable[Any]) -> RawRows:
-    return (to_raw_row(f"{source}, row {number}", value) for number, value in enumerate(values, 1))
+def _numbered_rows(source: str, values: Iterable[Any], from_arrow: bool) -> RawRows:
+    return (to_raw_row(f"{source}, row {number}", value, from_arrow) for number, value in enumerate(values, 1))
 
 
 def _unreadable(path: Path, error: Exception) -> UserError:
@@ -185,9 +187,12 @@ def _read_parquet(path: Path) -> RawRows:
     from pyarrow import parquet
 
     with parquet.ParquetFile(path) as table:
-        batches = table.iter_batches(batch_size=256)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
+        batch_size = min(_PARQUET_BATCH_ROWS, 1 + _PARQUET_BATCH_BYTES // max(1, row_bytes))
+        batches = table.iter_batches(batch_size=batch_size)
         values = chain.from_iterable(batch.to_pylist() for batch in batches)
-        yield from _numbered_rows(str(path), values)
+        yield from _numbered_rows(str(path), values, from_arrow=True)
 
 
 def _load_from_disk(folder: Path) -> Any:

@@ -92,14 +92,17 @@ class RunDirectory:
         """Refuse a folder in which the run would destroy something. With `take_lock`, also one that is in use."""
         self._ranks.on_first(lambda: self._check(take_lock))
 
-    def begin(self, steps: int, needs_checkpoints: bool) -> None:
-        """Clear or rewind the logs and checkpoints. An earlier run's model stays until there is a new one."""
+    def require_no_later_steps(self, steps: int) -> None:
+        """Refuse to resume a finished run as one of fewer `steps`, whose model would replace the later one."""
         if self._resumes_in_place and not self._overwrites and self._ranks.on_first(self._model_files):
             rows = self.logs.metrics()
             logged = rows[-1]["step"] if rows else 0
             if logged > steps:
                 raise UserError(f"{self.folder} holds a run of {logged} steps, and this one has {steps}. {_REMEDY}")
 
+    def begin(self, steps: int, needs_checkpoints: bool) -> None:
+        """Clear or rewind the logs and checkpoints. An earlier run's model stays until there is a new one."""
+        self.require_no_later_steps(steps)
         marker = self.folder / self._ranks.on_first(self._prepare_folder)
         self.is_shared = all(self._ranks.gather(marker.exists()))
         self._ranks.on_first(marker.unlink)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import HfApi
@@ -19,18 +21,38 @@ def make_repository(options: ReportOptions, folder: Path) -> str:
     """Create the repository and return its id. This comes before training, so that a missing login shows at once."""
     name = options.hub_model_id or folder.absolute().name
     client = HfApi()
+    with _explain_refusal(name):
+        repository = client.create_repo(name, private=options.hub_private_repo, exist_ok=True).repo_id
+        _require_privacy(client, repository, options)
+    return repository
+
+
+def check_access(options: ReportOptions, folder: Path) -> None:
+    """What `--check` does in place of `make_repository`: it asks who is logged in, and creates nothing."""
+    name = options.hub_model_id or folder.absolute().name
+    client = HfApi()
+    with _explain_refusal(name):
+        user = client.whoami()["name"]
+        repository = name if "/" in name else f"{user}/{name}"
+        if client.repo_exists(repository):
+            _require_privacy(client, repository, options)
+
+
+def _require_privacy(client: HfApi, repository: str, options: ReportOptions) -> None:
+    if options.hub_private_repo and not client.repo_info(repository).private:
+        raise UserError(f"{repository} exists and is public. Make it private, or give another --hub_model_id.")
+
+
+@contextmanager
+def _explain_refusal(name: str) -> Iterator[None]:
     try:
         with explain_hub_outage(f"Cannot make {name} on the Hub", "Or train without --push_to_hub."):
-            repository = client.create_repo(name, private=options.hub_private_repo, exist_ok=True).repo_id
-            is_exposed = options.hub_private_repo and not client.repo_info(repository).private
-    except RunError:
+            yield
+    except (RunError, UserError):
         raise
     except Exception as error:
         remedy = "Log in with `hf auth login` or HF_TOKEN, and check --hub_model_id."
         raise UserError(f"Cannot make {name} on the Hub: {first_line(error)} {remedy}") from error
-    if is_exposed:
-        raise UserError(f"{repository} exists and is public. Make it private, or give another --hub_model_id.")
-    return repository
 
 
 def push(repository: str, folder: Path, model_files: list[str]) -> None:

@@ -198,7 +198,7 @@ def _template_variables(run: Run) -> dict[str, Any]:
 
 def _fingerprint_to_resume_with(run: Run, checkpoint: Checkpoint, data: DatasetSplits, scorer: Scorer) -> str:
     """That of `data`, or the checkpoint's own if that has the same rows, as an earlier release tokenized them."""
-    if checkpoint.data_fingerprint == data.fingerprint or checkpoint.checked_templates:
+    if checkpoint.data_fingerprint == data.fingerprint or checkpoint.format_version > 1:
         return data.fingerprint
     options = run.settings.data
     encoder = Format1Encoder(

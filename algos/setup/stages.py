@@ -18,6 +18,7 @@ from algos.config.settings import Settings
 from algos.outputs.terminal import terminal_logging
 from algos.report import hub
 from algos.setup.build_trainer import build_trainer, load_models
+from algos.setup.dry_run_checks import refuse_what_the_run_would
 from algos.setup.out_of_memory import explain_out_of_memory
 from algos.setup.preflight import connect_to_services, open_run, plan_run, prepare_inputs, print_dry_run
 from sharding import Ranks
@@ -39,6 +40,7 @@ def set_up_and_train(
             plan = plan_run(run, inputs)
         if settings.run.check:
             print_dry_run(run, inputs, plan)
+            refuse_what_the_run_would(run, inputs, plan)
             return [], run.directory.folder
 
         repository = connect_to_services(run, plan)

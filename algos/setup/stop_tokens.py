@@ -29,7 +29,7 @@ def declare_stop_tokens(run: Run, lm: Any, encoder: Encoder) -> frozenset[int]:
 
     checkpoint = run.directory.resume_from
     samples_change = run.algorithm.max_completion_length > 0 and missing != [encoder.tokenizer.eos_token_id]
-    if checkpoint and not checkpoint.checked_templates and samples_change:
+    if checkpoint and checkpoint.format_version == 1 and samples_change:
         log.warning(
             "%s was written by an earlier release, whose samples went on past the end of the turn. "
             "The run goes on with the corrected tokens, and so differently than it would have.",

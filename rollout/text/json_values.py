@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-MAX_DEPTH = 100
+MAX_ROW_DEPTH = 100
 
 
 def parse_cell(text: str) -> Any:
@@ -18,7 +18,7 @@ def parse_cell(text: str) -> Any:
             value = parse(text.strip())
             if not is_too_deep(value):
                 return value
-    raise ValueError(f"it is not valid JSON, or is nested more deeply than the limit of {MAX_DEPTH} levels")
+    raise ValueError(f"it is not valid JSON, or is nested more deeply than the limit of {MAX_ROW_DEPTH} levels")
 
 
 def parsed_if_json(value: Any) -> Any:
@@ -30,9 +30,9 @@ def parsed_if_json(value: Any) -> Any:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Whether the dicts and lists in `value` are nested more than 100 levels deep."""
+    """Whether the dicts and lists in `value` are nested more deeply than `MAX_ROW_DEPTH`."""
     level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):  # one level at a time, as recursion could overflow the stack
+    for _ in range(MAX_ROW_DEPTH):  # one level at a time, as recursion could overflow the stack
         children = {}  # by id, so that an object that is referred to many times is visited once
         for container in level:
             items = container.values() if isinstance(container, dict) else container

@@ -20,7 +20,7 @@ from rollout.text.columns import (
     matching_columns,
     unclear_prompt_error,
 )
-from rollout.text.json_values import MAX_DEPTH, parsed_if_json, strings_in, without_null_fields
+from rollout.text.json_values import MAX_ROW_DEPTH, parsed_if_json, strings_in, without_null_fields
 from rollout.text.messages import (
     SYSTEM_ROLES,
     Messages,
@@ -310,7 +310,7 @@ class Row:
             raise BadRow(
                 self.where,
                 f"has {reprlib.repr(value)} as its {column!r}, which is no JSON {expected_type.__name__} "
-                f"within the limit of {MAX_DEPTH} levels.",
+                f"within the limit of {MAX_ROW_DEPTH} levels.",
             )
         self._validated("".join(strings_in(value)))
         return value

@@ -35,7 +35,7 @@ from sharding.options import Lora, SharderOptions
 
 log = logging.getLogger("policy_zoo")
 
-_ALREADY_QUANTIZED = (
+ALREADY_QUANTIZED = (
     "The model is quantized. Use its unquantized weights, or --load_in_4bit for bitsandbytes' 4-bit ones."
 )
 
@@ -75,7 +75,7 @@ def load_config(source: Any, flag: str = "--model_name_or_path") -> Any:
             f"{flag} {source} is a checkpoint. Continue its run with --resume_from_checkpoint, or make it a model with "
             "python -m algos.export."
         )
-    with _explain_load_errors("a model", source, check=flag):
+    with explain_load_errors("a model", source, check=flag):
         config = AutoConfig.from_pretrained(base_model_name(source), trust_remote_code=False)
         adapter_config = load_adapter_config(source)
         vocab_size = adapter_config and SavedAdapter(source, adapter_config).resized_vocabulary(config)
@@ -98,7 +98,7 @@ def load_tokenizer(source: Any, model: Any) -> Any:
         name = model if isinstance(model, str) else model.name_or_path
     if not name:
         raise UserError("The model was built in memory, so it has no tokenizer to load. Pass tokenizer=...")
-    with _explain_load_errors("a tokenizer", name, check="--tokenizer_name_or_path"):
+    with explain_load_errors("a tokenizer", name, check="--tokenizer_name_or_path"):
         if load_adapter_config(name) and not find_file(name, "tokenizer_config.json"):
             name = base_model_name(name)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -115,7 +115,7 @@ def adapter_of(source: Any) -> Lora | None:
         source: A Hub id, a folder or a model object.
     """
     if isinstance(source, str):
-        with _explain_load_errors("a model", source, check="--model_name_or_path"):
+        with explain_load_errors("a model", source, check="--model_name_or_path"):
             config = load_adapter_config(source)
     else:
         configs = getattr(source, "peft_config", {})
@@ -131,7 +131,7 @@ def load_processor_files(source: Any, lm: Any) -> dict[str, bytes]:
     names = [name for name in (source if is_name else None, lm.name_or_path) if name]
     if not names:
         return {}
-    with _explain_load_errors("a processor", names[0], check="that its files are complete"):
+    with explain_load_errors("a processor", names[0], check="that its files are complete"):
         # Only a model that has a config for each modality is worth the requests to the Hub.
         is_multimodal = bool((source_config(lm) or lm.config).sub_configs)
         return read_processor_files(list(dict.fromkeys(names)), download=is_name and is_multimodal)
@@ -199,7 +199,7 @@ def load_frozen(source: Any, options: SharderOptions, ranks: Ranks, kind: Any, b
 
 
 @contextmanager
-def _explain_load_errors(what: str, name: str, check: str) -> Iterator[None]:
+def explain_load_errors(what: str, name: str, check: str) -> Iterator[None]:
     """Turn a library's failure to load `what` from `name` into an error that names an outage, or what to `check`."""
     no_folder = "" if Path(name).is_dir() else f"If you meant a folder, there is none at {Path(name).absolute()}."
     try:
@@ -222,10 +222,10 @@ def _load_model(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: 
     """The model, the same in every rank."""
     if isinstance(source, str):
         what = "a causal language model" if kind is AutoModelForCausalLM else "a model"
-        with _explain_load_errors(what, source, check="that its files are complete"):
+        with explain_load_errors(what, source, check="that its files are complete"):
             return _from_pretrained(source, ranks, load_in_4bit, kind, bf16)
     if getattr(source, "is_quantized", False) and not load_in_4bit:
-        raise UserError(_ALREADY_QUANTIZED)
+        raise UserError(ALREADY_QUANTIZED)
     for tensor in (*source.parameters(), *source.buffers()):
         ranks.adopt_first(tensor)  # each rank may have drawn its own random weights
     return _LoadedModel(source, {}, [])
@@ -237,7 +237,7 @@ def _from_pretrained(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf1
     base_name = absolute_if_local(base_model_name(name))
     config = AutoConfig.from_pretrained(base_name, trust_remote_code=False)
     if getattr(config, "quantization_config", None) and not load_in_4bit:
-        raise UserError(_ALREADY_QUANTIZED)
+        raise UserError(ALREADY_QUANTIZED)
 
     adapter = SavedAdapter(name, adapter_config) if adapter_config else None
     if adapter and kind is AutoModelForCausalLM and adapter.needs_wrapper(config):

@@ -128,3 +128,14 @@ def base_weight_names(model: Any) -> list[str]:
         return []
     frozen_names = [name for name, weight in model.named_parameters() if not weight.requires_grad]
     return [name for name in frozen_names if not is_adapter_weight(name, model)]
+
+
+def saved_weight_names(model: Any) -> list[str]:
+    """The names of the weights that a checkpoint stores: all but an adapter's base."""
+    base_names = set(base_weight_names(model))
+    return [name for name, _ in model.named_parameters() if name not in base_names]
+
+
+def saved_weight_shapes(model: Any) -> dict[str, list[int]]:
+    """The shapes of those weights, under the names that a checkpoint gives them."""
+    return {name.removeprefix(PEFT_PREFIX): list(model.get_parameter(name).shape) for name in saved_weight_names(model)}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sharding.models.adapter_layout import AdapterLayout
-from sharding.models.lora import PEFT_PREFIX, base_weight_names, unwrap_peft
+from sharding.models.lora import PEFT_PREFIX, saved_weight_names, saved_weight_shapes, unwrap_peft
 from sharding.models.mixed_precision import checksum
 from sharding.models.placement import Piece
 from sharding.models.prepared_model import PreparedModel
@@ -57,9 +57,7 @@ class ShardedState:
     @property
     def shapes(self) -> dict[str, list[int]]:
         """The unsharded shape of each of the policy's saved weights, by its name in the checkpoint."""
-        policy = self.sharder.policy
-        shapes = {name: list(weight.shape) for name, weight in policy.outline.named_parameters()}
-        return {name.removeprefix(PEFT_PREFIX): shapes[name] for name in _saved_weight_names(policy.outline)}
+        return saved_weight_shapes(self.sharder.policy.outline)
 
     def save(self, folder: Path) -> list[Path]:
         """Write this rank's shards into `folder`, and return their files. Rank 0 also writes the model's configs."""
@@ -112,7 +110,7 @@ class ShardedState:
         policy = self.sharder.policy
         if not policy.adapter_layout:
             return {}
-        saved_names = set(_saved_weight_names(policy.outline))
+        saved_names = set(saved_weight_names(policy.outline))
         shards = policy.pieces() | {name: Piece(0, buffer) for name, buffer in policy.module.named_buffers()}
         names = [name for name in policy.adapter_layout.names.values() if name not in saved_names]
         return _with_checkpoint_keys("base", {name: shards[name] for name in names})
@@ -121,7 +119,7 @@ class ShardedState:
         """This rank's shards of the policy's saved weights and, without an adapter, its persistent buffers."""
         policy = self.sharder.policy
         all_shards = policy.pieces()
-        shards = {name: all_shards[name] for name in _saved_weight_names(policy.outline)}
+        shards = {name: all_shards[name] for name in saved_weight_names(policy.outline)}
         if not policy.has_adapter:
             persistent_names = unwrap_peft(policy.outline).state_dict().keys()
             for name, buffer in policy.lm.named_buffers():
@@ -147,7 +145,7 @@ class ShardedState:
         4-bit weights are left out. A weight that is stored in bf16 has such a checksum, of its unrounded values.
         """
         policy = self.sharder.policy
-        saved_names = set(_saved_weight_names(policy.outline))
+        saved_names = set(saved_weight_names(policy.outline))
         base_shards = {
             name: shard
             for name, shard in policy.pieces().items()
@@ -168,7 +166,7 @@ class ShardedState:
 
 def adapter_keys(layout: AdapterLayout, outline: Any) -> dict[str, dict[str, Any]]:
     """The content of `ADAPTER_KEYS`, for the adapter of the model `outline`."""
-    saved_names = set(_saved_weight_names(outline))
+    saved_names = set(saved_weight_names(outline))
     tensors = dict(outline.named_parameters()) | dict(outline.named_buffers())
     keys = {}
     for key, name in layout.names.items():
@@ -180,9 +178,3 @@ def adapter_keys(layout: AdapterLayout, outline: Any) -> dict[str, dict[str, Any
 def _with_checkpoint_keys(section: str, by_name: Mapping[str, T]) -> dict[str, T]:
     """Turn each weight's name into its key in a checkpoint, `section/name`."""
     return {f"{section}/{name.removeprefix(PEFT_PREFIX)}": value for name, value in by_name.items()}
-
-
-def _saved_weight_names(outline: Any) -> list[str]:
-    """The names of the weights that a checkpoint stores: all but an adapter's base."""
-    base_names = set(base_weight_names(outline))
-    return [name for name, _ in outline.named_parameters() if name not in base_names]

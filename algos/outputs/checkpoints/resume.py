@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from algos.outputs.checkpoints.manifest import (
     CONFIG,
     Checkpoint,
     DamagedCheckpoint,
+    checkpoint_folders,
     find_checkpoint,
     newest_checkpoint,
 )
@@ -43,10 +45,21 @@ def find_resume_checkpoint(asked: str | bool | None, output_dir: str | None) -> 
         return find_checkpoint(Path(asked).expanduser())
     if not (asked and output_dir):
         return None
-    checkpoint = newest_checkpoint(Path(output_dir).expanduser())
+    run = Path(output_dir).expanduser()
+    checkpoint = newest_checkpoint(run)
+    if checkpoint is None and any(map(_has_all_of_its_files, checkpoint_folders(run).values())):
+        # It was written in full and has been damaged since. Starting afresh would replace the run's logs.
+        raise UserError(f"Every checkpoint in {run} is damaged. Restore one, or delete them to start afresh.")
     if checkpoint is None:
         log.info("%s has no complete checkpoint, so the run starts afresh.", output_dir)
     return checkpoint
+
+
+def _has_all_of_its_files(folder: Path) -> bool:
+    with suppress(DamagedCheckpoint):
+        Checkpoint.open(folder)
+        return True
+    return False
 
 
 def logged_steps(checkpoint: Checkpoint) -> Mapping[str, Mapping[str, int | None]]:
@@ -83,14 +96,19 @@ def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint
         log.warning("The run goes on differently from its checkpoint, as %s.", change)
 
 
-def require_same_model(checkpoint: Checkpoint, shapes: dict[str, list[int]], frozen_fingerprint: str) -> None:
-    """Refuse a checkpoint whose weights have other `shapes`, or that was trained beside other frozen weights."""
+def require_same_shapes(checkpoint: Checkpoint, shapes: dict[str, list[int]]) -> None:
+    """Refuse a checkpoint whose weights have other `shapes`."""
     for name in shapes | checkpoint.shapes:
         if shapes.get(name) != checkpoint.shapes.get(name):
             raise UserError(
                 f"{checkpoint.folder} is of another model: {name} has the shape {checkpoint.shapes.get(name)} "
                 f"there and {shapes.get(name)} here. Give the run's own --model and LoRA flags."
             )
+
+
+def require_same_model(checkpoint: Checkpoint, shapes: dict[str, list[int]], frozen_fingerprint: str) -> None:
+    """Refuse a checkpoint whose weights have other `shapes`, or that was trained beside other frozen weights."""
+    require_same_shapes(checkpoint, shapes)
     if frozen_fingerprint != checkpoint.frozen_fingerprint:
         raise UserError(
             f"The reference or the adapter's base is not the one that {checkpoint.folder} was trained with. Give "

@@ -1,0 +1,40 @@
+"""What a run finds out while it loads its models and starts, and `--check` has to find out without doing so."""
+
+from __future__ import annotations
+
+from algos.outputs.checkpoints.resume import require_same_shapes
+from algos.report import hub
+from algos.setup.preflight import Inputs, Plan, Run
+from algos.setup.trial_evaluation import require_evaluation_metric
+from sharding import UserError, adapter_of, rehearse_loading
+
+
+def refuse_what_the_run_would(run: Run, inputs: Inputs, plan: Plan) -> None:
+    """Check the models, the output folder, the best model's metric, the Rollout and the Hub. Nothing is changed."""
+    settings = run.settings
+    _check_models(run, inputs)
+    run.directory.require_no_later_steps(inputs.schedule.steps)
+    metric = settings.checkpoints.metric_for_best_model
+    if metric:
+        has_router_loss = bool(settings.training.router_aux_loss_coef)
+        require_evaluation_metric(metric, run.algorithm, inputs.data, inputs.scorer, has_router_loss)
+    plan.budget.rollout_class.check(plan.rollout_setup)
+    if settings.report.push_to_hub:
+        run.ranks.on_first(lambda: hub.check_access(settings.report, run.directory.folder))
+
+
+def _check_models(run: Run, inputs: Inputs) -> None:
+    options = inputs.sharder.options
+    model = run.settings.run.model_name_or_path
+    shapes = rehearse_loading(model, options.lora, options.load_in_4bit)
+    if run.directory.resume_from and not options.load_in_4bit:
+        require_same_shapes(run.directory.resume_from, shapes)
+
+    reference = run.settings.reference
+    if not run.algorithm.needs_reference or reference.ref_model is None:
+        return
+    reference_shapes = rehearse_loading(reference.ref_model, load_in_4bit=options.load_in_4bit, is_trained=False)
+    if reference.sync_ref_model and (options.lora or adapter_of(model) or reference_shapes != shapes):
+        raise UserError(
+            "--sync_ref_model needs a --ref_model like the policy, without LoRA. Drop one of the two flags."
+        )

@@ -1,0 +1,86 @@
+"""Finding out, without any weights, which metrics an evaluation will give. `--check` holds a flag against them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from algos.base.algorithm import Algorithm
+from algos.base.batch import Batch
+from algos.base.step import Step
+from algos.data.splits import DatasetSplits
+from algos.outputs.checkpoints.best_model import evaluation_metric
+from algos.trainer.sample_metrics import describe_samples
+from rewards import RewardInput, Scorer
+from rollout import Completion, Group, Sampling, completions_of
+from sharding import UserError
+
+_TRIAL_ROWS = 8
+_TRIAL_TEXT = "The answer is 1."
+
+
+def require_evaluation_metric(
+    name: str, algorithm: Algorithm, data: DatasetSplits, scorer: Scorer, has_router_loss: bool
+) -> None:
+    """Raise UserError unless the algorithm's `evaluate`, tried on a few held-out rows, gives the metric `name`."""
+    step = _TrialStep(algorithm, data, scorer, has_router_loss)
+    with torch.no_grad():
+        metrics = algorithm.evaluate(step)
+    names = sorted({*metrics, *step.metrics, *step.reward_metrics, "runtime"})
+    if evaluation_metric(name) not in map(evaluation_metric, names):
+        listed = ", ".join(map(evaluation_metric, names))
+        raise UserError(f"--metric_for_best_model must be one of: {listed}.")
+
+
+class _TrialStep(Step):
+    """A Step whose samples and log-probs are made up. Only the names of its metrics mean anything."""
+
+    def __init__(self, algorithm: Algorithm, data: DatasetSplits, scorer: Scorer, has_router_loss: bool) -> None:
+        self.number = 0
+        self.rows = data.held_out[:_TRIAL_ROWS]
+        self.metrics = {}
+        self.reward_metrics = {}
+        self.sampled_finite = True
+        self.asked = []
+        self._algorithm = algorithm
+        self._data = data
+        self._scorer = scorer
+        self._has_router_loss = has_router_loss
+
+    def more_rows(self, count: int) -> list[Group]:
+        return self._data.held_out[:count]
+
+    def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
+        ids = self._data.encoder.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
+        inputs = [RewardInput(row.prompt, row.columns, [_TRIAL_TEXT], [ids], row.where) for row in rows]
+        self.reward_metrics |= self._scorer.score(inputs).metrics
+        # A function's score may be missing for this text, and a reward model is not loaded.
+        scores: dict[str, float | None] = dict.fromkeys(self._scorer.names, 0.0)
+        self.reward_metrics |= dict.fromkeys(self._scorer.metric_names, 0.0)
+
+        def made_up() -> Completion:
+            return Completion(list(ids), text=_TRIAL_TEXT, reward=0.0, scores=scores, sampling_logps=[-1.0] * len(ids))
+
+        return [
+            replace(row, completions=[made_up() for _ in range(count)], greedy=made_up() if greedy else None)
+            for row in rows
+        ]
+
+    def measure(self, groups: list[Group]) -> dict[str, float]:
+        masks = [torch.tensor(completion.mask) for completion in completions_of(groups)]
+        mask = torch.nn.utils.rnn.pad_sequence(masks, batch_first=True)  # [completions, tokens]
+        logps = torch.full(mask.shape, -1.0)
+        batch = Batch(
+            logps=logps,
+            old_logps=logps,
+            ref_logps=logps,
+            mask=mask,
+            advantages=torch.zeros(len(masks), 1),
+            totals=self._algorithm.normalizers(groups),
+        )
+        names = [*self._algorithm.loss(batch), "entropy", *(["aux_loss"] if self._has_router_loss else [])]
+        return dict.fromkeys(names, 0.0)
+
+    def describe(self, groups: list[Group]) -> dict[str, float]:
+        return describe_samples(groups)

@@ -1,0 +1,95 @@
+"""Going through the loading of a model on the meta device, to find its faults without reading its weights."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from sharding.errors import UserError
+from sharding.models.loading import ALREADY_QUANTIZED, explain_load_errors
+from sharding.models.lora import (
+    add_adapter,
+    base_model_name,
+    continue_adapter,
+    has_adapter,
+    load_adapter_config,
+    saved_weight_shapes,
+)
+from sharding.models.saved_adapter import SavedAdapter
+from sharding.models.unsharded_model import meta_copy
+from sharding.options import Lora
+
+
+def rehearse_loading(
+    source: Any, lora: Lora | None = None, load_in_4bit: bool = False, is_trained: bool = True
+) -> dict[str, list[int]]:
+    """Raise the UserError that loading a causal language model would, as far as that needs none of its weights.
+
+    Args:
+        source: A Hub id, a folder, or a model object, which is not changed.
+        lora: The adapter that would be added.
+        load_in_4bit: Whether it would be loaded in 4 bits.
+        is_trained: False for a frozen model, whose adapter may be of any kind.
+
+    Returns:
+        The shapes of the weights that a checkpoint of it would hold, by name.
+    """
+    if isinstance(source, str):
+        with explain_load_errors("a causal language model", source, check="that its files are complete"):
+            model = _build_on_meta(source, load_in_4bit)
+    else:
+        _refuse_quantized(source.config, load_in_4bit)
+        model = meta_copy(source)
+
+    if has_adapter(model) and is_trained:
+        continue_adapter(model, lora)
+    elif lora:
+        with torch.device("meta"):
+            model = add_adapter(model, lora)
+    return saved_weight_shapes(model)
+
+
+def _build_on_meta(name: str, load_in_4bit: bool) -> Any:
+    base_name = base_model_name(name)
+    config = AutoConfig.from_pretrained(base_name, trust_remote_code=False)
+    _refuse_quantized(config, load_in_4bit)
+    if Path(base_name).is_dir():
+        _require_weight_files(Path(base_name))
+
+    adapter_config = load_adapter_config(name)
+    adapter = SavedAdapter(name, adapter_config) if adapter_config else None
+    kind = AutoModelForImageTextToText if adapter and adapter.needs_wrapper(config) else AutoModelForCausalLM
+    with torch.device("meta"):
+        model = kind.from_config(config, trust_remote_code=False)
+    if adapter is None:
+        return model
+    adapter.config.init_lora_weights = True  # others, such as PiSSA, compute on the base's weights
+    with warnings.catch_warnings(action="ignore"):  # torch warns that copying into a meta tensor does nothing
+        return adapter.load_onto(model, config)[0]
+
+
+def _refuse_quantized(config: Any, load_in_4bit: bool) -> None:
+    if getattr(config, "quantization_config", None) and not load_in_4bit:
+        raise UserError(ALREADY_QUANTIZED)
+
+
+def _require_weight_files(folder: Path) -> None:
+    """Opening a safetensors file reads only its header, which shows whether the file is whole."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        names = {"model.safetensors"}
+    elif index.exists():
+        names = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
+    elif any(folder.glob("*.bin")) or any(folder.glob("*.safetensors")):
+        return
+    else:
+        raise FileNotFoundError("it has no model.safetensors.")
+    for name in sorted(names):
+        with safe_open(folder / name, "pt"):
+            pass

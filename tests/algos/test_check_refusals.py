@@ -1,0 +1,100 @@
+"""`--check` refuses what the run would refuse before its first step, and passes what it would take."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import pytest
+from huggingface_hub import constants
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from algos import DPO, GRPO, ReMax
+from sharding import UserError
+from tests import tiny
+
+
+@dataclass(kw_only=True)
+class WithOwnMetric(DPO):
+    def loss(self, batch):
+        return super().loss(batch) | {"own": batch.logps.sum()}
+
+
+def logs_a_metric(completions, log_metric):
+    log_metric("checked", 1.0)
+    return [len(text) for text in completions]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "rewards"),
+    [(DPO(), None), (WithOwnMetric(), None), (GRPO(num_generations=2), [logs_a_metric]), (ReMax(), [logs_a_metric])],
+    ids=["dpo", "own", "grpo", "remax"],
+)
+def test_a_mistyped_metric_is_refused_with_those_that_an_evaluation_gives(run, algorithm, rewards):
+    settings = {"eval_fraction": 0.4} | ({"reward_funcs": rewards} if rewards else {})
+    logged = {name for row in run(algorithm, **settings).metrics for name in row if name.startswith("eval_")}
+
+    with pytest.raises(UserError, match="--metric_for_best_model must be one of") as refusal:
+        run(algorithm, check=True, metric_for_best_model="eval_rewrad", **settings)
+    assert set(str(refusal.value).partition(": ")[2].removesuffix(".").split(", ")) >= logged
+    run(algorithm, check=True, metric_for_best_model=min(logged), **settings)
+
+
+def test_a_server_needs_its_address(run):
+    with pytest.raises(UserError, match="needs --vllm_server_base_url"):
+        run(GRPO(), check=True, rollout="vllm-server")
+
+
+@pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")
+def test_vllm_has_to_be_installed(run):
+    with pytest.raises(UserError, match="needs vLLM"):
+        run(GRPO(), check=True, rollout="vllm")
+
+
+def test_a_push_needs_a_login(run, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="hf auth login"):
+        run(DPO(), check=True, push_to_hub=True)
+
+
+@pytest.mark.parametrize("size", [None, 100])
+def test_the_weights_have_to_be_there_in_full(run, model_dir, tmp_path, size):
+    weights = shutil.copytree(model_dir, tmp_path / "model") / "model.safetensors"
+    if size is None:
+        weights.unlink()
+    else:
+        weights.write_bytes(weights.read_bytes()[:-size])
+    with pytest.raises(UserError, match="its files are complete"):
+        run(DPO(), check=True, model=str(weights.parent))
+
+
+def test_an_adapter_has_to_fit_its_base_and_the_flags(run, model_dir, tmp_path):
+    adapter = tmp_path / "adapter"
+    base = AutoModelForCausalLM.from_pretrained(model_dir)
+    get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj", "v_proj"])).save_pretrained(adapter)
+    run(DPO(), check=True, model=str(adapter))
+    with pytest.raises(UserError, match="already has an adapter"):
+        run(DPO(), check=True, model=str(adapter), lora_r=4)
+
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ["q_proj"]}))
+    with pytest.raises(UserError, match="match nothing"):
+        run(DPO(), check=True, model=str(adapter))
+
+
+def test_a_moving_reference_has_to_be_like_the_policy(run):
+    run(DPO(), check=True, sync_ref_model=True, ref_model=tiny.make_model())
+    with pytest.raises(UserError, match="--sync_ref_model"):
+        run(DPO(), check=True, sync_ref_model=True, ref_model=tiny.make_model(num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_r": 2}])
+def test_a_checkpoint_has_to_be_of_this_model(run, model_dir, saved_model, lora):
+    folder = run(DPO(), model=str(model_dir), save_steps=1, **lora).output_dir
+    resume = {"check": True, "output_dir": folder, "resume_from_checkpoint": True, "max_steps": 2, **lora}
+    run(DPO(), model=str(model_dir), **resume)
+    with pytest.raises(UserError, match="is of another model"):
+        run(DPO(), model=str(saved_model(num_hidden_layers=1)), **resume)
