@@ -2,52 +2,55 @@
 
 from __future__ import annotations
 
-import math
 import re
-import threading
-from collections.abc import Mapping, Sequence
-from fractions import Fraction
-from functools import lru_cache
+from collections.abc import Sequence
+from string import ascii_uppercase
 from typing import Any
 
-from rewards.builtin.answer_extraction import after_thinking, closing_formula, final_answer, marked_answer
+import numpy as np
+
+from rewards.builtin.answer_extraction import after_thinking, final_answer
+from rewards.builtin.answer_parsing import Answer, as_words, parse_answer
+from rewards.builtin.equivalence import is_same
 from rewards.builtin.format_and_length import text_of
-from rewards.builtin.number_parsing import final_term, parse_number
+from rewards.builtin.golds import GOLD_COLUMNS, UnusableGold, accepted_golds, gold_answers, gold_of
+from rewards.builtin.markup import plain_text
+from rewards.builtin.mentions import letter_mentions
 from sharding import UserError
 
-_GOLD_COLUMNS = ("answer", "solution")  # in order of preference
+__all__ = ["accuracy", "exact_match", "gold_of"]
 
-# Kinds of gold that are compared as text.
-_DATE_OR_TIME = r"\d{4}-\d\d-\d\d|\d\d?:\d\d(?::\d\d)?"  # math-verify would read a subtraction or a ratio
-_CHOICE = re.compile(r"\(?[A-J]\)?")  # `B` or `(B)`
-_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")  # letters only: `paris`, `new york`
-_NUMBER_AND_WORD = re.compile(r"[\d.,]+ [a-z]+")  # `5 million`
-
-_LATEX_STYLE = re.compile(r"\\(?:text\w*|math\w+)\{([^{}]*)\}")  # `\textbf{...}`, `\mathrm{...}` and the like
-_SENTENCE = re.compile(r"[^\\]*[a-z]{2,} [^\\]*")  # has a word with a space after it, and no LaTeX command
-_DOLLAR_OR_WORD = re.compile(r"\$|(?<![\\a-z])[a-z]{2,} ", re.IGNORECASE)  # a LaTeX command's name is not a word
-_MAX_BARE_EXPRESSION = 200  # characters, from which a text is taken for prose
-
-# The last digits in `52_8` (a base) or `15\mbox{ cm}^2` (a unit's power), both of which math-verify drops.
-_BASE_OR_POWER = re.compile(r"(?:\d_|\\(?:mbox|text)\{[^{}]*\}\^)\{?(\d+)\}?$")
-_MATH_VERIFY_SECONDS = 5
-_RELATIVE_TOLERANCE = 1e-5
+_ASKED_SCALE = re.compile(r"\b(?:how many (?:more )?|in )(dozen|thousand|million|billion)s?\b", re.IGNORECASE)
 
 
 def accuracy(completions: Sequence[Any], answer: Sequence[Any] | None = None, **columns: Any) -> list[float | None]:
-    r"""Score 1 for each completion whose final answer equals its gold, 0 for the others, and None without a gold.
+    r"""Score 1 for each completion whose one final answer equals its gold, 0 for the others, and None without a gold.
 
-    Only the text after any `</think>` counts. The final answer is in the last `\boxed{}` or `<answer>` tag, or else
-    after the last `####`, or else the last one in the text. Plain numbers are compared exactly; dates, times, choices
-    and words as text; and everything else by math-verify.
+    Only the text after any `</think>` counts. The answer is in `\boxed{}` or <answer> tags, or follows `####` or
+    `The answer is`, or else is the last one in the text. A completion that offers several answers scores 0. Numbers
+    are compared exactly, with their units; letters, dates, times and words as text; and formulas by math-verify.
 
     Args:
         completions: Each is a string or a list of chat messages.
-        answer: The gold for each completion: an answer, or a solution that marks its answer in one of those ways.
-        **columns: The other columns. `solution` gives the gold where `answer` does not. Both names match in any case.
+        answer: The gold for each completion: an answer, a solution that marks its answer in one of those ways, a list
+            of accepted answers, or a dict such as verl's or SQuAD's.
+        **columns: The other columns. `solution` or verl's `reward_model` gives the gold where `answer` does not. With
+            a list in `choices`, a choice's letter and its text count alike. If one of the `prompts` asks how many
+            dozens or millions, that word is a unit. The names match in any case.
     """
-    pairs = zip(completions, _golds(answer, columns), strict=True)
-    return [None if gold is None else float(_is_correct(text_of(completion), str(gold))) for completion, gold in pairs]
+    by_name = {name.strip().lower(): values for name, values in columns.items()}
+    nothing = [None] * len(completions)
+    prompts = by_name.get("prompts", nothing)
+    choices = by_name.get("choices", nothing)
+    try:
+        return [
+            float(_is_correct(text_of(completion), golds, prompt, _by_letter(listed))) if golds else None
+            for completion, golds, prompt, listed in zip(
+                completions, _golds(answer, columns), prompts, choices, strict=True
+            )
+        ]
+    except UnusableGold as error:
+        raise UserError(f"A row {error}") from error
 
 
 def exact_match(completions: Sequence[Any], answer: Sequence[Any] | None = None, **columns: Any) -> list[float | None]:
@@ -57,174 +60,78 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any] | None = None,
 
     Args:
         completions: Each is a string or a list of chat messages.
-        answer: The gold for each completion.
-        **columns: The other columns. `solution` gives the gold where `answer` does not. Both names match in any case.
+        answer: The gold for each completion: a text, a list of accepted ones, or a dict such as verl's or SQuAD's.
+        **columns: The other columns. `solution` or verl's `reward_model` gives the gold where `answer` does not. The
+            names match in any case.
     """
-    pairs = zip(completions, _golds(answer, columns), strict=True)
-    return [None if gold is None else float(_is_exact(text_of(completion), str(gold))) for completion, gold in pairs]
+    return [
+        float(after_thinking(text_of(completion)).strip() in [str(gold).strip() for gold in golds]) if golds else None
+        for completion, golds in zip(completions, _golds(answer, columns), strict=True)
+    ]
 
 
-def gold_of(columns: Mapping[str, Any]) -> Any:
-    """The gold in a row's `columns`: its `answer`, or else its `solution`. None if both are missing or blank.
-
-    The names match in any case, and a column with exactly that name comes first.
-    """
-    by_name = {name.strip().lower(): value for name, value in columns.items()}
-    by_name.update(columns)
-    for name in _GOLD_COLUMNS:
-        value = by_name.get(name)
-        if not _is_blank(value):
-            return value
-    return None
-
-
-def _is_blank(value: Any) -> bool:
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return value is None or is_nan or not str(value).strip()
-
-
-def _golds(answer: Sequence[Any] | None, columns: dict[str, Any]) -> list[Any]:
-    """The gold for each completion, from keyword arguments that each have a value for each completion."""
+def _golds(answer: Sequence[Any] | None, columns: dict[str, Any]) -> list[list[Any]]:
+    """The accepted golds for each completion, from keyword arguments that each have a value for each completion."""
     if answer is not None:
         columns = columns | {"answer": answer}
-    gold_columns = {name: values for name, values in columns.items() if name.strip().lower() in _GOLD_COLUMNS}
+    gold_columns = {name: values for name, values in columns.items() if name.strip().lower() in GOLD_COLUMNS}
     if not gold_columns:
         raise UserError("The reward needs a column `answer` or `solution`. Name yours with --answer_column.")
     rows = zip(*gold_columns.values(), strict=True)
-    return [gold_of(dict(zip(gold_columns, row, strict=True))) for row in rows]
-
-
-def _is_exact(completion: str, gold: str) -> bool:
-    return after_thinking(completion).strip() == gold.strip()
-
-
-def _is_correct(completion: str, solution: str) -> bool:
-    """Find the answer in both texts, and compare them in the way that suits the kind of gold."""
-    text = after_thinking(completion)
-    if "<think>" in text:  # it was still thinking when it ended
-        return False
-    gold = final_answer(solution).strip()
-    marked = marked_answer(text)
-    if marked is None and "####" not in text:
-        marked = closing_formula(text)
-
-    gold_number = parse_number(gold)
-    if gold_number is not None:
-        return _matches_number(text, marked, gold, gold_number)
-
-    final = final_answer(text) if marked is None else marked
-    gold_words = _without_markup(gold).casefold()
-    final_words = _without_markup(final).casefold()
-    if final_words == gold_words:
-        return True
-    if re.fullmatch(_DATE_OR_TIME, gold):
-        return _matches_date_or_time(final, gold)
-    if _CHOICE.fullmatch(gold):
-        return _matches_choice(final, gold)
-    if _WORDS.fullmatch(gold_words) or _NUMBER_AND_WORD.fullmatch(gold_words):
-        return _matches_words(final_words, gold_words)
-    return _matches_expression(text, final, gold, is_marked=marked is not None)
-
-
-def _without_markup(text: str) -> str:
-    """The text with single spaces, without LaTeX's font commands, and without `*`, `$` or a full stop around it."""
-    words = _LATEX_STYLE.sub(r"\1", text).split()
-    return " ".join(words).strip("*$. ")
-
-
-def _matches_number(text: str, marked: str | None, gold: str, gold_number: Fraction) -> bool:
-    """Compare with a gold that is a plain number. `marked` is the marked answer in `text`, if there is one."""
-    given = final_term(text) if marked is None else marked.rpartition("=")[2]  # `x = 5` gives 5
-    given_number = parse_number(given)
-    if given_number is not None:
-        return given_number == gold_number
-    if ":" in given or not given.strip():  # a time or a ratio, or no answer at all
-        return False
-    if _SENTENCE.fullmatch(given):
-        # math-verify would multiply its letters. A sentence in <answer> tags is searched like a completion.
-        is_in_tags = marked is not None and "\\boxed" not in text
-        return is_in_tags and _is_correct(given, gold)
-    is_expression = "\\" in given or "^" in given  # such as `\sqrt{16}` or `2^{10}`
-    return is_expression and _is_equivalent(gold, given, is_only_answer=True)
-
-
-def _matches_date_or_time(final: str, gold: str) -> bool:
-    """Whether the last date or time in `final` is the gold, where `01:00` equals `1:00`."""
-    found = re.findall(rf"(?<!\d)(?:{_DATE_OR_TIME})", final)
-    return bool(found) and found[-1].lstrip("0") == gold.lstrip("0")
-
-
-def _matches_choice(final: str, gold: str) -> bool:
-    """Whether `final` picks the gold's letter, as in `B`, `The answer is (B).` or `Answer: B) Paris`."""
-    letter = gold.strip("()")
-    before = r"(?:^|\b[Ii]s |: ?)[*(]*"  # the start, `is` or a colon, and then any bold or bracket
-    after = r"(?:[*)]*\.?\s*$|\))"  # the end of the text, or a closing bracket
-    return bool(re.search(before + letter + after, _without_markup(final)))
-
-
-def _matches_words(final: str, gold: str) -> bool:
-    """Whether `final` ends with `is GOLD` or `: GOLD`, where the gold may be in bold or in quotes."""
-    bold_or_quotes = r"[*\"']*"
-    return bool(re.search(rf"(?:\bis|:) {bold_or_quotes}{re.escape(gold)}{bold_or_quotes}$", final))
-
-
-def _matches_expression(text: str, final: str, gold: str, is_marked: bool) -> bool:
-    """Compare with a gold of any other kind, such as a formula, a tuple or an interval, by math-verify."""
-    has_latex = "$" in final or "\\" in final
-    if not is_marked and not has_latex:
-        term = final_term(text)
-        if "^" in term:  # a power in plain text, such as `1/2^98`
-            return _is_equivalent(gold, term, is_only_answer=True)
-    if not final.strip():
-        return False
-    is_bare_expression = len(final) < _MAX_BARE_EXPRESSION and not _DOLLAR_OR_WORD.search(final)
-    return _is_equivalent(gold, final, is_only_answer=is_marked or is_bare_expression)
-
-
-def _is_equivalent(gold: str, given: str, is_only_answer: bool) -> bool:
-    """Whether math-verify finds the two equal, with guards for the cases in which it is too lenient.
-
-    With `is_only_answer`, all of `given` is parsed as one expression. Without, math-verify searches it for an answer.
-    """
-    from math_verify import verify
-
-    bases_or_powers = {*_BASE_OR_POWER.findall(gold), *_BASE_OR_POWER.findall(given)}
-    if len(bases_or_powers) > 1:
-        return False
-    parsed_gold = _parse(_boxed(gold.strip("$ ")))
-    parsed_given = _parse(_boxed(given) if is_only_answer else given)
-    if not verify(parsed_gold, parsed_given, timeout_seconds=_time_limit()):
-        return False
-    if not (_is_finite_number(parsed_gold[0]) and _is_finite_number(parsed_given[0])):
-        return True
-
-    # math-verify takes any two numbers near 0 for equal, so check their relative difference too.
     try:
-        gold_value = parsed_gold[0].evalf(30)
-        given_value = parsed_given[0].evalf(30)
-        if "%" in gold or "%" in given:  # math-verify lets `10%` equal 10, though their values differ
-            return True
-        return bool(abs(gold_value - given_value) <= _RELATIVE_TOLERANCE * abs(gold_value))
-    except (TypeError, ArithmeticError):
-        return True
+        return [accepted_golds(dict(zip(gold_columns, row, strict=True))) for row in rows]
+    except UnusableGold as error:
+        raise UserError(f"A row {error}") from error
 
 
-def _boxed(expression: str) -> str:
-    return r"\boxed{" + expression + "}"
+def _by_letter(choices: Any) -> dict[str, str]:
+    """A row's choices by their letters. Empty if it has no list of them."""
+    if not isinstance(choices, list | tuple | np.ndarray):
+        return {}
+    return {letter: plain_text(str(choice)) for letter, choice in zip(ascii_uppercase, choices, strict=False)}
 
 
-def _is_finite_number(parsed: Any) -> bool:
-    return bool(getattr(parsed, "is_number", False) and parsed.is_finite)
+def _is_correct(completion: str, golds: list[Any], prompt: Any, choices: dict[str, str]) -> bool:
+    """Take one answer from the completion, and only then compare it with the golds."""
+    accepted = [answer for gold in golds for answer in gold_answers(gold)]
+    reply = after_thinking(completion)
+    if "<think>" in reply:  # it was still thinking when it ended
+        return False
+    if reply.strip() in [after_thinking(str(gold)).strip() for gold in golds]:
+        return bool(reply.strip())  # the gold itself, which may read as a hedge: `3 or 5`
+
+    text = plain_text(reply)
+    asked_scale = _ASKED_SCALE.search(str(prompt))
+    if asked_scale and asked_scale[1].lower() not in str(golds).lower():  # then `7 dozen` answers with 7
+        text = re.sub(rf" {asked_scale[1]}s?\b", "", text, flags=re.IGNORECASE)
+    given = final_answer(_without_letters_in_choices(text, choices))
+    if given is None:
+        return False
+    if choices:
+        gold_letters = {letter for gold in accepted for letter in _letters_of(gold, "", choices)}
+        if gold_letters:
+            letters = _letters_of(given.answer, given.wording, choices)
+            is_one_choice = len({choices[letter] for letter in letters}) == 1  # a row may list a choice twice
+            return is_one_choice and not gold_letters.isdisjoint(letters)
+    is_word_for_word = any(gold.kind in ("words", "formula") and gold.equation == given.wording for gold in accepted)
+    return is_word_for_word or any(is_same(given.answer, gold) for gold in accepted)
 
 
-@lru_cache(maxsize=256)
-def _parse(text: str) -> list[Any]:
-    """math-verify's readings of the text, the best first. Cached, because a row's completions share their gold."""
-    from math_verify import parse
+def _without_letters_in_choices(text: str, choices: dict[str, str]) -> str:
+    """The text with `D) A and B` shortened to `D)` where that is choice D, as it would look like a hedge."""
+    for letter, choice in choices.items():
+        if letter_mentions(choice):
+            text = re.sub(rf"\b({letter}[.):]) ?{re.escape(choice)}(?!\w)", r"\1", text)
+    return text
 
-    return parse(text, parsing_timeout=_time_limit())
 
-
-def _time_limit() -> int | None:
-    """math-verify enforces its limit with a signal, which only the main thread can receive."""
-    return _MATH_VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None
+def _letters_of(answer: Answer, wording: str, choices: dict[str, str]) -> set[str]:
+    """The letters of the choices that `answer` names. `B. Rome` names two, if Rome is choice A."""
+    spelled = {letter for letter, choice in choices.items() if len(choice) > 1 and as_words(choice) == wording}
+    if spelled:
+        return spelled
+    if answer.kind != "choice" or answer.value not in choices:
+        return {letter for letter, choice in choices.items() if is_same(answer, parse_answer(choice))}
+    label = parse_answer(answer.label)
+    labelled = {letter for letter, choice in choices.items() if answer.label and is_same(label, parse_answer(choice))}
+    return {answer.value} if answer.value in labelled else {answer.value, *labelled}
