@@ -11,8 +11,8 @@ from pathlib import Path
 from rewards import accuracy
 
 
-def report(what: str, completions: list, golds: list, expected: float) -> None:
-    agreed = accuracy(completions, golds).count(expected)
+def report(what: str, completions: list, golds: list, expected: float, **columns: list) -> None:
+    agreed = accuracy(completions, golds, **columns).count(expected)
     print(f"{what}: {agreed} of {len(golds)} score {expected}")
 
 
@@ -36,10 +36,19 @@ def main() -> None:
     report("GSM8K's, with the whole solution as the gold", solutions, solutions, 1)
     report("GSM8K's, with the gold changed", solutions, list(map(changed, golds)), 0)
 
+    workings = [solution.rpartition("####")[0] for solution in solutions]
+    questions = [row["question"] for row in train + test]
+    report("GSM8K's, without the line that marks the answer", workings, golds, 1, prompts=questions)
+    hedges = [f"{solution} or {changed(gold)}" for solution, gold in zip(solutions, golds, strict=True)]
+    report("GSM8K's, with a second answer", hedges, golds, 0)
+
     math = json.loads((folder / "math500_test.json").read_text("utf-8"))
     solutions, golds = [row["solution"] for row in math], [row["answer"] for row in math]
     report("MATH-500's solutions", solutions, golds, 1)
     report("MATH-500's, with the gold changed", solutions, list(map(changed, golds)), 0)
+
+    hedges = [rf"{text} Or it is $\boxed{{{changed(gold)}}}$." for text, gold in zip(solutions, golds, strict=True)]
+    report("MATH-500's, with a second answer", hedges * 2, golds + list(map(changed, golds)), 0)
 
     by_question = {row["question"]: row["answer"] for row in test}
     golds = [by_question[pair["prompt"][0]["content"]] for pair in pairs]

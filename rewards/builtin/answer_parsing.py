@@ -19,7 +19,7 @@ _CHOICE = re.compile(
     r"|[(\[]?(?P<labelled>[A-Z](?=[)\].:]| - [A-Za-z]{2}| \([A-Za-z]{2})|[a-z](?=\)))[)\].:]* ?(?:- )?(?P<label>.+))"
 )
 _LETTER_LAST = re.compile(rf"((?:[A-Z][a-z]+ )+)\({_OPTION}([A-Z])\)")  # `Lisbon (B)`
-INITIALS = r"(?:[A-Z]\. ?){2,}[A-Z][a-z]"  # `J. K. Rowling`
+INITIALS = r"(?:[A-Z]\. ?){2,}[A-Z][a-z]|[A-Z]\.[A-Z]\."  # `J. K. Rowling`, `U.S.A.`
 _NO_CHOICE = re.compile(rf"{INITIALS}|\([a-z]\) ?[-+*/^(\\=]")  # nor is `(a)(b)` or `(x) + 1`
 _DATE_OR_TIME = re.compile(r"\d{4}-\d\d-\d\d|\d+:\d+(?::\d\d)?")  # math-verify would read a subtraction or a ratio
 _ORDINAL = re.compile(r"(?<=\d)(?:st|nd|rd|th)\b")
@@ -30,6 +30,7 @@ _ABOUT = re.compile(r"^(?:(?i:about|approximately|around|roughly|exactly) |\\app
 _END_OF_VALUE = re.compile(r"[\d})\]]|\\pi\b")
 
 _PROSE_WORD = re.compile(r"(?<![\\\w{])(?!(?:and|sin|cos|tan|log|exp)\b)[^\W\d_]{3,}")
+VARIABLE = re.compile(r"(?<![\\A-Za-z\d])[A-Za-z]|(?<=\d)[A-Za-z](?![-+]?\d)")  # not in a command, or in `1e5`
 _OPERATOR = re.compile(r"[\\^+=<>_*]")
 # What makes `... = 5` one of several statements, or no equation.
 _NO_SINGLE_EQUATION = re.compile(r"\b(?:or|and|not)\b|[;<>]|\\(?:ne|[lg]eq?|pm|mp)(?![a-z])|=.*,(?!\d{3})")
@@ -121,6 +122,8 @@ def _sides(text: str) -> tuple[str, str]:
     left_side, _, right_side = text.rpartition("=")
     if _NO_SINGLE_EQUATION.search(left_side) or (left_side and re.search(r", |\bor\b", right_side)):
         return "", text.strip()
+    if re.fullmatch(r" ?[A-Za-z]", right_side) and parse_number(left_side) is not None:  # `10 = b`
+        return right_side.strip(), left_side.strip()
     return left_side.strip(), right_side.strip()
 
 
@@ -133,7 +136,14 @@ def _split_unit(text: str) -> tuple[str, Fraction, str]:
         if parsed is None:
             continue
         scale, unit = parsed
-        is_product = re.fullmatch(r"[a-z]{2,3}(?:\^.*)?", rest) and not is_measure(unit) and scale == 1  # `2xy`
-        if not is_product:
+        if scale != 1 or not _is_product(value, rest, unit):
             return value, scale, unit
     return text, Fraction(1), ""
+
+
+def _is_product(value: str, rest: str, unit: str) -> bool:
+    r"""Whether the letters in `rest` are variables, as in `2xy`, `2 m g` and `\pi r^2 h`, rather than that unit."""
+    if not is_measure(unit):
+        return bool(re.fullmatch(r"(?:[a-z]{3}| ?[a-z]{2})(?:\^.*)?", rest))
+    is_one_letter = re.fullmatch(r" [A-Za-z](?:\^.*)?", rest)
+    return bool(re.fullmatch(r"(?: [a-z]){2,}", rest) or (is_one_letter and VARIABLE.search(value)))

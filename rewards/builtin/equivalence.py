@@ -11,15 +11,14 @@ from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any
 
-from rewards.builtin.answer_parsing import Answer, as_words
+from rewards.builtin.answer_parsing import VARIABLE, Answer, as_words
 from rewards.builtin.unit_parsing import size_of
 
 _MATH_VERIFY_SECONDS = 5
 _RELATIVE_TOLERANCE = 1e-5
 _FLOAT_PRECISION = Fraction(1, 10**14)
-_BASE = re.compile(r"\d_\{?(\d+)\}?$")  # the 8 in `52_8`, which math-verify drops
+_BASE = re.compile(r"\d_\{?(\d+)")  # the 8 in `52_8`, which math-verify drops
 _ARITHMETIC = re.compile(r"(?:[-+*/()., \d]|\\(?:times|cdot|div))+")
-_VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]")
 _NO_CONSTANT = re.compile(r"[,;=<>]|(?<![\\A-Za-z])(?!(?:e|i|pi|sin|cos|tan|log|ln)\b)[A-Za-z]")
 
 
@@ -33,7 +32,7 @@ def is_same(given: Answer, gold: Answer) -> bool:
     if not (given.is_math and gold.is_math):
         return given.kind == gold.kind and given.value == gold.value
 
-    if _VARIABLE.search(gold.left_side):  # `x = 5` takes 5 but not `y = 5`, and `x + y = 5` takes neither
+    if VARIABLE.search(gold.left_side):  # `x = 5` takes 5 but not `y = 5`, and `x + y = 5` takes neither
         return _is_equivalent(given.equation, gold.equation)
     if given.number is not None and gold.number is not None:
         return _is_same_number(_as_written_in(gold.unit, given.number, given.unit), gold.number)
@@ -96,7 +95,7 @@ def _formula(answer: Answer) -> str:
 
 def _approximate(answer: Answer) -> float:
     """The answer's value, or NaN if it has none."""
-    if not is_constant(answer):
+    if not is_constant(answer) or _BASE.search(answer.value):
         return math.nan
     try:
         return float(_value(_parse(answer.value)) if answer.number is None else answer.number)
@@ -113,19 +112,30 @@ def _rounding_error(answer: Answer) -> float:
 def _is_equivalent(given: str, gold: str) -> bool:
     if given == gold:
         return True
-    if len({*_BASE.findall(gold), *_BASE.findall(given)}) > 1:
+    given_bases = set(_BASE.findall(given))
+    gold_bases = set(_BASE.findall(gold))
+    if len(given_bases | gold_bases) > 1 and given_bases != gold_bases:
         return False
 
     from math_verify import verify
 
     parsed_given = _parse(given)
     parsed_gold = _parse(gold)
+    if given.startswith("(") and _is_set(parsed_gold) and not _is_set(parsed_given):
+        # math-verify would let the pair `(3, 5)` equal the set `5, 3`.
+        parsed_gold = _parse(f"({gold})")
+        if gold.startswith(r"\{"):
+            return False
     # math-verify takes any two numbers near 0 for equal, and is slow to find that two others differ.
     with suppress(TypeError, ArithmeticError):  # unless both are numbers
         gold_value = _value(parsed_gold)
         if abs(gold_value - _value(parsed_given)) > _RELATIVE_TOLERANCE * abs(gold_value):
             return False
     return bool(verify(parsed_gold, parsed_given, timeout_seconds=_time_limit()))
+
+
+def _is_set(readings: list[Any]) -> bool:
+    return bool(readings and getattr(readings[0], "is_FiniteSet", False) and len(readings[0]) > 1)
 
 
 def _value(readings: list[Any]) -> Any:

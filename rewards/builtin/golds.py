@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from rewards.builtin.answer_extraction import Mark, after_thinking, final_answer, marked_answers
+from rewards.builtin.answer_extraction import after_thinking, final_answer, marked_answers
 from rewards.builtin.answer_parsing import Answer, parse_answer
 from rewards.builtin.markup import plain_text
 
@@ -152,7 +152,7 @@ def _read_gold(gold: str) -> Answer:
     answer = parse_answer(text)
     is_sentence = len(re.findall(r"\b[a-z]{2,} ", text)) >= 2 and (text.endswith(".") or "\n" in text)
     last = final_answer(text) if is_sentence or _is_long(gold) else None
-    if last and last.mark == Mark.NONE and last.answer.is_math and not re.search(r"[.\n]\s*\w", text[last.end :]):
+    if last and last.answer.is_math and not re.search(r"[.\n]\s*\w", text[last.end :]):
         return last.answer
     if _is_long(gold) and not _HAS_MARK.search(gold):
         raise UnusableGold(rf"{reprlib.repr(gold)} is a long text with no \boxed{{}}, <answer> or #### in it")

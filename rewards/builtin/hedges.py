@@ -20,28 +20,31 @@ def _pattern(pattern: str) -> re.Pattern[str]:
 
 # Words that may stand between a qualifier and the answer that it applies to.
 _FILLER = (
-    r"(?:[ ,:(\[$\"]|\b(?:it|that|this|the|correct|final|answer|result|is|be|equals?|to|could|might|may|would|also|"
-    r"even|well|just|exactly|about|approximately|roughly|around|option|choice|simply|equivalently|rather|else|maybe|"
-    r"perhaps|possibly)\b|'s\b|\\approx|\\boxed\{|<answer>)*"
+    r"(?:[ ,:(\[$\"]|\b(?:it|that|this|the|correct|final|answer|result|is|be|equals?|to|could|might|may|would|should|"
+    r"also|even|well|just|exactly|about|approximately|roughly|around|option|choice|simply|equivalently|rather|else|"
+    r"maybe|perhaps|possibly)\b|'s\b|\\approx|\\boxed\{|<answer>)*"
 )
 _DOUBT = r"\b(?:maybe|perhaps|possibly|probably|alternatively|otherwise|(?:could|might|may|can)(?: also| well)? be)\b"
 
+# `not 5`, `I do not think it is 5`, `if the answer is 5`
 _DENIED = _pattern(
     r"(?:\b(?:not|never|cannot|nor|neither|except|(?:other|rather) than|instead of|anything but|rules? out|eliminate)"
     rf"|n't|\\ne)(?: have| get| choose| pick)?{_FILLER}$"
     r"|(?:\bnot|n't) (?:think|believe|say|sure|true|know)\b[^.,;\n]*$"
     rf"|\b(?:if|whether|suppose|assum(?:e|ing)|doubt|wrong|incorrect)(?: that)?(?: the)? answer{_FILLER}$"
 )
-_WITHDRAWN = _pattern(
+_WITHDRAWN = _pattern(  # `5 is wrong`, `5. No, that is not it`
     r"(?:[ .,)]+(?:(?:but|no|wait),? )*(?:that|this|which))? ?"
     r"(?:(?:is|'s|would be) (?:wrong|incorrect)|(?:is not|'s not|isn't|cannot be) (?:the answer|correct|right|it)\b)"
 )
 _BOUND_BEFORE = _pattern(
-    r"(?:\b(?:than|at least|at most|up to|over|under|above|below|between|exceeds?|minus|twice|"
+    r"(?:\b(?:than|at least|at most|(?<!rounds )(?<!rounded )up to|over|under|above|below|between|exceeds?|minus|twice|"
     r"(?:half|multiple|factor|root|square|power) of|divisible by)) \$?$"
 )
 _NEEDED = _pattern(r"\b(?:needs?|needed|must|requires?|can)\b[^.\n]*(?:at least|at most|up to) \$?$")
-_BOUND_AFTER = _pattern(r" ?(?:\\(?:pm|mp)(?![a-z])|and (?:a half|above|below|up|over)\b|at (?:least|most)\b|give or take|\+$)")
+_BOUND_AFTER = _pattern(
+    r" ?(?:\\(?:pm|mp)(?![a-z])|and (?:a half|above|below|up|over)\b|at (?:least|most)\b|give or take|\+$)"
+)
 
 _OR_BEFORE = _pattern(rf"\b(?:or|versus|vs\.?)\b{_FILLER}$")
 _OR_AFTER = _pattern(  # in the same sentence, or as a short one of its own
@@ -53,11 +56,15 @@ _OPENS_CLAUSE = _pattern(r"\b(?:after|in|for|with|at|of|on|from) \$?$")  # `Afte
 _ENDS_ITEM = _pattern(r"[ .)]*(?:$|\n|[,;]|(?:or|and)\b)|\. (?=\d)")
 _REMARK = _pattern(r"\d ?(?:[-+*x]|\\times|\\cdot)|mod")  # a calculation, or the modulus after a residue
 _DOUBTED = _pattern(rf"{_DOUBT}{_FILLER}$")
+_CORRECTED = _pattern(rf"(?:\b(?:actually|wait|sorry|oops|I mean)|[.,] no,){_FILLER}$")
 _ALSO_RIGHT = _pattern(r" ?(?:is also|(?:could|might|may) also|also works|is (?:possible|correct|right) too)")
 _CONDITION = _pattern(r",? \(?(?:if|unless|but|though|although|else|otherwise)\b(?:[^.\n]|\.\d)*")
 _CLAIM = r"(?:it is|it's|(?:\w+ )?(?:answer|guess) ?\d?:) "
 _CLAIMED_TWICE = _pattern(rf"(?:^|[.\n] ?){_CLAIM}(?P<other>(?:[^.,\n]|\.\d){{1,20}})[.,\n]\s?{_CLAIM}$")
-_OTHER_WORDS = _pattern(r"\b(?:maybe|perhaps|possibly|(?:could|might|may) also be|(?:it|answer) (?:could|might) be)\b")
+_OTHER_WORDS = _pattern(
+    r"\b(?:maybe|perhaps|possibly|(?:could|might|may) also be|(?:it|answer) (?:could|might) be|"
+    r"(?:actually|wait|sorry),? it(?:'s| is))\b"
+)
 
 # A choice's text, and then another letter: `) Rome, B`. An explanation may name other letters.
 _EXPLAINS = r"\b(?:because|since|as|not|but|while|whereas|unlike|than|both|neither|explanation|wrong|incorrect)\b|n't"
@@ -95,7 +102,9 @@ def is_hedged(text: str, mention: Mention, is_marked: bool) -> bool:
     if _has_rival_before(text, mention, is_marked) or _has_rival_after(answer, after):
         return True
     is_a_guess = _DOUBTED.search(before)
-    return _guesses_another(answer, after) or bool(is_a_guess and _guesses_another(answer, before[: is_a_guess.start()]))
+    if is_a_guess and _guesses_another(answer, before[: is_a_guess.start()]):
+        return True
+    return _guesses_another(answer, after)
 
 
 def offers_another_choice(letter: str, after: str) -> bool:
@@ -104,7 +113,9 @@ def offers_another_choice(letter: str, after: str) -> bool:
     if not separator:
         return False
     line = after[separator.end() :].partition("\n")[0]
-    is_discussed = re.match(r"[^.]{0,3}\.?[^.]*?\b(?:is|are|was) (?!(?:also|the answer|correct|right|possible)\b)", line)
+    is_discussed = re.match(
+        r"[^.]{0,3}\.?[^.]*?\b(?:is|are|was) (?!(?:also|the answer|correct|right|possible)\b)", line
+    )
     is_offered = re.search(r"\bor\b", separator[0]) or not is_discussed
     return line.strip("([")[:1].upper() != letter and bool(is_offered)
 
@@ -117,7 +128,7 @@ def _has_rival_before(text: str, mention: Mention, is_marked: bool) -> bool:
     """Whether the answer ends a list, a range or a choice between several."""
     answer = mention.answer
     before = _before(text, mention)
-    if re.search(r"\d", answer.left_side) and not is_marked:  # a calculation: `half as many, or 6 / 2 = 3`
+    if _is_calculation(answer) and not is_marked:  # `half as many, or 6 / 2 = 3`
         return False
     earlier_claim = _CLAIMED_TWICE.search(before)  # `It is 3. It is 5.`
     if earlier_claim:
@@ -178,20 +189,25 @@ def _has_other_case(answer: Answer, after: str) -> bool:
     """Whether the sentence goes on to another answer, as in `7 if n is even, else 8`."""
     condition = _CONDITION.match(after)
     clause = condition[0] if condition else ""
-    return any(not is_denied(clause, other) and _is_rival(other.answer, answer) for other in mentions_like(answer, clause))
+    return any(
+        not is_denied(clause, other) and _is_rival(other.answer, answer) for other in mentions_like(answer, clause)
+    )
 
 
 def _guesses_another(answer: Answer, text: str) -> bool:
     """Whether `text` says that some other answer might be right."""
     if answer.kind == "words":
         return bool(_OTHER_WORDS.search(text))
-    if not re.search(rf"{_DOUBT}|\balso\b|\btoo\b", text, re.IGNORECASE):
-        return False
-    return any(
-        (_DOUBTED.search(_before(text, other)) or _ALSO_RIGHT.match(text, other.end))
-        and _is_rival(other.answer, answer)
-        for other in mentions_like(answer, text)
-    )
+    for other in mentions_like(answer, text):
+        before = _before(text, other)
+        is_offered = _DOUBTED.search(before) or _CORRECTED.search(before) or _ALSO_RIGHT.match(text, other.end)
+        if is_offered and not _is_calculation(other.answer) and _is_rival(other.answer, answer):
+            return True
+    return False
+
+
+def _is_calculation(answer: Answer) -> bool:
+    return bool(re.search(r"\d", answer.left_side))
 
 
 def _is_rival(other: Answer, answer: Answer) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 
 from rewards.builtin.answer_parsing import Answer, parse_answer
 from rewards.builtin.unit_parsing import UNIT
@@ -13,6 +14,7 @@ from rewards.builtin.unit_parsing import UNIT
 _PROSE = re.compile(
     r"(?P<keep>\\begin\{\w*matrix\}[^\n]{0,500}?\\end\{\w*matrix\}|\\[A-Za-z]+|\b(?:sin|cos|tan|log|ln|pi)\b)"
     r"|\b(?:[aAI](?= (?:[A-Za-z]{2}|\$?\d))|I(?=')|[A-Za-z]\.[a-z]\.)"  # an article, `I`, or `p.m.`
+    r"|\b[A-Z](?:&[A-Z]|(?=-[a-z]{2}))"  # `M&M`, `T-shirt`
     r"|[^\W\d_]{2,}(?:\w|-\d+\b|\^\{?-?\d+\}?)*"  # a word, with the digits in `CO2`, `COVID-19` and `cm^2`
     r"|'[a-z]+|(?<=\w)\.(?=\.)|\.(?!\d)|(?<=[A-Za-z.])\.|!|(?<!\d):|:(?!\d)"
     r"|(?<=\d) (?=\()"  # before a remark in brackets
@@ -36,6 +38,23 @@ class Mention:
     answer: Answer
     start: int
     end: int
+
+
+class Mark(IntEnum):
+    """How a text sets an answer apart, from the weakest way to the strongest."""
+
+    NONE = 0
+    STATEMENT = 1  # `The answer is`, `Answer:` or `####`
+    TAG = 2
+    BOX = 3
+
+
+@dataclass(frozen=True)
+class Candidate(Mention):
+    """An answer that a text gives, how it is marked, and its `wording`: all that the mark covers, as words."""
+
+    mark: Mark = Mark.NONE
+    wording: str = ""
 
 
 def math_spans(text: str) -> list[tuple[int, int]]:

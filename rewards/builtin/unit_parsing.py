@@ -33,8 +33,8 @@ _MEASURES: dict[str, dict[str, float]] = {
     "money": {"¢ cent": 0.01, "$ dollar usd": 1},
     "": {"% percent pct": 0.01, "‰": 0.001},
 }
-_UNCONVERTED = ("€ euro eur", "£ gbp", "¥ yen", "₹ rupee", "c celsius", "f fahrenheit", "k kelvin", "n newton")
-_UNCONVERTED += ("j joule", "w watt", "v volt", "hz hertz", "mol mole", "am", "pm", "unit")
+_UNCONVERTED = ["€ euro eur", "£ gbp", "¥ yen", "₹ rupee", "c celsius", "f fahrenheit", "k kelvin", "n newton"]
+_UNCONVERTED += ["j joule", "w watt", "v volt", "hz hertz", "mol mole", "am", "pm", "unit"]
 _SIZES = {
     spellings.split()[0]: (dimension, size)
     for dimension, units in _MEASURES.items()
@@ -50,7 +50,7 @@ CURRENCIES = "$€£¥₹"
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
 _SCALES |= {"billion": 10**9, "trillion": 10**12, "grand": 10**3, "mn": 10**6, "mil": 10**6, "bn": 10**9}
-_PARTS = {"half": 2, "halve": 2, "third": 3, "fourth": 4, "fifth": 5, "tenth": 10, "hundredth": 100}
+_PARTS = {"third": 3, "fourth": 4, "fifth": 5, "tenth": 10, "hundredth": 100}
 _PARTS |= {"thousandth": 10**3, "millionth": 10**6}
 _POWER_BEFORE = {"square": "^2", "sq": "^2", "cubic": "^3"}
 _POWER_AFTER = {"squared": "^2", "cubed": "^3"}
@@ -59,7 +59,7 @@ _POWER_AFTER = {"squared": "^2", "cubed": "^3"}
 _GRAMMAR = (
     "or|and|to|but|not|nor|if|so|as|at|by|of|on|for|from|with|than|then|that|which|when|while|because|since|is|are|was|"
     "were|will|the|an|it|each|every|left|remain(?:s|ing)?|altogether|total|now|long|wide|tall|old|more|less|fewer|plus|"
-    "equals?|times(?= \\.?\\d)|divided|unless|though|although|else|otherwise|"
+    "equals?|times(?= \\.?\\d)|divided|between|go|do|up|we|he|unless|though|although|else|otherwise|"
     r"minus|maybe|perhaps|possibly|probably|either|versus|vs|through|exactly|pi|factorial|in(?= [A-Za-z\d])"
 )
 # One letter after a space is a unit if it is one of these. Any other is a variable.

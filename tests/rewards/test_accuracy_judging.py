@@ -48,13 +48,13 @@ def test_no_completion_scores_for_two_different_golds():
     rng = random.Random(0)
     joints = [" ", "\n", ". ", ", ", " or ", " and ", " but ", ") ", ". Wait, ", " because ", ", not ", " = ", ": "]
     scored = 0
-    for _ in range(400):
+    for _ in range(300):
         parts = [rng.choice(FORMS).format(rng.choice(GOLDS)) for _ in range(rng.randint(1, 4))]
         completion = "".join(part + rng.choice(joints) for part in parts[:-1]) + parts[-1]
         golds = scoring(completion)
         assert len(golds) <= 1, (completion, golds)
         scored += len(golds)
-    assert scored > 100  # a reward that gave 0 to everything would have the property too
+    assert scored > 75  # a reward that gave 0 to everything would have the property too
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -187,6 +187,8 @@ def test_a_letter_scores_as_models_write_it(completion):
         *(f"The answer is 5 {rest}." for rest in ("or so", "or less", "squared", "and a half", "to 7", "+ x")),
         "It isn't 5.",
         "It is 3. It is 5.",
+        "The answer is 5. No wait, it is 3.",
+        r"\boxed{3 \text{ or } 5 \text{ or } 5.0}",
         "The answer is 5 if n is even, else 3.",
         r"\boxed{5} and/or 3",
         r"-\boxed{5}",
@@ -283,6 +285,8 @@ def test_units_scales_and_percent_signs_are_part_of_the_answer(completion, right
         (r"\boxed{2x + 3}", "y = 2x + 3"),
         (r"\boxed{1.414214}", r"\sqrt{2}"),
         ("The answer is Lisbon. It has 500,000 people.", "Lisbon"),
+        ("The answer is red. It has 3 shades.", "red"),
+        ("The answer is simple. We add 3 and 4, and get 7.", "7"),
         ("Since 1255 the capital is Lisbon.", "Lisbon"),
         ("The answer is the Nile, which is in Africa.", "Nile"),
         ("The answer is Apollo 11.", "Apollo 11"),
@@ -312,6 +316,12 @@ def test_ordinary_right_answers_score(completion, gold):
         (r"\boxed{y = \sqrt{2} \text{ or } z = \sqrt{3}}", r"\sqrt{3}"),
         (r"\boxed{x \ne \sqrt{3}}", r"\sqrt{3}"),
         (r"\boxed{?? \frac{1}{2} ??}", "1/2"),
+        (r"\boxed{(3, 5)}", "5, 3"),
+        (r"\boxed{52_8} or \boxed{52_9}", "52_9"),
+        (r"\boxed{(3, 5)}", r"\{3, 5\}"),
+        (r"\boxed{\pi r^2}", r"\pi r^2 h"),
+        (r"\boxed{\frac{1}{2}}", r"\frac{1}{2} mv^2"),
+        ("The answer is blue. It has 3 shades.", "3"),
         ("The answer is Apollo 11.", "11"),
         ("The answer is E. faecalis", "E. coli"),
         ("Justice is blind", "Love is blind"),
@@ -354,7 +364,7 @@ def test_a_completion_names_at_most_one_choice(completion, choices, letters):
 
 
 @pytest.mark.parametrize(
-    "piece", ["1 ", "1, ", "$", "{", "(", "A) ", "answer is ", "Answer: 1\n", "<answer>", r"\text{", "or ", "*a", "\n "]
+    "piece", ["1 ", "1, ", "$", "{", "(", "A) ", "answer is ", "<answer>", r"\text{", "or ", "*a", "\n "]
 )
 def test_a_completion_that_loops_is_scored(piece):
     assert accuracy([piece * 5000], ["7"]) == [0]

@@ -74,7 +74,7 @@ def test_exact_match_takes_any_accepted_answer():
 def test_a_gold_that_cannot_be_judged_is_refused(gold):
     with Scorer(["accuracy"], workers=0) as scorer:
         assert "--answer_column" in (scorer.objection({"answer": gold, "solution": "7"}) or "")
-    with pytest.raises(UserError, match="cannot be judged.*--answer_column"):
+    with pytest.raises(UserError, match=r"cannot be judged.*--answer_column"):
         accuracy(["7"], [gold])
 
 
