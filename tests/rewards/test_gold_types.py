@@ -7,7 +7,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from rewards import RewardInput, Scorer, accuracy, exact_match, gold_of
+import rewards
+from rewards import Scorer, accuracy, exact_match
 from sharding import UserError
 
 SQUAD = {"text": ["Denver Broncos", "Broncos"], "answer_start": [177, 184]}
@@ -40,20 +41,23 @@ GOLDS = [
 
 @pytest.mark.parametrize(("gold", "right", "wrong"), GOLDS, ids=[str(row[0])[:30] for row in GOLDS])
 def test_a_gold_of_any_type_accepts_what_it_holds(gold, right, wrong):
-    as_check_tries_it = str(gold_of({"answer": gold}))
-    completions = [as_check_tries_it, *right, *wrong]
-    assert accuracy(completions, [gold] * len(completions)) == [1] * (1 + len(right)) + [0] * len(wrong)
-    assert exact_match([as_check_tries_it], [gold]) == [1]
+    assert accuracy(right + wrong, [gold] * len(right + wrong)) == [1] * len(right) + [0] * len(wrong)
+
+
+def test_the_answer_that_check_tries_scores():
+    golds = [gold for gold, _, _ in GOLDS]
+    tried = [str(rewards.gold_of({"answer": gold})) for gold in golds]
+    assert accuracy(tried, golds) == exact_match(tried, golds) == [1] * len(golds)
 
 
 def test_verls_rows_score_with_no_flag():
     columns = {"data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "2"}, "extra_info": {"n": 1}}
     with Scorer(["accuracy", "exact_match"], workers=0) as scorer:
         assert scorer.objection(columns) is None
-        (scores,) = scorer.score([RewardInput("1+1?", columns, ["2", "3"], [[1], [1]])]).by_row
-    assert [score.reward for score in scores] == [2, 0]
-    assert gold_of(columns) == "2"
-    assert gold_of({"reward_model": "some/model"}) is None
+    keywords = {name: [value] * 2 for name, value in columns.items()}
+    assert accuracy(["2", "3"], **keywords) == exact_match(["2", "3"], **keywords) == [1, 0]
+    assert rewards.gold_of(columns) == "2"
+    assert rewards.gold_of({"reward_model": "some/model"}) is None
 
 
 def test_verls_gold_scores_from_a_csv_cell():
