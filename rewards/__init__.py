@@ -1,7 +1,8 @@
 """Reward functions, and the Scorer that calls them. Importing this package does not import torch."""
 
-from rewards.builtin.accuracy import accuracy, exact_match, gold_of
+from rewards.builtin.accuracy import accuracy, exact_match
 from rewards.builtin.format_and_length import length_penalty, overlong_penalty, regex_format, think_format
+from rewards.builtin.golds import gold_of
 from rewards.function_lookup import name_for_config
 from rewards.inputs import RewardInput, TrainingProgress
 from rewards.options import RewardOptions

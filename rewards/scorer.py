@@ -10,7 +10,7 @@ from functools import partial
 from statistics import fmean, mean
 from typing import TYPE_CHECKING, Any, Self
 
-from rewards.builtin.accuracy import gold_of
+from rewards.builtin.golds import gold_objection
 from rewards.failure_monitor import RewardFailureMonitor
 from rewards.function_lookup import is_model
 from rewards.inputs import RewardInput, TrainingProgress, trl_keywords
@@ -125,9 +125,8 @@ class Scorer:
 
         The text is worded to follow the row's location, as in `rows.csv, line 2 has no ...`.
         """
-        if self._needs_gold and gold_of(columns) is None:
-            return f"has no `answer` or `solution` for {self._needs_gold[0]}; --answer_column names another column."
-        return None
+        problems = (gold_objection(columns, name) for name in self._needs_gold)
+        return next(filter(None, problems), None)
 
     def expect(self, columns: Collection[str], prompt: Any = "a") -> None:
         """Declare the data set's columns, and raise `UserError` if a reward cannot work with that data.

@@ -13,13 +13,12 @@ from rewards.builtin.answer_extraction import after_thinking, final_answer
 from rewards.builtin.answer_parsing import Answer, as_words, parse_answer
 from rewards.builtin.equivalence import is_same
 from rewards.builtin.format_and_length import text_of
-from rewards.builtin.golds import GOLD_COLUMNS, UnusableGold, accepted_golds, gold_answers, gold_of
+from rewards.builtin.golds import GOLD_COLUMNS, UnusableGold, accepted_golds, gold_answers, parse_literal
 from rewards.builtin.markup import plain_text
 from rewards.builtin.mentions import letter_mentions
 from sharding import UserError
 
-__all__ = ["accuracy", "exact_match", "gold_of"]
-
+_SECOND_LETTER = re.compile(r"(?:\b|\\n)[Bb][.):]")  # in the text of messages, a line break is an escape
 _ASKED_SCALE = re.compile(r"\b(?:how many (?:more )?|in )(dozen|thousand|million|billion)s?\b", re.IGNORECASE)
 
 
@@ -35,13 +34,13 @@ def accuracy(completions: Sequence[Any], answer: Sequence[Any] | None = None, **
         answer: The gold for each completion: an answer, a solution that marks its answer in one of those ways, a list
             of accepted answers, or a dict such as verl's or SQuAD's.
         **columns: The other columns. `solution` or verl's `reward_model` gives the gold where `answer` does not. With
-            a list in `choices`, a choice's letter and its text count alike. If one of the `prompts` asks how many
-            dozens or millions, that word is a unit. The names match in any case.
+            a list in `choices` or `options`, a choice's letter, text and index count alike. If one of the `prompts`
+            asks how many dozens or millions, that word is a unit. The names match in any case.
     """
     by_name = {name.strip().lower(): values for name, values in columns.items()}
     nothing = [None] * len(completions)
     prompts = by_name.get("prompts", nothing)
-    choices = by_name.get("choices", nothing)
+    choices = by_name.get("choices", by_name.get("options", nothing))
     try:
         return [
             float(_is_correct(text_of(completion), golds, prompt, _by_letter(listed))) if golds else None
@@ -86,6 +85,10 @@ def _golds(answer: Sequence[Any] | None, columns: dict[str, Any]) -> list[list[A
 
 def _by_letter(choices: Any) -> dict[str, str]:
     """A row's choices by their letters. Empty if it has no list of them."""
+    if isinstance(choices, str) and choices.startswith("["):  # a table's cell
+        choices = parse_literal(choices)
+    if isinstance(choices, dict):  # ARC's
+        choices = choices.get("text")
     if not isinstance(choices, list | tuple | np.ndarray):
         return {}
     return {letter: plain_text(str(choice)) for letter, choice in zip(ascii_uppercase, choices, strict=False)}
@@ -93,6 +96,7 @@ def _by_letter(choices: Any) -> dict[str, str]:
 
 def _is_correct(completion: str, golds: list[Any], prompt: Any, choices: dict[str, str]) -> bool:
     """Take one answer from the completion, and only then compare it with the golds."""
+    golds = [_index_as_letter(gold, prompt, choices) for gold in golds]
     accepted = [answer for gold in golds for answer in gold_answers(gold)]
     reply = after_thinking(completion)
     if "<think>" in reply:  # it was still thinking when it ended
@@ -115,6 +119,13 @@ def _is_correct(completion: str, golds: list[Any], prompt: Any, choices: dict[st
             return is_one_choice and not gold_letters.isdisjoint(letters)
     is_word_for_word = any(gold.kind in ("words", "formula") and gold.equation == given.wording for gold in accepted)
     return is_word_for_word or any(is_same(given.answer, gold) for gold in accepted)
+
+
+def _index_as_letter(gold: Any, prompt: Any, choices: dict[str, str]) -> Any:
+    """The letter of the choice whose index `gold` is, if the prompt lists them under letters, or else `gold`."""
+    letters = {str(index): letter for index, letter in enumerate(choices)}
+    is_index = str(gold) in letters and str(gold) not in choices.values()
+    return letters[str(gold)] if is_index and (prompt is None or _SECOND_LETTER.search(str(prompt))) else gold
 
 
 def _without_letters_in_choices(text: str, choices: dict[str, str]) -> str:

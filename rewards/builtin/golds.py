@@ -93,13 +93,21 @@ def gold_answers(gold: Any) -> list[Answer]:
     return [_read_gold(text) for text in texts]
 
 
+def parse_literal(cell: str) -> Any:
+    """The value that a table's `cell` holds as JSON, or as Python writes it, which pandas does. None if neither."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError):
+            return parse(cell)
+    return None
+
+
 def _from_cell(gold: Any) -> Any:
     """verl's dict, if `gold` is that as the text of a CSV cell. Any other text is a gold as it is written."""
     if isinstance(gold, str) and gold.startswith("{") and "ground_truth" in gold:
-        for parse in (json.loads, ast.literal_eval):  # pandas writes a dict as Python does
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError):
-                return parse(gold)
-        raise UnusableGold(f"{reprlib.repr(gold)} is no valid JSON")
+        parsed = parse_literal(gold)
+        if parsed is None:
+            raise UnusableGold(f"{reprlib.repr(gold)} is no valid JSON")
+        return parsed
     return gold
 
 

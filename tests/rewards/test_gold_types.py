@@ -96,3 +96,17 @@ def test_an_essay_is_a_gold_for_exact_match_alone():
     assert "a long text" in gold_objection(columns, "accuracy")
     assert gold_objection(columns, "exact_match") is None
     assert gold_objection({"answer": columns["answer"] + r"\boxed{Tagus}"}, "accuracy") is None
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"choices": ["Rome", "Lisbon"], "answer": 1},
+        {"options": ["Rome", "Lisbon"], "answer": "Lisbon"},
+        {"choices": "['Rome', 'Lisbon']", "answer": "1"},
+    ],
+)
+def test_a_gold_may_be_the_index_or_the_text_of_a_choice_that_the_prompt_lists(columns):
+    completions = ["The answer is B.", "The answer is Lisbon.", "The answer is A.", "The answer is 1."]
+    columns = columns | {"prompts": [{"role": "user", "content": "The capital?\nA. Rome\nB. Lisbon"}]}
+    assert accuracy(completions, **{name: [value] * 4 for name, value in columns.items()}) == [1, 1, 0, 0]
