@@ -5,12 +5,10 @@ from __future__ import annotations
 import logging
 from collections import Counter
 
-from rewards.runners.retries import RewardResults
+from rewards.runners.results import RewardResults
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
-
-MAX_BAD_BATCHES = 3  # in a row. A batch is bad if the reward fails for more than half of its completions.
 
 
 class RewardFailureMonitor:
@@ -20,26 +18,29 @@ class RewardFailureMonitor:
     """
 
     def __init__(self) -> None:
-        self._bad_batches: dict[str, int] = {}  # by reward: how many of the latest batches in a row were bad
         self._batches_with_failures: Counter[str] = Counter()
 
-    def record(self, name: str, results: RewardResults) -> UserError | None:
+    def record(self, name: str, results: RewardResults, max_failures: int) -> UserError | None:
         """Take note of one batch's `results` for the reward `name`, and return an error if the run should stop.
 
-        It should stop if the reward fails for all of its first batch, or for most of `MAX_BAD_BATCHES` in a row.
+        It should stop if the reward is down, or has failed for more than `max_failures` completions. An update from the
+        other rewards alone would optimize something else than the user asked for.
         """
         failed = len(results.failures)
         total = len(results.scores)
-        is_first_batch = name not in self._bad_batches
-        if failed > total / 2:
-            self._bad_batches[name] = self._bad_batches.get(name, 0) + 1
-        else:
-            self._bad_batches[name] = 0
-
-        if is_first_batch and failed > 0 and failed == total:
-            return _fatal_error(name, "every completion", results)
-        if self._bad_batches[name] >= MAX_BAD_BATCHES:
-            return _fatal_error(name, f"most completions of {MAX_BAD_BATCHES} batches in a row", results)
+        if results.outage:
+            where, reason = results.outage
+            return UserError(
+                f"The reward {name} has stopped working, and retries did not help. Fix it or the service that it "
+                f"calls, or wait longer with --reward_retry_seconds. For {where}:\n{reason}"
+            )
+        if failed > max_failures:
+            where, reason = results.failures[min(results.failures)]
+            extent = "every completion" if failed == total else f"{failed} of {total} completions"
+            return UserError(
+                f"The reward {name} failed for {extent}. Fix it, or have it return None where it has no score. "
+                f"For {where}:\n{reason}"
+            )
         if failed or results.batch_failure:
             self._warn(name, results)
         return None
@@ -53,7 +54,7 @@ class RewardFailureMonitor:
         if not results.failures:
             log.warning("The reward %s failed for a batch, but worked when retried:\n%s", name, results.batch_failure)
             return
-        where, reason = results.failures[0]
+        where, reason = results.failures[min(results.failures)]
         log.warning(
             "The reward %s failed for %d of %d completions, which get no score from it. For %s:\n%s",
             name,
@@ -62,8 +63,3 @@ class RewardFailureMonitor:
             where,
             reason,
         )
-
-
-def _fatal_error(name: str, extent: str, results: RewardResults) -> UserError:
-    where, reason = results.failures[0]
-    return UserError(f"The reward {name} failed for {extent}. Fix it. For {where}:\n{reason}")

@@ -45,19 +45,21 @@ class TrainingProgress:
 def trl_keywords(batch: Sequence[RewardInput], columns: Collection[str], progress: TrainingProgress) -> dict[str, Any]:
     """The keyword arguments with which TRL would call a reward function on `batch`.
 
-    Each one but `trainer_state` is a list with an entry for each completion. The values are copies, so the function
-    may change them.
+    Each one but `trainer_state` is a list with an entry for each completion. Every entry is a copy of its own, so
+    the function may change one without changing another.
 
     Args:
         batch: The rows to score.
         columns: Columns to pass even if no row in `batch` has them. A row that lacks a column gives None.
         progress: What to pass as `trainer_state`.
     """
-    row_of_completion = [row for row in copy.deepcopy(batch) for _ in row.texts]
+    row_of_completion = [row for row in batch for _ in row.texts]
     names = set(columns).union(*(row.columns for row in batch)) - {"prompt"}
 
-    keywords: dict[str, Any] = {name: [row.columns.get(name) for row in row_of_completion] for name in sorted(names)}
-    keywords["prompts"] = [row.prompt for row in row_of_completion]
+    keywords: dict[str, Any] = {}
+    for name in sorted(names):
+        keywords[name] = [copy.deepcopy(row.columns.get(name)) for row in row_of_completion]
+    keywords["prompts"] = [copy.deepcopy(row.prompt) for row in row_of_completion]
     keywords["completions"] = [_in_prompts_form(row, text) for row in batch for text in row.texts]
     keywords["completion_ids"] = [list(ids) for row in batch for ids in row.ids]
     keywords["trainer_state"] = progress

@@ -8,6 +8,7 @@ from typing import Any
 from sharding import FlagGroup, flag
 
 DEFAULT_TIMEOUT = 300.0
+DEFAULT_RETRY_SECONDS = 120.0  # twice the window in which most APIs count requests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,12 @@ class RewardOptions(FlagGroup):
         f"Seconds that a call in a worker process may take, by default {DEFAULT_TIMEOUT:g}",
         above=0,
         maximum=10**6,
+    )
+    reward_retry_seconds: float = flag(
+        DEFAULT_RETRY_SECONDS,
+        "How long to wait for a reward that is down, such as a rate-limited judge, before the run stops",
+        minimum=0,
+        maximum=86_400,
     )
     reward_workers: int | None = flag(
         None, "Worker processes in each rank; with 0, rewards run in the training process", minimum=0, maximum=1024

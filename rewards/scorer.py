@@ -14,8 +14,9 @@ from rewards.builtin.golds import gold_objection
 from rewards.failure_monitor import RewardFailureMonitor
 from rewards.function_lookup import is_model
 from rewards.inputs import RewardInput, TrainingProgress, trl_keywords
+from rewards.options import DEFAULT_RETRY_SECONDS
 from rewards.runners.function_pool import FunctionPool, LoadedFunction
-from rewards.runners.retries import RewardResults
+from rewards.runners.results import RewardResults
 from sharding import UserError
 
 if TYPE_CHECKING:
@@ -35,11 +36,13 @@ class Score:
             it no score counts as that reward's mean over the completions of the same row.
         by_function: Each reward's score before weighting, by the reward's name. None where it gave no score.
         extras: The values that the functions passed to `log_extra` for this completion, by column.
+        failed: The names of the rewards that failed for it. One that returned None has not failed.
     """
 
     reward: float | None
     by_function: dict[str, float | None]
     extras: dict[str, Any]
+    failed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,11 @@ class Scorer:
         model_label: The label of a classifier whose probability is the reward. By default it is `positive`.
         max_completion_length: The limit on a completion's tokens, for functions with a parameter of this name.
         token_budget: The most tokens, padding included, in one micro-batch of a reward model.
+        retry_seconds: How long to wait for a function that is down, such as a judge with a rate limit.
 
     Attributes:
         names: The name of each reward, in the order of `functions`. A repeated name gets `_2`, `_3` and so on.
-        stopping: An event to set when the run is stopping. `score` then raises instead of waiting for a worker.
+        stopping: An event to set when the run is stopping. `score` then raises instead of waiting or retrying.
     """
 
     def __init__(
@@ -92,6 +96,7 @@ class Scorer:
         model_label: str | None = None,
         max_completion_length: int | None = None,
         token_budget: int = 2048,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
     ) -> None:
         _check_arguments(functions, weights, timeout, workers)
         self._settings = {"max_completion_length": max_completion_length} if max_completion_length else {}
@@ -101,7 +106,7 @@ class Scorer:
         self._failure_monitor = RewardFailureMonitor()
 
         self.stopping = threading.Event()
-        self._pool = FunctionPool(workers, timeout, self.stopping)
+        self._pool = FunctionPool(workers, timeout, retry_seconds, self.stopping)
         try:
             rewards = _by_unique_name(self._load(functions, model_label, token_budget))
             self._functions = {name: reward for name, reward in rewards.items() if isinstance(reward, LoadedFunction)}
@@ -157,18 +162,30 @@ class Scorer:
         for model in self._models.values():
             model.load(sharder)
 
-    def score(self, batch: Sequence[RewardInput], progress: TrainingProgress | None = None) -> Scores:
+    def score(
+        self,
+        batch: Sequence[RewardInput],
+        progress: TrainingProgress | None = None,
+        *,
+        max_rows: int | None = None,
+        max_failures: int | None = None,
+    ) -> Scores:
         """Score every completion of a batch. Reward models are left out until `attach` has loaded them.
 
-        A completion for which a function fails gets no score from it. If the failures persist, this raises `UserError`.
+        A completion for which a reward fails gets no score from it. This raises `UserError` if a reward fails for too
+        many, or is still down after `retry_seconds`.
 
         Args:
             batch: The rows with their completions. Every rank passes all of them, and gets all of their scores.
             progress: What the functions get as `trainer_state`. By default it is the start of a run.
+            max_rows: The most rows that are scored at a time, and so share a time limit. By default all are.
+            max_failures: The most completions for which one reward may fail. By default it is half of them.
         """
-        results = self._call_rewards(batch, progress or TrainingProgress())
+        if max_failures is None:
+            max_failures = sum(len(row.texts) for row in batch) // 2
+        results = self._call_in_turns(batch, progress or TrainingProgress(), max_rows or max(1, len(batch)))
         for name, reward_results in results.items():
-            error = self._failure_monitor.record(name, reward_results)
+            error = self._failure_monitor.record(name, reward_results, max_failures)
             if error is not None:
                 raise self._ranks.shared(error) if self._ranks else error
 
@@ -207,8 +224,19 @@ class Scorer:
         if unused:
             raise UserError(f"No reward has a parameter {min(unused)!r}. Check --reward_kwargs.")
 
+    def _call_in_turns(
+        self, batch: Sequence[RewardInput], progress: TrainingProgress, rows_per_turn: int
+    ) -> dict[str, RewardResults]:
+        """Each reward's results for `batch`. They end early if a reward is down, which `score` then raises."""
+        turns = []
+        for start in range(0, max(1, len(batch)), rows_per_turn):
+            turns.append(self._call_rewards(batch[start : start + rows_per_turn], progress))
+            if any(results.outage for results in turns[-1].values()):
+                break
+        return {name: RewardResults.concatenate([turn[name] for turn in turns]) for name in turns[0]}
+
     def _call_rewards(self, batch: Sequence[RewardInput], progress: TrainingProgress) -> dict[str, RewardResults]:
-        """Each reward's results for the full batch. Every rank scores a shard of it, and the shards are gathered."""
+        """Each reward's results for `batch`. Every rank scores a shard of it, and the shards are gathered."""
         ranks = self._ranks
         own_rows = ranks.share(batch, [len(row.texts) for row in batch]) if ranks else batch
         keywords_for = partial(trl_keywords, columns=self._columns, progress=progress)
@@ -241,7 +269,8 @@ class Scorer:
             for name, reward_results in results.items():
                 by_function[name] = reward_results.scores[index]
                 extras.update(reward_results.extras[index])
-            scores.append(Score(self._weighted_sum(by_function, row_means), by_function, extras))
+            failed = tuple(name for name, reward_results in results.items() if index in reward_results.failures)
+            scores.append(Score(self._weighted_sum(by_function, row_means), by_function, extras, failed))
         return scores
 
     def _weighted_sum(self, by_function: dict[str, float | None], defaults: dict[str, float]) -> float | None:

@@ -7,6 +7,7 @@ best. Its weights are changed in memory only. Under torchrun, every rank takes p
 from __future__ import annotations
 
 import argparse
+import logging
 import random
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from transformers.utils.logging import disable_progress_bar
 from rollout.engines.registry import ROLLOUTS, find_rollout
 from rollout.groups import Completion
 from rollout.interface import Request, Sampling, Setup, sample_seed
+from rollout.logprobs.path_selection import choose_logprob_path
 from rollout.manager import RolloutManager
 from rollout.options import RolloutOptions
 from sharding import Lora, Ranks, RunError, SharderOptions, UserError, load_config, make_sharder, report_error
@@ -128,8 +130,11 @@ class _ConformanceChecks:
     def _logits(self, prompt: list[int], ids: list[int]) -> Tensor:
         """The policy's logits for each token of the completion `ids`: [completion tokens, vocabulary]."""
         input_ids = torch.tensor([prompt + ids[:-1]], device=self._policy.device)
+        attention = self._policy.lm.config._attn_implementation
+        self._policy.lm.set_attn_implementation("eager")  # so that the expected values share no code with the sampler
         with torch.no_grad():
             logits = self._policy.run(lambda lm: lm(input_ids=input_ids, use_cache=False).logits)
+        self._policy.lm.set_attn_implementation(attention)
         return logits[0, -len(ids) :].cpu()
 
     def _perturb_weights(self) -> None:
@@ -188,6 +193,7 @@ def check(
     sharding: str = "auto",
     sharder_options: SharderOptions | None = None,
     filters: bool = True,
+    logprob_path: str = "auto",
 ) -> Iterator[str]:
     """Run the checks, and yield a description of each once it has passed. A failure raises AssertionError.
 
@@ -198,6 +204,7 @@ def check(
         sharding: The Sharder that holds the policy, as `--sharding` takes it.
         sharder_options: That Sharder's options. The checks always run in float32.
         filters: Whether to check top-k, top-p, min-p and the repetition penalty too.
+        logprob_path: As `--logprob_path` takes it. The built-in Rollout's decoder depends on it.
     """
     options = options or RolloutOptions()
     sharder_options = replace(sharder_options or SharderOptions(seed=0), bf16=False)
@@ -216,6 +223,10 @@ def check(
         )
         rollout_class.check(setup)
         sharder.load_policy(model)
+        # As in training, this sets the policy's attention implementation, by which a decoder is chosen.
+        cleanup.enter_context(
+            choose_logprob_path(sharder.policy, setup.longest, logprob_path, fast_kernels=sharder_options.fast_kernels)
+        )
         manager = cleanup.enter_context(RolloutManager(rollout_class, setup))
 
         checks = _ConformanceChecks(manager, setup)
@@ -232,14 +243,24 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--sharding", default="auto")
     parser.add_argument("--use_peft", action="store_true")
+    parser.add_argument("--logprob_path", default="auto", choices=["auto", "packed", "plain"])
     parser.add_argument("--vllm_server_base_url")
     arguments = parser.parse_args()
 
     disable_progress_bar()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("policy_zoo").setLevel(logging.INFO)  # which names the decoder, as in training
     options = RolloutOptions(vllm_server_base_url=arguments.vllm_server_base_url)
     sharder_options = SharderOptions(seed=0, lora=Lora() if arguments.use_peft else None)
     try:
-        for description in check(arguments.name, arguments.model, options, arguments.sharding, sharder_options):
+        for description in check(
+            arguments.name,
+            arguments.model,
+            options,
+            arguments.sharding,
+            sharder_options,
+            logprob_path=arguments.logprob_path,
+        ):
             print(f"Passed: {description}", flush=True)
     except (UserError, RunError) as error:
         sys.exit(report_error(error))

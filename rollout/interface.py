@@ -145,6 +145,9 @@ class Rollout(ABC):
         A completion includes its end token, and must not depend on what else is in the batch. If the model's logits
         are not finite, the completion ends at that token, with a NaN log-prob.
 
+        Once `setup.sharder.ranks.signals.received` is true, the run is stopping and will discard the result. A call in
+        the main thread may then return at once. One in the background has to finish, as the checkpoint holds its batch.
+
         Args:
             requests: The prompts, each with its seeds and its length limit.
             sampling: The sampling settings, for all of the requests.

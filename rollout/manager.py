@@ -84,9 +84,12 @@ class RolloutManager:
             return self._take_prefetched(batch)
         self._sync()
         if self._rollout_class.remote:
-            return self._ranks.on_first(lambda: self._rollout.generate(requests, sampling))
+            results = self._ranks.on_first(lambda: self._rollout.generate(requests, sampling))
+            self._ranks.signals.check()
+            return results
         own_requests = self._ranks.share(requests, [request.cost for request in requests])
         own_results = self._rollout.generate(own_requests, sampling)
+        self._ranks.signals.check()  # after a signal the results may be unfinished
         return list(chain.from_iterable(self._ranks.gather(own_results)))
 
     def weights_changed(self) -> None:

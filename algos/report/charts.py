@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from algos.report.log_reader import Line, RunLog, values
+from algos.report.summary import unscored_rows
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 MOST_POINTS = 300  # in one curve
@@ -86,7 +87,18 @@ def draw_charts(runs: dict[str, RunLog]) -> Iterator[Chart]:
                 curves[prefix + label] = curve
         if curves:
             legend = list(zip(curves, cycle(COLOURS)))
-            yield Chart(spec.title, spec.note, _draw_svg(curves.values()), legend)
+            caveats = _unscored_caveats(runs) if spec.pattern.startswith("eval_") else []
+            yield Chart(spec.title, " ".join([spec.note, *caveats]), _draw_svg(curves.values()), legend)
+
+
+def _unscored_caveats(runs: dict[str, RunLog]) -> Iterator[str]:
+    """A sentence for each run whose evaluations lack some scores, about the one that lacks most."""
+    for run_name, record in runs.items():
+        incomplete = list(filter(unscored_rows, record.evaluations))
+        if incomplete:
+            worst = max(incomplete, key=lambda evaluation: evaluation["eval_unscored_rows"])
+            prefix = f"{run_name}: " if len(runs) > 1 else ""
+            yield f"{prefix}Up to {unscored_rows(worst)}, at step {worst['step']}."
 
 
 def _curves(record: RunLog, pattern: str) -> Iterator[tuple[str, Curve]]:

@@ -43,13 +43,22 @@ def changes(record: RunLog) -> list[Change]:
     if len(record.evaluations) > 1:
         first = record.evaluations[0]
         last = record.best or record.evaluations[-1]
-        return _compare([first], [last], prefix="eval_", basis=f"held out, steps {first['step']} and {last['step']}")
+        basis = f"held out, steps {first['step']} and {last['step']}"
+        for evaluation in filter(unscored_rows, (first, last)):
+            basis += f"; at step {evaluation['step']}, {unscored_rows(evaluation)}"
+        return _compare([first], [last], prefix="eval_", basis=basis)
 
     count = min(WINDOW, len(record.steps) // 2)
     if count == 0:
         return []
     basis = f"training rows, the first and the last {count} steps" if count > 1 else "training rows, one step each"
     return _compare(record.steps[:count], record.steps[-count:], prefix="", basis=basis)
+
+
+def unscored_rows(evaluation: Line) -> str | None:
+    """In words, how many held-out rows lack a score in the figures of `evaluation`. None if all have theirs."""
+    count = evaluation.get("eval_unscored_rows")
+    return f"{count} of {evaluation['eval_rows']} rows not fully scored" if count else None
 
 
 def _compare(early: list[Line], late: list[Line], prefix: str, basis: str) -> list[Change]:

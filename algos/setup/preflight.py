@@ -150,6 +150,7 @@ def _make_scorer(run: Run) -> Scorer:
         options.reward_weights,
         timeout=options.reward_timeout,
         workers=options.reward_workers,
+        retry_seconds=options.reward_retry_seconds,
         kwargs=options.reward_kwargs,
         model_label=options.reward_model_label,
         max_completion_length=run.algorithm.max_completion_length,

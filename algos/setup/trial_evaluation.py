@@ -54,10 +54,13 @@ class _TrialStep(Step):
     def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
         ids = self._data.encoder.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
         inputs = [RewardInput(row.prompt, row.columns, [_TRIAL_TEXT], [ids], row.where) for row in rows]
-        self.reward_metrics |= self._scorer.score(inputs).metrics
-        # A function's score may be missing for this text, and a reward model is not loaded.
+        tried = self._scorer.score(inputs)
+        self.reward_metrics |= tried.metrics
+        self.metrics |= {"rows": len(rows), "unscored_rows": 0}
+        for name in self._scorer.names:
+            if rows and name not in tried.by_row[0][0].by_function:  # a reward model, which is not loaded
+                self.reward_metrics |= {f"rewards/{name}/failures": 0, f"rewards/{name}/truncated_ratio": 0}
         scores: dict[str, float | None] = dict.fromkeys(self._scorer.names, 0.0)
-        self.reward_metrics |= dict.fromkeys(self._scorer.metric_names, 0.0)
 
         def made_up() -> Completion:
             return Completion(list(ids), text=_TRIAL_TEXT, reward=0.0, scores=scores, sampling_logps=[-1.0] * len(ids))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rewards import RewardInput, Scorer, TrainingProgress
+from rewards import RewardInput, Scorer, Scores, TrainingProgress
 from rollout import Encoder, Group, Request, RolloutManager, Sampling, sample_seed
 from sharding import Ranks
 
@@ -47,16 +47,19 @@ class Collector:
                 groups.append(replace(row, completions=completions))
         return groups
 
-    def score(self, groups: Sequence[Group], progress: TrainingProgress) -> dict[str, float]:
-        """Set the reward of every completion in `groups`, and return the metrics that the rewards have logged."""
+    def score(
+        self, groups: Sequence[Group], progress: TrainingProgress, max_rows: int | None, max_failures: int
+    ) -> Scores:
+        """Set the reward of every completion in `groups`. The other arguments and the result are `Scorer.score`'s."""
+        batch = [_reward_input(group) for group in groups]
         with self.ranks.clock.phase("rewards"):
-            scores = self.scorer.score([_reward_input(group) for group in groups], progress)
+            scores = self.scorer.score(batch, progress, max_rows=max_rows, max_failures=max_failures)
         for group, of_group in zip(groups, scores.by_row, strict=True):
             for completion, score in zip(group.completions, of_group, strict=True):
                 completion.reward = score.reward
                 completion.scores = score.by_function
                 completion.extras = score.extras
-        return scores.metrics
+        return scores
 
     def prefetch(self, step: int, rows: Sequence[Group], sampling: Sampling, count: int, greedy: bool) -> None:
         """Start in the background what a later `generate` with the same arguments returns."""

@@ -14,7 +14,7 @@ from algos.data.row_stream import RowStream
 from algos.trainer.collector import Collector
 from algos.trainer.learner import Learner
 from algos.trainer.options import EvaluationOptions
-from algos.trainer.step_context import StepContext
+from algos.trainer.step_context import EvaluationSizes, StepContext
 from algos.trainer.step_schedule import Schedule
 from rewards import TrainingProgress
 from rollout import Group
@@ -27,7 +27,8 @@ class Evaluator:
     """Says when an evaluation is due, and runs it.
 
     The algorithm's `evaluate` is called once with all rows, so its metrics are exact over the whole set. The work that
-    it asks for is done in chunks, which bounds the sampler's memory and the size of a call to a reward.
+    it asks for is done in chunks, which bounds the sampler's memory. A reward gets no more completions at a time
+    than in a training step, so a time limit or a rate limit that suits training suits evaluation too.
 
     Attributes:
         options: The evaluation flags.
@@ -66,11 +67,16 @@ class Evaluator:
         """The metrics of the policy as it is now, without their `eval_` prefix."""
         started = time.perf_counter()
         stream = RowStream(self.rows, self.collector.seed, shuffle=False)
-        chunk_rows = self.options.chunk_rows(self.collector.ranks.size)
-        step = StepContext(0, stream, len(self.rows), self.collector, self.learner, progress, chunk_rows)
+        sizes = EvaluationSizes(
+            chunk_rows=self.options.chunk_rows(self.collector.ranks.size),
+            scored_completions=self.schedule.prompts_per_step * self.algorithm.num_generations,
+        )
+        step = StepContext(0, stream, len(self.rows), self.collector, self.learner, progress, sizes)
         metrics = self.algorithm.evaluate(step)
         if not step.sampled_finite:
             log.warning(
                 "Step %d: NaN or inf in the logits ended some of the evaluation's samples.", progress.global_step
             )
+        if step.sampled_rows:
+            metrics = metrics | {"rows": step.sampled_rows, "unscored_rows": step.unscored_rows}
         return step.reward_metrics | metrics | step.metrics | {"runtime": time.perf_counter() - started}

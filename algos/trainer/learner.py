@@ -114,7 +114,7 @@ class Learner:
                 self.reference.score(microbatches)
         names = []
         on_device: list[Tensor] = []
-        for microbatch in microbatches:
+        for microbatch in self.sharder.ranks.signals.checking(microbatches, self.sharder.lockstep):
             shares = self._forward_backward(microbatch, totals)
             names += list(shares)
             on_device += shares.values()

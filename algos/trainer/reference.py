@@ -66,7 +66,7 @@ class Reference:
                 "`collect` made new completions, which need the reference. Drop --precompute_ref_log_probs."
             )
         with self.model.on_device():
-            for microbatch in microbatches:
+            for microbatch in self._sharder.ranks.signals.checking(microbatches, self._sharder.lockstep):
                 on_own_path = replace(microbatch, path=self._own_path or microbatch.path)
                 logps = on_own_path.score(self.model, self._temperature, details=False).logps
                 for completion, values in zip(microbatch.completions, microbatch.split(logps), strict=True):

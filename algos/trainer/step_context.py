@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 
 from algos.base.step import Step
 from algos.data.row_stream import RowStream
 from algos.trainer.collector import Collector
 from algos.trainer.learner import Learner, in_chunks
 from algos.trainer.sample_metrics import describe_samples
-from rewards import TrainingProgress
+from rewards import Score, TrainingProgress
 from rollout import Group, Sampling, completions_of
+
+
+@dataclass(frozen=True)
+class EvaluationSizes:
+    """How an evaluation's work is divided.
+
+    Attributes:
+        chunk_rows: The most rows that are sampled or measured at a time.
+        scored_completions: The most completions that are scored at a time, unless one row has more.
+    """
+
+    chunk_rows: int
+    scored_completions: int
 
 
 class StepContext(Step):
@@ -24,7 +38,11 @@ class StepContext(Step):
         collector: What samples and scores.
         learner: What computes the loss.
         progress: What rewards get as `trainer_state`.
-        chunk_rows: The most rows that are sampled, scored or measured at a time. None is all of them.
+        evaluation: The sizes of an evaluation's chunks. None for a training step, which does all its rows at once.
+
+    Attributes:
+        sampled_rows: The rows that have been given to the rewards so far.
+        unscored_rows: Those of them with a completion that has no reward, or for which a reward has failed.
     """
 
     def __init__(
@@ -35,7 +53,7 @@ class StepContext(Step):
         collector: Collector,
         learner: Learner,
         progress: TrainingProgress,
-        chunk_rows: int | None = None,
+        evaluation: EvaluationSizes | None = None,
     ) -> None:
         self.number = number
         self.rows = stream.take(row_count)
@@ -43,11 +61,15 @@ class StepContext(Step):
         self.reward_metrics = {}
         self.sampled_finite = True
         self.asked = []
+        self.sampled_rows = 0
+        self.unscored_rows = 0
         self._stream = stream
         self._collector = collector
         self._learner = learner
         self._progress = progress
-        self._chunk_rows = chunk_rows
+        self._evaluation = evaluation
+        self._chunk_rows = evaluation.chunk_rows if evaluation else None
+        self._largest_batch = 0  # in completions
         self._scored: Counter[str] = Counter()  # the completions behind each of `reward_metrics`
 
     def more_rows(self, count: int) -> list[Group]:
@@ -58,8 +80,7 @@ class StepContext(Step):
         groups = []
         for chunk in in_chunks(rows, self._chunk_rows):
             sampled = self._collector.generate(self.number, chunk, sampling, count, greedy)
-            logged = self._collector.score(sampled, self._progress)
-            self._add_reward_metrics(logged, len(completions_of(sampled)))
+            self._score(sampled, count + 1 if greedy else count)
             groups += sampled
 
         if not all(math.isfinite(sum(completion.sampling_logps)) for completion in completions_of(groups)):
@@ -74,6 +95,23 @@ class StepContext(Step):
     def describe(self, groups: list[Group]) -> dict[str, float]:
         return describe_samples(groups)
 
+    def _score(self, groups: list[Group], group_size: int) -> None:
+        completions = len(groups) * group_size
+        if self._evaluation:
+            max_rows = max(1, self._evaluation.scored_completions // max(1, group_size))
+            # No update depends on these scores, so failures are counted, unless the reward does not work at all.
+            max_failures = completions if self.sampled_rows else max(0, completions - 1)
+        else:
+            max_rows = None
+            # A later round may hold just one row, which is then not most of the step.
+            self._largest_batch = max(self._largest_batch, completions)
+            max_failures = self._largest_batch // 2
+
+        scores = self._collector.score(groups, self._progress, max_rows, max_failures)
+        self._add_reward_metrics(scores.metrics, completions)
+        self.sampled_rows += len(groups)
+        self.unscored_rows += sum(any(map(_is_incomplete, of_row)) for of_row in scores.by_row)
+
     def _add_reward_metrics(self, logged: dict[str, float], completions: int) -> None:
         """A step may score several times. Failures add up, and other metrics are means over all completions."""
         for name, value in logged.items():
@@ -84,3 +122,7 @@ class StepContext(Step):
             else:
                 share = completions / max(1, self._scored[name])
                 self.reward_metrics[name] = (1 - share) * so_far + share * value
+
+
+def _is_incomplete(score: Score) -> bool:
+    return score.reward is None or bool(score.failed)

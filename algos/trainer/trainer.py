@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -18,23 +20,22 @@ from algos.outputs.checkpoints.rng_state import get_rng_states, set_rng_states
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.outputs.run_directory import RunDirectory
 from algos.outputs.terminal import format_metrics
+from algos.report.summary import unscored_rows
 from algos.trainer.callback_list import CallbackList
 from algos.trainer.collector import Collector
+from algos.trainer.divergence import PROBED_ROWS, DivergenceCheck
 from algos.trainer.evaluator import Evaluator
 from algos.trainer.final_samples import log_final_samples
 from algos.trainer.learner import Learner
 from algos.trainer.sample_metrics import describe_samples
 from algos.trainer.step_context import StepContext
 from algos.trainer.step_schedule import Schedule
-from algos.trainer.stop_signals import StopSignals
 from algos.trainer.throughput import Throughput, count_tokens
 from rewards import TrainingProgress
 from rollout import Group, completions_of
 from sharding import Ranks, RunError, Sharder
 
 log = logging.getLogger("policy_zoo")
-
-MAX_BAD_STEPS = 3  # with NaN or inf, in a row, before the run stops
 
 
 @dataclass(kw_only=True)
@@ -74,6 +75,7 @@ class Trainer:
     writes_report: bool
     _weights_are_ahead_of_state: bool = field(default=False, init=False)
     _stop_requested: bool = field(default=False, init=False)  # by a callback
+    _last_groups: list[Group] = field(default_factory=list, init=False)
 
     @property
     def ranks(self) -> Ranks:
@@ -82,9 +84,10 @@ class Trainer:
 
     def run(self) -> None:
         """Train from `state` to the end. After an error or a signal, save a checkpoint if that is possible."""
-        with StopSignals(self.sharder.policy, self.collector.scorer.stopping) as signals:
+        with self.ranks.signals.deferred(self.collector.scorer.stopping):
             try:
-                self._train(signals)
+                with self._checking_signals_in_forward():
+                    self._train()
             except BaseException as error:
                 self._save_after_error(error)
                 raise
@@ -94,24 +97,37 @@ class Trainer:
             log_final_samples(self.collector, self.directory, self.algorithm.sampling, final_step)
         self.callbacks.call(Callback.on_end, self.directory.folder)
 
-    def _train(self, signals: StopSignals) -> None:
+    def _checking_signals_in_forward(self) -> AbstractContextManager[object]:
+        """A single rank can stop at any forward pass, also in a Rollout that does not look for signals itself."""
+        if self.ranks.size > 1:
+            return nullcontext()
+
+        def check(*_: object) -> None:
+            if threading.current_thread() is threading.main_thread():  # a checkpoint needs a prefetched batch whole
+                self.ranks.signals.check()
+
+        return self.sharder.policy.lm.register_forward_pre_hook(check)
+
+    def _train(self) -> None:
+        signals = self.ranks.signals
+        divergence = DivergenceCheck(self.learner, self.schedule.steps)
         hide_bar = self.directory.options.disable_tqdm or self.ranks.rank > 0
         try:
             self._restore()
             with tqdm(total=self.schedule.steps, initial=self.state.step, unit="step", disable=hide_bar) as bar:
                 while self.state.step < self.schedule.steps and not self._stop_requested:
                     signals.check()
-                    self._step(signals)
+                    self._step()
                     bar.set_postfix_str(format_metrics(self.state.metrics, self.algorithm.headline), refresh=False)
                     bar.update()
-                    self._after_step()
+                    self._after_step(divergence)
         except RunError as error:
             if self.ranks.all_raised(error):
                 signals.check()  # scoring is given up on a signal, which is then the real cause
             raise
-        # A finite gradient does not ensure this, as an update can be large enough to overflow the next pass.
-        if not self._policy_is_finite():
-            raise self._diverged("The last update was too large")
+        # A run that resumes from its last step has no groups.
+        groups = self._last_groups or self.stream.peek(min(PROBED_ROWS, self.schedule.rows))
+        divergence.before_final_model(self.state, groups)
 
     def _restore(self) -> None:
         """Go on from `state`, and log or evaluate whatever its step had not come to."""
@@ -131,11 +147,11 @@ class Trainer:
         if not is_evaluated and self._evaluate_if_due():
             self._save_checkpoint()
 
-    def _step(self, signals: StopSignals) -> None:
+    def _step(self) -> None:
         self.ranks.clock.start()
         state = self._collect(replace(self.state, step=self.state.step + 1))
         self.collector.rollout.sleep()
-        signals.check()
+        self.ranks.signals.check()
 
         metrics = self._compute_gradient(state)
         self._weights_are_ahead_of_state = True
@@ -150,6 +166,7 @@ class Trainer:
             rng_states=get_rng_states(self.ranks.device),
         )
         self._weights_are_ahead_of_state = False
+        self._last_groups = state.groups
 
         if self._logs_completions(state.step):
             self.directory.logs.add_completions(state.step, state.groups)
@@ -236,16 +253,14 @@ class Trainer:
     def _progress(self) -> TrainingProgress:
         return TrainingProgress(self.state.step, self.schedule.steps, self.state.rows_drawn / self.schedule.rows)
 
-    def _after_step(self) -> None:
+    def _after_step(self, divergence: DivergenceCheck) -> None:
         step = self.state.step
         if step % self.directory.options.logging_steps == 0:
             shown = [*self.algorithm.headline, "grad_norm", "step_time", "perf/tokens_per_second"]
             log.info("Step %d: %s", step, format_metrics(self.state.metrics, shown))
         self._stop_requested = self.callbacks.call(Callback.on_step, self.state.metrics)
 
-        last_good_step = self.state.last_applied_step
-        if step - last_good_step >= min(MAX_BAD_STEPS, self.schedule.steps):
-            raise self._diverged(f"Steps {last_good_step + 1} to {step} all gave NaN or inf")
+        divergence.after_step(self.state, self._last_groups)
         is_best = self._evaluate_if_due()
         if is_best or self.checkpoints.is_due(step):
             self._save_checkpoint()
@@ -259,7 +274,12 @@ class Trainer:
         row = {"step": step} | {f"eval_{name}": value for name, value in metrics.items()}
         self.directory.logs.add_metrics(row)
         self.state = replace(self.state, rng_states=get_rng_states(self.ranks.device))
-        log.info("Evaluation at step %d: %s", step, format_metrics(metrics, self.algorithm.headline))
+        figures = format_metrics(metrics, self.algorithm.headline)
+        unscored = unscored_rows(row)
+        if unscored:
+            log.warning("Evaluation at step %d: %s (%s)", step, figures, unscored)
+        else:
+            log.info("Evaluation at step %d: %s", step, figures)
         with torch.no_grad():
             self._stop_requested |= self.callbacks.call(Callback.on_evaluate, row)
         return self.checkpoints.record_evaluation(row)
@@ -276,16 +296,6 @@ class Trainer:
             self.collector.rollout.weights_changed()
         self.directory.save_final_model(self.sharder, self.collector.encoder.tokenizer)
         return step
-
-    def _policy_is_finite(self) -> bool:
-        return self.learner.path.gives_finite_logps(self.sharder.policy)
-
-    def _diverged(self, cause: str) -> BaseException:
-        weights = "Its last good weights are kept"
-        if not self._policy_is_finite():
-            weights = "Its weights give NaN or inf too; --save_steps keeps older ones"
-        remedy = "Lower --learning_rate, or check the rewards' size."
-        return self.ranks.shared(FloatingPointError(f"{cause}, so the run has stopped. {weights}. {remedy}"))
 
     def _save_after_error(self, error: BaseException) -> None:
         """Save the last finished step, if there is one and the ranks can still do so together."""

@@ -11,7 +11,8 @@ from typing import Any
 from rewards.inputs import RewardInput
 from rewards.options import DEFAULT_TIMEOUT
 from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSignature, Source
-from rewards.runners.retries import RewardResults, call_with_retries
+from rewards.runners.results import RewardResults
+from rewards.runners.retries import RetryingCaller
 from rewards.runners.worker_process import WorkerProcess
 
 Runner = InProcessRunner | WorkerProcess
@@ -25,11 +26,13 @@ class LoadedFunction:
         signature: Its name and parameters.
         runners: The runners that each hold a copy of it: the in-process one, or all the workers.
         index: Its index among the functions of each of those runners.
+        callers: What retries its calls, one for each of those runners.
     """
 
     signature: RewardSignature
     runners: Sequence[Runner]
     index: int
+    callers: Sequence[RetryingCaller]
 
     @property
     def name(self) -> str:
@@ -43,15 +46,18 @@ class FunctionPool:
     Args:
         workers: The number of worker processes, or None if the user did not say.
         timeout: The seconds that a call in a worker may take, or None if the user did not say.
-        stopping: Once this is set, a call stops waiting for its worker.
+        retry_seconds: How long to wait for a function that is down.
+        stopping: Once this is set, a call stops waiting for its worker or for a retry.
     """
 
-    def __init__(self, workers: int | None, timeout: float | None, stopping: threading.Event) -> None:
+    def __init__(
+        self, workers: int | None, timeout: float | None, retry_seconds: float, stopping: threading.Event
+    ) -> None:
         self._workers = workers
         self._timeout = timeout
+        self._retry_seconds = retry_seconds
         self._stopping = stopping
         self._runners: list[Runner] = []
-        # These threads last as long as the pool, because a worker is killed when the thread that started it ends.
         self._threads = ThreadPoolExecutor(workers or 1)
 
     def load(self, sources: Mapping[int, Source]) -> dict[int, LoadedFunction]:
@@ -84,7 +90,7 @@ class FunctionPool:
 
             start = shard * len(batch) // shard_count
             end = (shard + 1) * len(batch) // shard_count
-            return call_with_retries(call_once, batch[start:end])
+            return function.callers[shard].score(call_once, batch[start:end])
 
         if shard_count == 1:
             return score_shard(0)
@@ -118,5 +124,8 @@ class FunctionPool:
             runner = start(list(sources.values()))
             self._runners.append(runner)  # at once, so that `close` ends it if the next one fails to start
             runners.append(runner)
-        signatures = runners[0].signatures
-        return {key: LoadedFunction(signatures[index], runners, index) for index, key in enumerate(sources)}
+        loaded = {}
+        for index, (key, signature) in enumerate(zip(sources, runners[0].signatures, strict=True)):
+            callers = [RetryingCaller(signature.name, self._retry_seconds, self._stopping) for _ in runners]
+            loaded[key] = LoadedFunction(signature, runners, index, callers)
+        return loaded

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import inspect
 import math
+import os
 import reprlib
 import sys
+import traceback
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +19,7 @@ from typing import Any
 
 from rewards.builtin.accuracy import accuracy, exact_match
 from rewards.function_lookup import find_function, users_traceback
+from rewards.runners.outages import looks_like_outage
 from sharding import UserError
 
 Source = str | Callable[..., Any]  # a reward function, or its name
@@ -85,6 +89,7 @@ class CallOutcome:
         scores: The score of each completion, or None where it has none. After a failure they are all None.
         failure: Why the call failed, such as its traceback. None if it worked.
         timed_out: Whether the call cost a worker process, by running out of time or by crashing it.
+        is_outage: Whether its exception says that a service is busy or out of reach.
         metrics: Each (name, value) that the function passed to `log_metric`.
         extras: The values that it passed to `log_extra`, by column.
     """
@@ -92,6 +97,7 @@ class CallOutcome:
     scores: list[float | None]
     failure: str | None = None
     timed_out: bool = False
+    is_outage: bool = False
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
 
@@ -105,9 +111,18 @@ class InProcessRunner:
 
     def __init__(self, sources: Sequence[Source]) -> None:
         imported_files: dict[Path, ModuleType] = {}
-        self._functions = [
-            find_function(source, imported_files) if isinstance(source, str) else source for source in sources
-        ]
+        # A reward's `chdir` must not move the run's relative paths. One at its import still holds during its calls.
+        run_folder = Path.cwd()
+        self._folder = run_folder
+        self._functions = []
+        for source in sources:
+            with chdir(run_folder):
+                function = (
+                    _call_users_code(find_function, source, imported_files) if isinstance(source, str) else source
+                )
+                self._functions.append(function)
+                if Path.cwd() != run_folder:
+                    self._folder = Path.cwd()
         self.signatures = [RewardSignature.of(function) for function in self._functions]
         self._event_loop: asyncio.AbstractEventLoop | None = None
 
@@ -131,13 +146,14 @@ class InProcessRunner:
 
         arguments = signature.arguments(keywords | {"log_metric": log_metric, "log_extra": log_extra}, settings)
         try:
-            result = self._functions[index](**arguments)
-            if inspect.isawaitable(result):
-                result = self._await(result)
+            with chdir(self._folder):
+                result = _call_users_code(self._functions[index], **arguments)
+                if inspect.isawaitable(result):
+                    result = self._await(result)
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            return CallOutcome([None] * count, failure=users_traceback(error))
+            return CallOutcome([None] * count, failure=users_traceback(error), is_outage=looks_like_outage(error))
 
         outcome.scores = _validated_scores(signature.name, result, count)
         for column, values in outcome.extras.items():
@@ -161,7 +177,33 @@ class InProcessRunner:
             torch = sys.modules.get("torch")
             if torch and torch.cuda.is_initialized():  # a new thread starts on GPU 0
                 thread.submit(torch.cuda.set_device, torch.cuda.current_device())
-            return thread.submit(self._event_loop.run_until_complete, result).result()
+            return thread.submit(_call_users_code, self._event_loop.run_until_complete, result).result()
+
+
+def _call_users_code(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Call `function`, and end any process that it has forked when that process leaves the call.
+
+    The copy would otherwise go on as a second worker or trainer: it would answer requests, or write to the logs.
+    """
+    caller = os.getpid()
+    status = 0
+    try:
+        return function(*arguments, **keywords)
+    except BaseException as error:
+        if os.getpid() != caller:
+            status = _report_exit(error)
+        raise
+    finally:
+        if os.getpid() != caller:
+            os._exit(status)
+
+
+def _report_exit(error: BaseException) -> int:
+    """Do as Python does for a program that `error` ends: print it unless it is a plain exit, and give the status."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return error.code or 0
+    traceback.print_exception(error)
+    return 1
 
 
 def _json_scalar(value: Any) -> Any:

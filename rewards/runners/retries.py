@@ -1,120 +1,188 @@
-"""Retrying a failed reward call on fewer completions, so that one bad completion does not cost the others a score."""
+"""Retrying a failed reward call: on fewer completions if some of them break it, and after a pause if it is down.
+
+The two causes are told apart by a health check, which calls the function on other input. If that works, the completion
+is at fault, and only it loses its score. If that fails too, more calls would not help, and might prolong a rate limit.
+"""
 
 from __future__ import annotations
 
+import logging
+import random
+import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 
 from rewards.inputs import RewardInput
 from rewards.runners.in_process import CallOutcome
+from rewards.runners.results import Failure, RewardResults
+from rewards.runners.worker_process import POLL_SECONDS, raise_if_stopping
 
-MAX_TIMEOUTS = 3  # of single completions in a row, after which the rest of the batch counts as failed
-RETRY_SECONDS = 900  # for all the retries of a batch, so that the other ranks do not time out while they wait
+log = logging.getLogger("policy_zoo")
+
+RETRY_SECONDS = 900  # for a batch's retries on top of one outage, so that the other ranks do not time out meanwhile
+MAX_PAUSE_SECONDS = 15
+UNEXPLAINED_WAIT_SECONDS = 15  # for a function that has worked, and now fails with an error that may be a bug
+_OUTAGE_RETRIES = 2  # before any health check, which a function with a cache can pass while its judge is down
+_SAMPLED_CHECKS = 6  # completions that a function which has never worked gets to show that it can
 
 RewardCall = Callable[[Sequence[RewardInput]], CallOutcome]
 
 
 @dataclass
-class RewardResults:
-    """One reward's results for a sequence of completions, collected from one or more calls.
+class RetryingCaller:
+    """Scores batches with one copy of a reward function, and retries what fails.
 
     Attributes:
-        scores: The score of each completion, or None where it has none.
-        extras: For each completion, the values that `log_extra` was given, by column.
-        failures: For each completion that failed, its row's location and the reason.
-        metrics: Each logged metric as (name, value, the number of completions that the value stands for).
-        batch_failure: Why the call on the full batch failed, if it did and was then retried.
+        name: The function's name, for warnings.
+        outage_seconds: How long to wait for a function that is down.
+        stopping: Once this is set, a retry or a pause raises `RunError`.
+        known_good: The input of the health check: a row from the function's last call that worked.
     """
 
-    scores: list[float | None] = field(default_factory=list)
-    extras: list[dict[str, Any]] = field(default_factory=list)
-    failures: list[tuple[str, str]] = field(default_factory=list)
-    metrics: list[tuple[str, float, int]] = field(default_factory=list)
-    batch_failure: str | None = None
+    name: str
+    outage_seconds: float
+    stopping: threading.Event
+    known_good: RewardInput | None = None
 
-    def add(self, outcome: CallOutcome, where: str) -> None:
-        """Append the `outcome` of one call. If it failed, `where` is the location to report."""
-        count = len(outcome.scores)
-        self.scores += outcome.scores
-        for index in range(count):
-            self.extras.append({column: values[index] for column, values in outcome.extras.items()})
-            if outcome.failure:
-                self.failures.append((where, outcome.failure))
-        self.metrics += [(name, value, count) for name, value in outcome.metrics]
+    def score(self, call: RewardCall, batch: Sequence[RewardInput]) -> RewardResults:
+        """Score `batch` with one `call`. If that fails, retry each row, and each completion of a row that fails."""
+        results = RewardResults()
+        if not batch:
+            return results
 
-    @classmethod
-    def concatenate(cls, shards: Sequence[RewardResults]) -> RewardResults:
-        """The results for a batch, from those for its consecutive `shards`: one from each rank, or each worker."""
-        joined = cls()
-        for shard in shards:
-            joined.scores += shard.scores
-            joined.extras += shard.extras
-            joined.failures += shard.failures
-            joined.metrics += shard.metrics
-            joined.batch_failure = joined.batch_failure or shard.batch_failure
-        return joined
+        def remembering_call(rows: Sequence[RewardInput]) -> CallOutcome:
+            raise_if_stopping(self.stopping)
+            outcome = call(rows)
+            if not outcome.failure and rows[0].texts:
+                self.known_good = rows[0]
+            return outcome
 
+        batch_outcome = remembering_call(batch)
+        if not batch_outcome.failure:
+            results.add(batch_outcome, batch[0].where)
+            return results
 
-def call_with_retries(call: RewardCall, batch: Sequence[RewardInput]) -> RewardResults:
-    """Score `batch` with one `call`. If that fails, retry each row, and then each completion of a row that fails."""
-    results = RewardResults()
-    if not batch:
-        return results
-    batch_outcome = call(batch)
-    if not batch_outcome.failure:
-        results.add(batch_outcome, batch[0].where)
-        return results
-
-    results.batch_failure = batch_outcome.failure
-    retrier = _Retrier(call, batch_outcome)
-    for row in batch:
-        # If the batch is one row, then that row's call is the one that has just failed.
-        outcomes = retrier.retry_row(row) if len(batch) > 1 else retrier.retry_completions(row)
-        for outcome in outcomes:
-            results.add(outcome, row.where)
-    return results
+        retries = _BatchRetries(self, remembering_call, batch, batch_outcome)
+        for row in batch:
+            # If the batch is one row, then that row's call is the one that has just failed.
+            outcomes = retries.retry_row(row) if len(batch) > 1 else retries.retry_completions(row)
+            for outcome in outcomes:
+                results.add(outcome, row.where)
+        return replace(results, batch_failure=batch_outcome.failure, outage=retries.outage)
 
 
-class _Retrier:
-    """The retries of one failed batch, which share the limits `MAX_TIMEOUTS` and `RETRY_SECONDS`."""
+class _BatchRetries:
+    """The retries of one failed batch. Once they are given up, the rest of the batch fails with no further call."""
 
-    def __init__(self, call: RewardCall, batch_outcome: CallOutcome) -> None:
+    def __init__(
+        self, caller: RetryingCaller, call: RewardCall, batch: Sequence[RewardInput], batch_outcome: CallOutcome
+    ) -> None:
+        self.outage: Failure | None = None
+        self._caller = caller
         self._call = call
-        self._batch_outcome = batch_outcome
-        self._deadline = time.monotonic() + RETRY_SECONDS
-        self._timeouts = 0
+        self._last_failure = batch_outcome
+        self._deadline = time.monotonic() + caller.outage_seconds + RETRY_SECONDS
+        self._gave_up = False
+        self._has_warned = False
+
+        completions = [_with_completions(row, [index]) for row in batch for index in range(len(row.texts))]
+        sampled = random.Random(0).sample(completions, min(len(completions), _SAMPLED_CHECKS))
+        self._health_checks = [*sampled, batch[-1]]  # a row too, as a function may need several completions
+        self._next_health_checks = cycle(self._health_checks)
 
     def retry_row(self, row: RewardInput) -> list[CallOutcome]:
         """One outcome for all of `row` if that call works, or else one for each completion."""
-        outcome = self._retry(row, range(len(row.texts)))
+        outcome = self._retry(row)
         return self.retry_completions(row) if outcome.failure else [outcome]
 
     def retry_completions(self, row: RewardInput) -> list[CallOutcome]:
         """An outcome for each completion of `row`, from calls that tell apart those that fail."""
-        outcomes = [self._retry(row, [index]) for index in range(len(row.texts))]
+        row_timed_out = self._last_failure.timed_out
+        outcomes = [self._retry_with_backoff(_with_completions(row, [index])) for index in range(len(row.texts))]
         survivors = [index for index, outcome in enumerate(outcomes) if not outcome.failure]
-        if not 1 < len(survivors) < len(outcomes):
+        would_time_out_again = row_timed_out and len(survivors) == len(outcomes)
+        if len(survivors) < 2 or would_time_out_again:
             return outcomes
 
         # A function may compare a row's completions with each other, so those that work are scored together again.
-        together = self._retry(row, survivors)
+        together = self._retry(_with_completions(row, survivors))
         if not together.failure:
             for position, index in enumerate(survivors):
                 extras = {column: [values[position]] for column, values in together.extras.items()}
                 outcomes[index] = replace(together, scores=[together.scores[position]], extras=extras)
         return outcomes
 
-    def _retry(self, row: RewardInput, indices: Sequence[int]) -> CallOutcome:
-        """Call the reward on some of a row's completions. Past a limit, they fail as the batch did, with no call."""
-        if self._timeouts >= MAX_TIMEOUTS or time.monotonic() > self._deadline:
-            return replace(self._batch_outcome, scores=[None] * len(indices))
-        texts = [row.texts[index] for index in indices]
-        ids = [row.ids[index] for index in indices]
-        outcome = self._call([replace(row, texts=texts, ids=ids)])
-        if not outcome.timed_out:
-            self._timeouts = 0
-        elif len(indices) == 1:
-            self._timeouts += 1
+    def _retry(self, row: RewardInput) -> CallOutcome:
+        if self._gave_up or time.monotonic() > self._deadline:
+            self._gave_up = True
+            return replace(self._last_failure, scores=[None] * len(row.texts))
+        outcome = self._call([row])
+        if outcome.failure:
+            self._last_failure = outcome
         return outcome
+
+    def _retry_with_backoff(self, completion: RewardInput) -> CallOutcome:
+        """Retry one completion until it has a score, or is found to be at fault, or the function is given up."""
+        started = time.monotonic()
+        pauses = _growing_pauses(self._caller.outage_seconds)
+        retries = 0
+        while True:
+            outcome = self._retry(completion)
+            if not outcome.failure or self._gave_up:
+                return outcome
+
+            patience = self._patience(outcome)
+            seconds_left = started + patience - time.monotonic()
+            pauses_first = outcome.is_outage and retries < _OUTAGE_RETRIES and seconds_left > 0
+            if not pauses_first and self._is_healthy(outcome):
+                return outcome
+            if seconds_left <= 0:
+                self._gave_up = True
+                if outcome.is_outage or self._caller.known_good:
+                    self.outage = Failure(completion.where, outcome.failure)
+                return outcome
+
+            if not pauses_first and not self._has_warned:
+                self._has_warned = True
+                name = self._caller.name
+                log.warning("The reward %s is failing. Retrying for up to %g s:\n%s", name, patience, outcome.failure)
+            self._pause(min(next(pauses), seconds_left))
+            retries += 1
+
+    def _patience(self, outcome: CallOutcome) -> float:
+        """The seconds to wait for a function that fails in this way for any input. No wait fixes a bug."""
+        seconds = self._caller.outage_seconds
+        if outcome.is_outage:
+            return seconds
+        if self._caller.known_good is None:
+            return 0
+        return seconds if outcome.timed_out else min(seconds, UNEXPLAINED_WAIT_SECONDS)
+
+    def _is_healthy(self, outcome: CallOutcome) -> bool:
+        """Whether the function works for other input than that which gave the failed `outcome`."""
+        if self._caller.known_good:
+            return not self._retry(self._caller.known_good).failure
+        calls_are_costly = outcome.is_outage or outcome.timed_out
+        count = 2 if calls_are_costly else len(self._health_checks)
+        return any(not self._retry(row).failure for row in islice(self._next_health_checks, count))
+
+    def _pause(self, seconds: float) -> None:
+        # Not `stopping.wait`: a signal handler sets that event, and would deadlock if it found its lock held.
+        end = time.monotonic() + seconds
+        while (seconds_left := end - time.monotonic()) > 0:
+            raise_if_stopping(self._caller.stopping)
+            time.sleep(min(seconds_left, POLL_SECONDS))
+
+
+def _growing_pauses(total_seconds: float) -> Iterator[float]:
+    """1, 2, 4, ... seconds. They start lower if the total is short, so that it still has room for several."""
+    seconds = min(1, total_seconds / 64)
+    while True:
+        yield seconds
+        seconds = min(2 * seconds, MAX_PAUSE_SECONDS)
+
+
+def _with_completions(row: RewardInput, indices: Sequence[int]) -> RewardInput:
+    return replace(row, texts=[row.texts[index] for index in indices], ids=[row.ids[index] for index in indices])

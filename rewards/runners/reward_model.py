@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rewards.function_lookup import ACCEPTED_FORMS
 from rewards.inputs import RewardInput
-from rewards.runners.retries import RewardResults
+from rewards.runners.results import Failure, RewardResults
 from sharding import PreparedModel, Sharder, UserError, load_config, load_tokenizer
 from sharding.token_budget import batch_by_budget
 
@@ -80,11 +80,11 @@ class RewardModel:
         scores = self._score_sequences(sequences)
 
         results = RewardResults(scores=scores, extras=[{} for _ in scores])
-        for sequence, where, score in zip(sequences, locations, scores, strict=True):
+        for index, (sequence, where, score) in enumerate(zip(sequences, locations, scores, strict=True)):
             is_truncated = len(sequence) >= self._context_length
             results.metrics.append((f"rewards/{self.name}/truncated_ratio", is_truncated, 1))
             if score is None:
-                results.failures.append((where, "It gave NaN or inf."))
+                results.failures[index] = Failure(where, "It gave NaN or inf.")
         return results
 
     def tokenize(self, prompt: str | list[dict[str, Any]], completion: str) -> list[int]:
@@ -123,10 +123,14 @@ class RewardModel:
         def forward_all(classifier: Any) -> list[float | None]:
             scores = []
             for indices in microbatches:
+                if model.ranks.signals.received:
+                    break
                 scores += self._forward(classifier, [sequences[index] for index in indices], model.device)
             return scores
 
-        score_by_index = dict(zip(longest_first, model.run_apart(forward_all), strict=True))
+        sorted_scores = model.run_apart(forward_all)
+        model.ranks.signals.check()
+        score_by_index = dict(zip(longest_first, sorted_scores, strict=True))
         return [score_by_index[index] for index in range(len(sequences))]
 
     def _forward(self, classifier: Any, sequences: list[list[int]], device: torch.device) -> list[float | None]:

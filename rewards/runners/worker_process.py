@@ -1,13 +1,12 @@
 """Calling reward functions in a process of their own, which can be killed whatever it is doing.
 
-The trainer and the worker talk over a pipe. The trainer sends its `sys.path`, then the functions, and then the
-arguments of one call at a time. The worker answers with the functions' signatures, and then with a `CallOutcome` for
-each call. An answer that is a string is the message of a `UserError`.
+The trainer and the worker talk over a pipe. The trainer sends its `sys.path`, and then one numbered request at a time:
+first the functions, and then the arguments of each call. A reply repeats its request's number. It holds the functions'
+signatures, a `CallOutcome`, or a string, which is the message of a `UserError`.
 """
 
 from __future__ import annotations
 
-import ctypes
 import os
 import pickle
 import signal
@@ -17,6 +16,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -24,11 +24,12 @@ from typing import Any
 import cloudpickle
 
 from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSignature, Source
+from rewards.runners.supervisor import fork_worker
 from sharding import RunError, UserError, escape_python_output
 
 START_SECONDS = 1800  # for a worker to import the functions, which may load a model
-_POLL_SECONDS = 0.5  # between checks of whether the run is stopping
-_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
+POLL_SECONDS = 0.1  # between checks of whether the run is stopping
+_CLEANUP_SECONDS = 10  # for the supervisor to end the worker and its processes
 _REMEDY = "Give it by name, or score in the training process with --reward_workers 0."
 
 _LAUNCHER_PREFIXES = ("MASTER_", "ACCELERATE_", "TORCHELASTIC_")
@@ -38,8 +39,14 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
 # first on the path, so that a rewards.py of the user's does not shadow this package.
 _WORKER_PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from rewards.runners.worker_process import serve; serve(int(sys.argv[2]))"
+    "from rewards.runners.worker_process import serve; serve(*map(int, sys.argv[2:]))"
 )
+
+
+def raise_if_stopping(stopping: threading.Event) -> None:
+    """Give scoring up with a `RunError`, if the event `stopping` is set."""
+    if stopping.is_set():
+        raise RunError("Scoring was given up, as the run is stopping.")
 
 
 def _worker_environment() -> dict[str, str]:
@@ -61,6 +68,10 @@ def _worker_environment() -> dict[str, str]:
     return variables
 
 
+class _WrongReply(ConnectionError):
+    """A worker's reply is not to the request that is open, so its scores are for other completions."""
+
+
 class WorkerProcess:
     """An `InProcessRunner` in a child process, with a time limit. After a kill or a crash, the next call restarts it.
 
@@ -80,7 +91,9 @@ class WorkerProcess:
             raise UserError(f"A reward cannot be sent to a worker process: {error}. {_REMEDY}") from error
         self._timeout = timeout
         self._stopping = stopping
-        self._process: subprocess.Popen[bytes] | None = None
+        self._folder = os.getcwd()  # a restarted worker has to find the same files
+        self._request_numbers = count()
+        self._process: subprocess.Popen[bytes] | None = None  # the worker's supervisor
         self.signatures = self._start()
 
     def call(self, index: int, keywords: dict[str, Any], settings: dict[str, Any]) -> CallOutcome:
@@ -92,9 +105,15 @@ class WorkerProcess:
         except TimeoutError:
             self.close()
             failure = f"It ran past --reward_timeout of {self._timeout:g} s."
+        except _WrongReply:
+            self.close()
+            failure = "Its process replied to another request."
         except (EOFError, OSError):
-            status = self.close()
+            status = self.close(grace=1)
             failure = f"Its process ended with status {status}."
+        except (RunError, KeyboardInterrupt):
+            self.close()  # it is still busy with this call, whose reply nobody will read
+            raise
         return CallOutcome([None] * len(keywords["completions"]), failure, timed_out=True)
 
     def close(self, grace: float = 0) -> int | None:
@@ -109,7 +128,9 @@ class WorkerProcess:
         self._pipe.close()
         with suppress(subprocess.TimeoutExpired):
             process.wait(grace)
-        with suppress(ProcessLookupError, PermissionError):
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(b"stop", _CLEANUP_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):  # in case the supervisor itself was killed
             os.killpg(process.pid, signal.SIGKILL)
         return process.wait()
 
@@ -117,19 +138,21 @@ class WorkerProcess:
         """Start a worker, and wait until it has loaded the functions."""
         self._pipe, workers_end = Pipe()
         library_folder = Path(__file__).parents[2]
+        arguments = [library_folder, os.getpid(), workers_end.fileno()]
         with workers_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _WORKER_PROGRAM, str(library_folder), str(workers_end.fileno())],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-u", "-c", _WORKER_PROGRAM, *map(str, arguments)],
+                stdin=subprocess.PIPE,
+                cwd=self._folder,
                 pass_fds=[workers_end.fileno()],
-                start_new_session=True,  # a process group of its own, for `close` to kill
+                start_new_session=True,  # so that it outlasts a signal to the trainer's process group
                 env=_worker_environment(),
             )
         try:
             self._pipe.send(sys.path)
             return self._request(self._pickled_sources, START_SECONDS)
         except (EOFError, OSError) as error:
-            status = self.close()
+            status = self.close(grace=1)
             raise UserError(f"The rewards' process ended with {status} as it loaded them. {_REMEDY}") from error
         except BaseException:
             self.close()
@@ -137,40 +160,46 @@ class WorkerProcess:
 
     def _request(self, message: bytes, seconds: float) -> Any:
         """Send a pickled `message`, and return the worker's answer or raise `TimeoutError` after `seconds`."""
-        self._pipe.send_bytes(message)
+        number = next(self._request_numbers)
+        self._pipe.send((number, message))
         deadline = time.monotonic() + seconds
-        while not self._pipe.poll(min(seconds, _POLL_SECONDS)):
-            if self._stopping.is_set():
-                raise RunError("Scoring was given up, as the run is stopping.")
+        while not self._pipe.poll(min(seconds, POLL_SECONDS)):
+            raise_if_stopping(self._stopping)
             if time.monotonic() >= deadline:
                 raise TimeoutError
-        answer = self._pipe.recv()
+        answered, answer = self._pipe.recv()
+        if answered != number:
+            raise _WrongReply
         if isinstance(answer, str):
             raise UserError(answer)
         return answer
 
 
-def serve(descriptor: int) -> None:
-    """The worker's main loop, which answers requests on the pipe with this file `descriptor` until it is closed."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung function must not outlive the trainer
-    # A job scheduler sends SIGTERM to every process, and the trainer needs this one to finish its step.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+def serve(trainer: int, descriptor: int) -> None:
+    """The worker's main loop. It answers the process `trainer` on the pipe with this `descriptor` until that closes."""
+    fork_worker(trainer, descriptor)
     escape_python_output()  # a function's warnings go straight to the terminal
     pipe = Connection(descriptor)
     os.set_inheritable(descriptor, False)
-    sys.path[:] = pipe.recv()
+    os.register_at_fork(after_in_child=pipe.close)
+    # A job scheduler sends SIGTERM to every process, and the trainer needs this one to finish its step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    # A reward's own processes must not inherit that, as `Pool.terminate` would wait for them forever.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     del sys.argv[1:]  # the user's code may parse the command line
 
     runner = None
     with suppress(EOFError, ConnectionError):
+        sys.path[:] = pipe.recv()
         while True:
-            message = pipe.recv()
+            number, message = pipe.recv()
+            answer: object
             try:
                 if runner is None:
-                    runner = InProcessRunner(message)
-                    pipe.send(runner.signatures)
+                    runner = InProcessRunner(pickle.loads(message))
+                    answer = runner.signatures
                 else:
-                    pipe.send(runner.call(*message))
+                    answer = runner.call(*pickle.loads(message))
             except UserError as error:
-                pipe.send(str(error))
+                answer = str(error)
+            pipe.send((number, answer))

@@ -29,7 +29,7 @@ class Choices(NamedTuple):
     def read(cls, cell: Any) -> Choices | None:
         """From a list, from `{"text": [...], "label": [...]}` or from `{"A": ..., "B": ...}`, or else None."""
         values = parsed_if_json(cell)
-        labels = []
+        labels: list[Any] = []
         if isinstance(values, dict) and isinstance(values.get("text"), list):
             labels = values.get("label") or []
             values = values["text"]

@@ -30,7 +30,7 @@ _THINKING_IS_OFF = (
 )
 
 
-class Segment(NamedTuple):
+class AnswerSegment(NamedTuple):
     """A part of an answer's text.
 
     Attributes:
@@ -77,7 +77,7 @@ class ConversationRenderer:
             return generation_prompt + self._after_prefill(last["content"], prefill)
         return self.template.render(messages, continue_final_message=True)
 
-    def answer(self, prompt: Messages, prompt_text: str, answer: Messages) -> list[Segment]:
+    def answer(self, prompt: Messages, prompt_text: str, answer: Messages) -> list[AnswerSegment]:
         """What follows `prompt_text`, the text of the messages `prompt`, if the conversation goes on with `answer`."""
         continues_a_turn = prompt[-1]["role"] == "assistant"
         if answer[0]["role"] != "assistant" and not continues_a_turn:
@@ -85,7 +85,7 @@ class ConversationRenderer:
         if answer[0]["role"] != "assistant":  # then it only closes the turn that the prompt has begun
             answer = [{"role": "assistant", "content": ""}, *answer]
 
-        segments: list[Segment] = []
+        segments: list[AnswerSegment] = []
         history = prompt[:-1] if continues_a_turn else list(prompt)
         for index, message in enumerate(answer):
             if message["role"] != "assistant":
@@ -98,11 +98,11 @@ class ConversationRenderer:
                 turn = self._turn(history, message, prompt_text, is_whole_prompt=True)
             body, stop = self._split_at_stop(turn, message)
             if index == len(answer) - 1:
-                return [*segments, Segment(body + stop, True, [message])]
+                return [*segments, AnswerSegment(body + stop, True, [message])]
 
             observations = list(takewhile(lambda later: later["role"] != "assistant", answer[index + 1 :]))
             stop, observed = self._after_turn(history, message, observations)
-            segments += [Segment(body + stop, True, [message]), Segment(observed, False, observations)]
+            segments += [AnswerSegment(body + stop, True, [message]), AnswerSegment(observed, False, observations)]
             history += [message, *observations]
         return segments
 

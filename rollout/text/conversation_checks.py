@@ -16,7 +16,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from rollout.text.chat_template import PROBE_QUESTION, TemplateRefusal, placeholder
-from rollout.text.conversation import ConversationRenderer, Segment
+from rollout.text.conversation import ConversationRenderer, AnswerSegment
 from rollout.text.messages import Message, Messages
 from rollout.text.reasoning import split_reasoning, with_reply
 from rollout.text.tools import Tools, function_of, in_openai_form, parameters_of, with_parameters
@@ -55,7 +55,7 @@ class ConversationChecker:
                 notes.add(EARLIER_REASONING_NOTE)
         return text
 
-    def answer(self, prompt: Messages, prompt_text: str, answer: Messages, tools: Tools | None) -> list[Segment]:
+    def answer(self, prompt: Messages, prompt_text: str, answer: Messages, tools: Tools | None) -> list[AnswerSegment]:
         """The segments of `answer`, which follow `prompt_text`, the text of `prompt` with `tools`."""
         renderer = self._renderer_for(tools)
         self._check_shape(renderer, prompt, answer)  # first, as it names what is left out

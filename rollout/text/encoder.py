@@ -12,7 +12,7 @@ from rollout.groups import Completion, Text
 from rollout.text.chat_setup import ChatSetup
 from rollout.text.chat_template import PROBE_QUESTION, TemplateRefusal
 from rollout.text.completion_text import CompletionDecoder
-from rollout.text.conversation import Segment
+from rollout.text.conversation import AnswerSegment
 from rollout.text.messages import SYSTEM_ROLES, Messages, after_history, to_messages
 from rollout.text.rows import Row, VerbatimPrompt
 from rollout.text.sequence_tokenizer import SequenceTokenizer
@@ -245,7 +245,7 @@ class Encoder:
             self._notes.add("lack their system prompt or tools, as they have been through the chat template already")
         return prompt
 
-    def _segments_after_rendered(self, prompt: str, answer: Text) -> list[Segment]:
+    def _segments_after_rendered(self, prompt: str, answer: Text) -> list[AnswerSegment]:
         """The segments of an `answer` to a `prompt` that has been through the template already."""
         chat = self._require_chat()
         if isinstance(answer, str):
@@ -255,7 +255,7 @@ class Encoder:
                 raise TemplateRefusal("the answer's text holds several turns. Give it as messages")
             has_markup = bool(self._special_tokens.find(text))
             if has_markup or not self.is_rendered(prompt) or not chat.shapes_the_answer(prompt):
-                return [Segment(text + stop, True, [])]
+                return [AnswerSegment(text + stop, True, [])]
             messages = to_messages(text, "assistant")
         else:
             messages = self._users_text(_normalized(answer, "assistant"))

@@ -8,7 +8,7 @@ from typing import Any
 from rollout.groups import Completion
 from rollout.text.cached_tokenizer import CachedTokenizer
 from rollout.text.chat_template import TemplateRefusal
-from rollout.text.conversation import Segment
+from rollout.text.conversation import AnswerSegment
 from rollout.text.rows import DropRow
 from rollout.text.template_text import common_prefix_length
 from sharding import UserError
@@ -51,7 +51,7 @@ class SequenceTokenizer:
         """The ids of a prompt in plain text, with exactly one BOS if the tokenizer uses one."""
         return self._with_bos(self.chat_prompt(text))
 
-    def chat_answer(self, prompt: str, segments: Sequence[Segment], stop_ids: Collection[int]) -> Completion:
+    def chat_answer(self, prompt: str, segments: Sequence[AnswerSegment], stop_ids: Collection[int]) -> Completion:
         """The ids and the mask of the `segments` that follow `prompt`. Each trained one ends with one of `stop_ids`."""
         ids: list[int] = []
         mask: list[bool] = []

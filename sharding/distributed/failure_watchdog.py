@@ -1,4 +1,4 @@
-"""Ending every rank when one fails, although the others may be waiting for it in a collective."""
+"""Telling every rank that one has failed or had a signal, although the others may be busy or in a collective."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from sharding.distributed.stop_signals import StopSignals
 from sharding.errors import RankError, RunError, UserError, report_error
 
 POLL_SECONDS = 0.2
@@ -57,16 +58,18 @@ class RankFailure:
 
 
 class FailureWatchdog:
-    """A thread in each rank that ends the process once another rank has reported a failure.
+    """A thread in each rank that ends the process once another rank has reported a failure. It passes on signals too.
 
     Args:
         store: torch.distributed's key-value store, which all ranks share.
         key: The key under which the run's first failure is stored.
+        signals: This rank's, which are kept in step with the other ranks'.
     """
 
-    def __init__(self, store: Any, key: str) -> None:
+    def __init__(self, store: Any, key: str, signals: StopSignals) -> None:
         self._store = store.clone()  # a connection of its own, as torch's may be blocked
         self._key = key
+        self._signals = signals
         self._first_failure: RankFailure | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="policy-zoo watchdog", daemon=True)
@@ -86,11 +89,22 @@ class FailureWatchdog:
             time.sleep(2 * POLL_SECONDS)  # the store may end with this process, so let the other ranks read it first
         return self._first_failure or failure
 
+    def _share_signal(self) -> None:
+        """Publish a signal that this rank has had, or else take over one that another rank has published."""
+        key = f"{self._key}/signal"
+        is_published = self._store.check([key])
+        received = self._signals.received
+        if received and not is_published:
+            self._store.set(key, str(received))
+        elif is_published and not received:
+            self._signals.note(int(self._store.get(key)))
+
     def _watch(self) -> None:
         try:
             while not self._store.check([self._key]):
                 if self._stopped.wait(POLL_SECONDS):
                     return
+                self._share_signal()
             self._first_failure = RankFailure.from_json(self._store.get(self._key))
             error = self._first_failure.to_exception()
         except dist.DistError:

@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from sharding.distributed.accelerate_config import launched_ranks
 from sharding.distributed.failure_watchdog import FailureWatchdog, RankFailure
 from sharding.distributed.phase_timer import PhaseTimer
+from sharding.distributed.stop_signals import StopSignals
 from sharding.errors import UserError
 from sharding.options import SharderOptions
 
@@ -65,11 +67,13 @@ class Ranks:
         size: The number of ranks (the world size).
         device: The device that this rank computes on.
         clock: Times the phases of this rank's training step.
+        signals: Lets SIGTERM or Ctrl-C in any rank stop all of them at the same point.
     """
 
     def __init__(self, use_cpu: bool = False, timeout: int = SharderOptions.ddp_timeout) -> None:
         self.device = _select_device(use_cpu)
         self.clock = PhaseTimer(self.device)
+        self.signals = StopSignals(self)
         self.rank = 0
         self.size = dist.get_world_size() if dist.is_initialized() else launched_ranks()
         self._timeout = timedelta(seconds=timeout)
@@ -83,7 +87,7 @@ class Ranks:
             self._host_group = _gloo_group(dist.group.WORLD, self._timeout)
             run_id = self.gather(secrets.token_hex(8))[0]  # the store outlives a run, so each needs its own key
             store = dist.distributed_c10d._get_default_store()
-            self._watchdog = FailureWatchdog(store, f"policy_zoo/failure/{run_id}")
+            self._watchdog = FailureWatchdog(store, f"policy_zoo/failure/{run_id}", self.signals)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -136,6 +140,23 @@ class Ranks:
         dist.all_reduce(count, group=self._host_group)
         return bool(count)
 
+    def max_byte(self, value: int) -> int:
+        """The largest `value`, from 0 to 255, of all ranks. It involves only the hosts, and waits for no device.
+
+        Unlike in other collectives, this rank's signal handlers can run while it waits for the others.
+        """
+        if self.size == 1:
+            return value
+        buffer = bytearray([value])
+        tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+        reduction = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group, async_op=True)
+        pause = 1e-4
+        while not reduction.is_completed():
+            time.sleep(pause)
+            pause = min(1.2 * pause, 0.01)
+        reduction.wait()  # which raises if it has failed
+        return buffer[0]
+
     def concatenate(self, piece: torch.Tensor) -> torch.Tensor:
         """All-gather the 1-D tensor `piece`, which has the same length in every rank, into one on the device."""
         gathered = piece.new_empty(self.size, len(piece), device=self.device)  # (ranks, length)
@@ -165,6 +186,7 @@ class Ranks:
         except Exception as error:
             self._shared_error = error
             result = RankFailure.of(error, self.rank)
+        self.max_byte(0)  # another rank's work can take long, and a signal to this one should end it
         results = self.gather(result)
         failures = [result for result in results if isinstance(result, RankFailure)]
         if failures:

@@ -20,11 +20,11 @@ def test_a_reward_gets_one_chunk_at_a_time_and_the_metrics_cover_all_rows(run):
 
     settings = {"reward_funcs": [reward], "eval_dataset": tiny.QUESTIONS, "eval_on_start": False}
     at_once = last_evaluation(run(GRPO(num_generations=2), **settings))
-    assert call_sizes == [6, 12]  # the step's 3 rows, and then the 6 held-out ones
+    assert call_sizes == [6, 6, 6]  # the step's 3 rows, and then the 6 held-out ones, as many at a time
 
     call_sizes.clear()
     chunked = last_evaluation(run(GRPO(num_generations=2), eval_chunk_size=4, **settings))
-    assert call_sizes == [6, 8, 4]
+    assert call_sizes == [6, 6, 2, 4]
     assert chunked == pytest.approx(at_once)
     assert chunked["eval_tokens"] == pytest.approx(chunked["eval_completions/mean_length"])
 

@@ -202,10 +202,11 @@ def test_a_failing_reward_leaves_the_weights_so_far(run, tmp_path):
             GRPO(num_generations=2),
             model=model,
             reward_funcs=[lambda: next(results, None) or 1 / 0],
+            reward_retry_seconds=0,
             max_steps=9,
             output_dir=tmp_path,
         )
-    assert torch.equal(weights_in(tmp_path / "checkpoint-3"), plain.weights(model))
+    assert torch.equal(weights_in(tmp_path / "checkpoint-1"), plain.weights(model))
 
 
 def broken(place, steps, value):

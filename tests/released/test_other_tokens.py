@@ -24,12 +24,12 @@ def copy_run(name):
     ("name", "command", "cause"),
     [("pairs", "algos.dpo", "made other tokens or loss masks"), ("samples", "algos.grpo", "past the end of the turn")],
 )
-def test_the_run_resumes_with_a_warning_that_its_tokens_change(name, command, cause, capsys):
+def test_the_run_resumes_with_a_warning_that_its_tokens_change(name, command, cause, caplog):
     copy_run(name)
     first_step = read_lines("run/metrics.jsonl")
     run_command(f"{command} {RESUME}")
 
-    assert cause in capsys.readouterr().err
+    assert cause in caplog.text
     metrics = read_lines("run/metrics.jsonl")
     assert metrics[:1] == first_step
     assert [row["step"] for row in metrics] == [1, 2]

@@ -194,11 +194,10 @@ def test_a_function_that_always_hangs_is_given_up_with_all_that_it_started(tmp_p
                 time.sleep(0.01)
 
 
-def test_failure_that_persists_stops_with_the_users_traceback():
+def test_failure_for_most_of_a_batch_stops_with_the_users_traceback():
     with closing(Scorer([lambda completions: [1 / (text == "7") for text in completions]])) as scorer:
-        for _ in range(2):
-            assert rewards_in(scorer.score(BATCH, TrainingProgress())) == [1, None, None]
-        with pytest.raises(UserError, match=r"(?s)3 batches in a row.*line 2.*test_scorer\.py.*ZeroDivision") as error:
+        assert rewards_in(scorer.score(BATCH, max_failures=2)) == [1, None, None]
+        with pytest.raises(UserError, match=r"(?s)2 of 3 completions.*line 2.*test_scorer\.py.*ZeroDivision") as error:
             scorer.score(BATCH, TrainingProgress())
     assert "functions.py" not in str(error.value)
 

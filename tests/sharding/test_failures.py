@@ -25,12 +25,13 @@ def errors(two_ranks, model_dir, tmp_path):
 
 @pytest.mark.parametrize("sharding", SPLIT)
 def test_a_reward_that_keeps_failing_in_one_rank_stops_both_with_a_checkpoint(errors, tmp_path, sharding):
-    def reward(completion_ids):
-        if os.environ["RANK"] == "1":  # which has two of the three rows
+    def reward(completion_ids, trainer_state):
+        if trainer_state.global_step == 2 and os.environ["RANK"] == "1":  # which has two of the three rows
             raise KeyError("my own bug")
         return tiny.spread_reward(completion_ids)
 
-    for error in errors(GRPO(num_generations=2), reward_funcs=[reward], sharding=sharding, prompts_per_step=3):
+    settings = {"reward_funcs": [reward], "reward_retry_seconds": 0, "sharding": sharding, "prompts_per_step": 3}
+    for error in errors(GRPO(num_generations=2), **settings):
         assert isinstance(error, UserError)
         assert "my own bug" in str(error)
     assert (tmp_path / "out/checkpoint-2").exists()

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 
 import pytest
 import torch
@@ -114,6 +115,27 @@ def test_a_sync_that_loses_weights_stops_the_run(run, model_dir, monkeypatch, tm
     monkeypatch.setattr(Sharder, "stream", lossy)
     with pytest.raises(RunError, match="stale weights"):
         run(GRPO(), model=model_dir, rollout="vllm", max_steps=2, output_dir=tmp_path)
+    assert (tmp_path / "checkpoint-1").exists()
+
+
+def test_a_signal_ends_sampling_at_the_engines_next_step(run, model_dir, monkeypatch, tmp_path):
+    sync, steps = ColocatedVllmRollout.sync, []
+
+    def sync_and_watch(self):
+        sync(self)
+        step = self.llm.llm_engine.step
+
+        def signalled_step():
+            steps.append(os.kill(os.getpid(), signal.SIGTERM))
+            return step()
+
+        if (tmp_path / "metrics.jsonl").exists():  # the first step is done
+            self.llm.llm_engine.step = signalled_step
+
+    monkeypatch.setattr(ColocatedVllmRollout, "sync", sync_and_watch)
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        run(GRPO(), model=model_dir, rollout="vllm", max_steps=2, learning_rate=0.05, output_dir=tmp_path)
+    assert len(steps) == 1
     assert (tmp_path / "checkpoint-1").exists()
 
 

@@ -1,5 +1,8 @@
 """A stock `vllm serve`. The tests share one, and the last kills it."""
 
+import itertools
+import os
+import signal
 import threading
 import time
 
@@ -10,6 +13,7 @@ from algos import GRPO, ReMax, RunError
 from rollout.conformance import check
 from rollout.engines.vllm import weight_transfer
 from rollout.engines.vllm.http_client import VllmClient
+from rollout.engines.vllm.server_rollout import VllmServerRollout
 from rollout.options import RolloutOptions
 from sharding import UserError
 from sharding.options import Lora, SharderOptions
@@ -119,6 +123,26 @@ def test_a_server_that_another_run_has_taken_stops_this_one(run, remote, tmp_pat
     with pytest.raises(RunError, match="no longer holds this run's weights"):
         run(GRPO(), reward_funcs=reward_that(take), output_dir=tmp_path, **remote)
     assert (tmp_path / "checkpoint-2").exists()
+
+
+def test_a_signal_does_not_wait_for_the_servers_replies(run, remote, monkeypatch, tmp_path):
+    request = VllmServerRollout._request_completion
+    run_has_ended, late_replies = threading.Event(), []
+
+    def slow_in_the_second_step(self, vllm_input):
+        output = request(self, vllm_input)
+        if (tmp_path / "metrics.jsonl").exists() and next(in_second_step) == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+            late_replies.append(run_has_ended.wait(30))
+        return output
+
+    in_second_step = itertools.count()
+    monkeypatch.setattr(VllmServerRollout, "_request_completion", slow_in_the_second_step)
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        run(GRPO(num_generations=2), output_dir=tmp_path, **remote)
+    assert late_replies == []
+    run_has_ended.set()
+    assert (tmp_path / "checkpoint-1").exists()
 
 
 def test_a_server_killed_mid_run_stops_all_ranks_with_a_checkpoint(two_ranks, server, model_dir, tmp_path):

@@ -77,13 +77,14 @@ class ContinuousBatcher:
         self._sequences_started = 0
         self._tokens_sampled = 0
 
-    def run(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        """Sample until all `requests` are done, and return the completions of each."""
+    def run(self, requests: Sequence[Request], is_stopping: Callable[[], bool]) -> list[list[Completion]]:
+        """Sample until all `requests` are done or `is_stopping()`, and return the completions of each."""
         groups = [[_Sequence.new(request, seed) for seed in request.seeds] for request in requests]
         self._waiting.extend(group for group in groups if group)
-        while self._waiting or self._ready or self._running:
-            while self._waiting and self._free_prompt_slots and len(self._ready) < len(self._free_slots):
+        while (self._waiting or self._ready or self._running) and not is_stopping():
+            if self._waiting and self._free_prompt_slots and len(self._ready) < len(self._free_slots):
                 self._prefill()
+                continue
             if self._decoder.continuous or not self._running:
                 self._admit()
             if self._running:

@@ -191,7 +191,18 @@ class ColocatedVllmRollout(Rollout):
         inputs = batch.inputs()
         prompts = [{"prompt_token_ids": prompt_ids} for prompt_ids, _ in inputs]
         sampling_params = [SamplingParams(**parameters, detokenize=False) for _, parameters in inputs]
-        outputs = self.llm.generate(prompts, sampling_params, use_tqdm=False) if prompts else []
+        request_ids = self.llm.enqueue(prompts, sampling_params, use_tqdm=False) if prompts else []
+
+        # This is `LLM.generate`'s loop, with a way out. Ranks that share an engine could not take it at the same step.
+        engine = self.llm.llm_engine
+        samples_alone = self.setup.options.vllm_tensor_parallel_size == 1
+        outputs = []
+        while engine.has_unfinished_requests():
+            if samples_alone and self.ranks.signals.received:
+                engine.abort_request(request_ids, internal=True)
+                return []
+            outputs += [output for output in engine.step() if output.finished]
+        outputs.sort(key=lambda output: int(output.request_id))  # `enqueue` has numbered them in order
         return batch.completions(map(_ids_and_logps, outputs))
 
     def close(self) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import resource
 import secrets
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from importlib.util import find_spec
 from typing import Any
@@ -22,6 +23,8 @@ from sharding import RunError, UserError
 from sharding.state.weight_stream import streams_tied
 
 log = logging.getLogger("policy_zoo")
+
+_POLL_SECONDS = 0.1  # between checks for a signal, while the server samples
 
 # The server stores a version string for its weights. Ours is one of these prefixes and a random suffix. The prefix
 # tells a later run whether the server still has the weights that it started with, which a LoRA adapter needs as a base.
@@ -140,7 +143,19 @@ class VllmServerRollout(Rollout):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         batch = VllmBatch(requests, sampling, self.setup.end_tokens, self.model_config["logprobs_mode"])
-        outputs = self.threads.map(self._request_completion, batch.inputs())
+        futures = [self.threads.submit(self._request_completion, vllm_input) for vllm_input in batch.inputs()]
+        is_prefetch = threading.current_thread() is not threading.main_thread()  # a checkpoint needs that batch whole
+        outputs: list[VllmOutput] = []
+        try:
+            while len(outputs) < len(futures):
+                if self.ranks.signals.received and not is_prefetch:
+                    return []
+                future = futures[len(outputs)]
+                if wait([future], _POLL_SECONDS).done:
+                    outputs.append(future.result())
+        finally:
+            for future in futures:
+                future.cancel()
         results = batch.completions(outputs)
         self._require_own_weights()
         return results
