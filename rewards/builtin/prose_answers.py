@@ -38,6 +38,7 @@ _LEADING_LETTER = re.compile(
     rf"(?!{INITIALS})(?:(?i:option|choice|letter) )?{LETTER}"
     r"(?=$|[\n.,;:\"]|(?<=[)\]])(?! ?[-+*/^(\\=] ?[\d(])|!| [-—] \w\w| \(| (?:because|since|as|which|is|or|and|but)\b)"
 )
+_MAX_STATEMENTS = 64  # a sample that is stuck in a loop may repeat one thousands of times
 _YES_OR_NO = re.compile(r"(?:yes|no|true|false)(?=[,.!\n]| because\b)", re.IGNORECASE)
 _PICKED_LETTER = re.compile(  # `I choose B`, `B is correct`
     rf"(?:\b(?i:choose|pick|select|go with|be|option|choice|(?:so|thus|hence|therefore),?)|'s) "
@@ -71,7 +72,7 @@ def whole_answer(content: str) -> Answer:
 
 def stated_answers(text: str) -> Iterator[Candidate]:
     """Each answer that follows `The answer is`, `Answer:`, `####` or the like."""
-    for announcement in _ANNOUNCEMENT.finditer(text):
+    for announcement in list(_ANNOUNCEMENT.finditer(text))[-_MAX_STATEMENTS:]:
         if _NO_ANNOUNCEMENT.search(text, max(0, announcement.start() - 30), announcement.start()):
             continue
         start = announcement.end()

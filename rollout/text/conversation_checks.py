@@ -16,7 +16,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from rollout.text.chat_template import PROBE_QUESTION, TemplateRefusal, placeholder
-from rollout.text.conversation import ConversationRenderer, AnswerSegment
+from rollout.text.conversation import AnswerSegment, ConversationRenderer
 from rollout.text.messages import Message, Messages
 from rollout.text.reasoning import split_reasoning, with_reply
 from rollout.text.tools import Tools, function_of, in_openai_form, parameters_of, with_parameters
