@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from sharding.models.lora import (
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.unsharded_model import meta_copy
 from sharding.options import Lora
+
+log = logging.getLogger("policy_zoo")
 
 
 def rehearse_loading(
@@ -86,10 +89,11 @@ def _require_weight_files(folder: Path) -> None:
         names = {"model.safetensors"}
     elif index.exists():
         names = set(json.loads(index.read_bytes()).get("weight_map", {}).values())
-    elif any(folder.glob("*.bin")) or any(folder.glob("*.safetensors")):
-        return
     else:
-        raise FileNotFoundError("it has no model.safetensors.")
+        if not any(folder.glob("*.bin")) and not any(folder.glob("*.safetensors")):
+            # A config and a tokenizer are enough to check data and to estimate memory before a download.
+            log.warning("%s holds no weights, so a run could not start from it.", folder)
+        return
     for name in sorted(names):
         with safe_open(folder / name, "pt"):
             pass

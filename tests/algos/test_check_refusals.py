@@ -60,15 +60,15 @@ def test_a_push_needs_a_login(run, monkeypatch, tmp_path):
         run(DPO(), check=True, push_to_hub=True)
 
 
-@pytest.mark.parametrize("size", [None, 100])
-def test_the_weights_have_to_be_there_in_full(run, model_dir, tmp_path, size):
+def test_truncated_weights_are_refused_and_a_folder_without_any_gets_a_warning(run, model_dir, tmp_path, caplog):
     weights = shutil.copytree(model_dir, tmp_path / "model") / "model.safetensors"
-    if size is None:
-        weights.unlink()
-    else:
-        weights.write_bytes(weights.read_bytes()[:-size])
+    weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(UserError, match="its files are complete"):
         run(DPO(), check=True, model=str(weights.parent))
+
+    weights.unlink()
+    run(DPO(), check=True, model=str(weights.parent))
+    assert "holds no weights" in caplog.text
 
 
 def test_an_adapter_has_to_fit_its_base_and_the_flags(run, model_dir, tmp_path):
