@@ -125,6 +125,11 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def logs_own_metrics(self) -> bool:
+        """Whether a function names `log_metric` as a parameter, and so may add metrics of its own."""
+        return any("log_metric" in function.signature.named for function in self._functions.values())
+
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         """Why a row with these `columns` cannot be scored, or None if it can.
 

@@ -26,14 +26,16 @@ def refuse_what_the_run_would(run: Run, inputs: Inputs, plan: Plan) -> None:
 def _check_models(run: Run, inputs: Inputs) -> None:
     options = inputs.sharder.options
     model = run.settings.run.model_name_or_path
-    shapes = rehearse_loading(model, options.lora, options.load_in_4bit)
+    shapes = rehearse_loading(model, run.ranks.size, options.lora, options.load_in_4bit)
     if run.directory.resume_from and not options.load_in_4bit:
         require_same_shapes(run.directory.resume_from, shapes)
 
     reference = run.settings.reference
     if not run.algorithm.needs_reference or reference.ref_model is None:
         return
-    reference_shapes = rehearse_loading(reference.ref_model, load_in_4bit=options.load_in_4bit, is_trained=False)
+    reference_shapes = rehearse_loading(
+        reference.ref_model, run.ranks.size, load_in_4bit=options.load_in_4bit, is_trained=False
+    )
     if reference.sync_ref_model and (options.lora or adapter_of(model) or reference_shapes != shapes):
         raise UserError(
             "--sync_ref_model needs a --ref_model like the policy, without LoRA. Drop one of the two flags."

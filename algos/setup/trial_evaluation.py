@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import logging
 from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
 
 import torch
 
@@ -14,8 +18,12 @@ from algos.outputs.checkpoints.best_model import evaluation_metric
 from algos.trainer.sample_metrics import describe_samples
 from rewards import RewardInput, Scorer
 from rollout import Completion, Group, Sampling, completions_of
-from sharding import UserError
+from sharding import UserError, first_line
 
+log = logging.getLogger("policy_zoo")
+
+_PACKAGE = Path(__file__).parents[1]
+_TYPO_SIMILARITY = 0.75
 _TRIAL_ROWS = 8
 _TRIAL_TEXT = "The answer is 1."
 
@@ -23,14 +31,31 @@ _TRIAL_TEXT = "The answer is 1."
 def require_evaluation_metric(
     name: str, algorithm: Algorithm, data: DatasetSplits, scorer: Scorer, has_router_loss: bool
 ) -> None:
-    """Raise UserError unless the algorithm's `evaluate`, tried on a few held-out rows, gives the metric `name`."""
+    """Raise UserError unless the algorithm's `evaluate`, tried on a few held-out rows, gives the metric `name`.
+
+    The user's own code may give a metric only for some samples. Then it warns, unless `name` looks like a typo.
+    """
     step = _TrialStep(algorithm, data, scorer, has_router_loss)
-    with torch.no_grad():
-        metrics = algorithm.evaluate(step)
+    methods = (algorithm.evaluate, algorithm.collect, algorithm.loss)
+    is_built_in = all(Path(inspect.getfile(method)).is_relative_to(_PACKAGE) for method in methods)
+    try:
+        with torch.no_grad():
+            metrics = algorithm.evaluate(step)
+    except Exception as error:
+        if is_built_in or isinstance(error, UserError):
+            raise
+        log.warning("--metric_for_best_model is not checked, as made-up samples gave: %s", first_line(error))
+        return
+
     names = sorted({*metrics, *step.metrics, *step.reward_metrics, "runtime"})
-    if evaluation_metric(name) not in map(evaluation_metric, names):
-        listed = ", ".join(map(evaluation_metric, names))
+    wanted = name.removeprefix("eval_")
+    if wanted in names:
+        return
+    listed = ", ".join(map(evaluation_metric, names))
+    may_come_later = scorer.logs_own_metrics or not is_built_in
+    if not may_come_later or get_close_matches(wanted, names, cutoff=_TYPO_SIMILARITY):
         raise UserError(f"--metric_for_best_model must be one of: {listed}.")
+    log.warning("A trial evaluation did not give --metric_for_best_model %s. It gave: %s.", name, listed)
 
 
 class _TrialStep(Step):
@@ -62,11 +87,17 @@ class _TrialStep(Step):
                 self.reward_metrics |= {f"rewards/{name}/failures": 0, f"rewards/{name}/truncated_ratio": 0}
         scores: dict[str, float | None] = dict.fromkeys(self._scorer.names, 0.0)
 
-        def made_up() -> Completion:
-            return Completion(list(ids), text=_TRIAL_TEXT, reward=0.0, scores=scores, sampling_logps=[-1.0] * len(ids))
+        def made_up(reward: float) -> Completion:
+            return Completion(
+                list(ids), text=_TRIAL_TEXT, reward=reward, scores=scores, sampling_logps=[-1.0] * len(ids)
+            )
 
         return [
-            replace(row, completions=[made_up() for _ in range(count)], greedy=made_up() if greedy else None)
+            replace(
+                row,
+                completions=[made_up(1 - index % 2) for index in range(count)],
+                greedy=made_up(1) if greedy else None,
+            )
             for row in rows
         ]
 

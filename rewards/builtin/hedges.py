@@ -34,7 +34,7 @@ _DENIED = _pattern(
     rf"|\b(?:if|whether|suppose|assum(?:e|ing)|doubt|wrong|incorrect)(?: that)?(?: the)? answer{_FILLER}$"
 )
 _WITHDRAWN = _pattern(  # `5 is wrong`, `5. No, that is not it`
-    r"(?:[ .,)]+(?:(?:but|no|wait),? )*(?:that|this|which))? ?"
+    r" \((?:wrong|incorrect)\b|(?:[ .,()]+(?:(?:but|no|wait),? )*(?:that|this|which))? ?"
     r"(?:(?:is|'s|would be) (?:wrong|incorrect)|(?:is not|'s not|isn't|cannot be) (?:the answer|correct|right|it)\b)"
 )
 _BOUND_BEFORE = _pattern(
@@ -57,7 +57,9 @@ _ENDS_ITEM = _pattern(r"[ .)]*(?:$|\n|[,;]|(?:or|and)\b)|\. (?=\d)")
 _REMARK = _pattern(r"\d ?(?:[-+*x]|\\times|\\cdot)|mod")  # a calculation, or the modulus after a residue
 _DOUBTED = _pattern(rf"{_DOUBT}{_FILLER}$")
 _CORRECTED = _pattern(rf"(?:\b(?:actually|wait|sorry|oops|I mean)|[.,] no,){_FILLER}$")
-_ALSO_RIGHT = _pattern(r" ?(?:is also|(?:could|might|may) also|also works|is (?:possible|correct|right) too)")
+_ALSO_RIGHT = _pattern(
+    r" ?(?:is also|is (?:correct|right)\)|(?:could|might|may) also|also works|is (?:possible|correct|right) too)"
+)
 _CONDITION = _pattern(r",? \(?(?:if|unless|but|though|although|else|otherwise)\b(?:[^.\n]|\.\d)*")
 _CLAIM = r"(?:it is|it's|(?:\w+ )?(?:answer|guess) ?\d?:) "
 _CLAIMED_TWICE = _pattern(rf"(?:^|[.\n] ?){_CLAIM}(?P<other>(?:[^.,\n]|\.\d){{1,20}})[.,\n]\s?{_CLAIM}$")
@@ -71,6 +73,9 @@ _EXPLAINS = r"\b(?:because|since|as|not|but|while|whereas|unlike|than|both|neith
 _NEXT_CHOICE = re.compile(
     rf"[.:]?(?:(?!(?i:{_EXPLAINS}))[^\n.]){{0,80}}?"
     rf"(?:(?:\bor|\band|[,;/&]) ?(?i:option )?(?={LETTER})|\s(?=\(?[A-Z][.)])|\s(?=[A-Z](?:$|\s[A-Z]\b|\n)))"
+)
+_CHOICE_IN_ASIDE = re.compile(  # ` (C is also correct)`
+    r" \([^()\n]{0,40}?\b(?P<letter>[A-Z]) (?:is|may be|could be) (?:also |the )?(?:correct|right|possible|answer)"
 )
 
 
@@ -109,6 +114,9 @@ def is_hedged(text: str, mention: Mention, is_marked: bool) -> bool:
 
 def offers_another_choice(letter: str, after: str) -> bool:
     """Whether the text `after` a choice's `letter` goes on to another, as in `) Rome or B) Lisbon`."""
+    aside = _CHOICE_IN_ASIDE.match(after)
+    if aside and aside["letter"] != letter:
+        return True
     separator = _NEXT_CHOICE.match(after)
     if not separator:
         return False

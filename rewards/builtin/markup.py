@@ -44,6 +44,7 @@ _INLINE_MATH = r"(?<!\\)\$(?!\s)((?:\\\$|[^$\n])+?)(?<![\s\\])\$(?!\d)"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
+        (r"(?<=\d )quarter(s?) of\b", r"fourth\1 of"),  # without `of`, they may be coins
         (r"<<[^<>\n]*>>", ""),  # GSM8K's calculator notes
         (r"</?(?!answer>)(?:[biup]|[a-z_|]{2,})>", " "),  # HTML's tags and the like
         (r"\$\$|(?<!\\)\\[][]|\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}", " "),

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sharding.errors import UserError
-from sharding.models.loading import ALREADY_QUANTIZED, explain_load_errors
+from sharding.models.loading import ALREADY_QUANTIZED, explain_load_errors, require_shardable_base
 from sharding.models.lora import (
     add_adapter,
     base_model_name,
@@ -30,12 +30,13 @@ log = logging.getLogger("policy_zoo")
 
 
 def rehearse_loading(
-    source: Any, lora: Lora | None = None, load_in_4bit: bool = False, is_trained: bool = True
+    source: Any, world_size: int, lora: Lora | None = None, load_in_4bit: bool = False, is_trained: bool = True
 ) -> dict[str, list[int]]:
     """Raise the UserError that loading a causal language model would, as far as that needs none of its weights.
 
     Args:
         source: A Hub id, a folder, or a model object, which is not changed.
+        world_size: The number of ranks that would load it.
         lora: The adapter that would be added.
         load_in_4bit: Whether it would be loaded in 4 bits.
         is_trained: False for a frozen model, whose adapter may be of any kind.
@@ -45,7 +46,7 @@ def rehearse_loading(
     """
     if isinstance(source, str):
         with explain_load_errors("a causal language model", source, check="that its files are complete"):
-            model = _build_on_meta(source, load_in_4bit)
+            model = _build_on_meta(source, world_size, load_in_4bit)
     else:
         _refuse_quantized(source.config, load_in_4bit)
         model = meta_copy(source)
@@ -58,7 +59,7 @@ def rehearse_loading(
     return saved_weight_shapes(model)
 
 
-def _build_on_meta(name: str, load_in_4bit: bool) -> Any:
+def _build_on_meta(name: str, world_size: int, load_in_4bit: bool) -> Any:
     base_name = base_model_name(name)
     config = AutoConfig.from_pretrained(base_name, trust_remote_code=False)
     _refuse_quantized(config, load_in_4bit)
@@ -66,6 +67,8 @@ def _build_on_meta(name: str, load_in_4bit: bool) -> Any:
         _require_weight_files(Path(base_name))
 
     adapter_config = load_adapter_config(name)
+    if world_size > 1 and not load_in_4bit:
+        require_shardable_base(adapter_config)
     adapter = SavedAdapter(name, adapter_config) if adapter_config else None
     kind = AutoModelForImageTextToText if adapter and adapter.needs_wrapper(config) else AutoModelForCausalLM
     with torch.device("meta"):

@@ -254,17 +254,28 @@ def _from_pretrained(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf1
     return _LoadedModel(model, fetchers, changed_base_names)
 
 
+def require_shardable_base(adapter_config: Any) -> None:
+    """Refuse an adapter that needs its base in full, for a run whose ranks each load a shard."""
+    if _rewrites_base(adapter_config):
+        kind = adapter_config.init_lora_weights
+        raise UserError(f"A {kind} adapter rewrites its base, which no rank holds in full. Merge it first.")
+
+
+def _rewrites_base(adapter_config: Any) -> bool:
+    return getattr(adapter_config, "init_lora_weights", True) not in (True, False, "gaussian")  # as PiSSA does
+
+
 def _weight_reading(
     config: Any, adapter_config: Any, ranks: Ranks, load_in_4bit: bool, bf16: bool
 ) -> AbstractContextManager[Fetchers]:
     """The context for `from_pretrained`, which shards or casts each matrix as it is read where that is possible."""
     shard_on_load = ranks.size > 1 and not load_in_4bit
-    adapter_init = getattr(adapter_config, "init_lora_weights", True)
-    rewrites_base = adapter_init not in (True, False, "gaussian")  # as PiSSA does
-    if shard_on_load and rewrites_base:
-        raise UserError(f"A {adapter_init} adapter rewrites its base, which no rank holds in full. Merge it first.")
+    if shard_on_load:
+        require_shardable_base(adapter_config)
 
-    needs_real_weights = load_in_4bit or rewrites_base or getattr(adapter_config, "modules_to_save", None)
+    needs_real_weights = (
+        load_in_4bit or _rewrites_base(adapter_config) or getattr(adapter_config, "modules_to_save", None)
+    )
     cast_on_load = bf16 and not needs_real_weights
     if not shard_on_load and not cast_on_load:
         return nullcontext({})

@@ -65,6 +65,8 @@ def export_model(source: Path, destination: Path, *, merge: bool, dtype: str) ->
 
 def merge_adapter(adapter: Path, destination: Path, dtype: str) -> None:
     """Load the adapter in the folder `adapter` with all of its base, and write the two as one model."""
+    if getattr(load_adapter_config(str(adapter)), "layer_replication", None):
+        raise UserError("The adapter has layer_replication, whose layers share their base's weights. Drop --merge.")
     with Replicated(SharderOptions(), Ranks(use_cpu=True)) as sharder:
         model = sharder.frozen(str(adapter))
         save_unsharded(model, destination, dtype)

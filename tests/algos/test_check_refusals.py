@@ -35,10 +35,31 @@ def test_a_mistyped_metric_is_refused_with_those_that_an_evaluation_gives(run, a
     settings = {"eval_fraction": 0.4} | ({"reward_funcs": rewards} if rewards else {})
     logged = {name for row in run(algorithm, **settings).metrics for name in row if name.startswith("eval_")}
 
+    typo = "eval_rewrad" if rewards else "eval_lsos"
     with pytest.raises(UserError, match="--metric_for_best_model must be one of") as refusal:
-        run(algorithm, check=True, metric_for_best_model="eval_rewrad", **settings)
+        run(algorithm, check=True, metric_for_best_model=typo, **settings)
     assert set(str(refusal.value).partition(": ")[2].removesuffix(".").split(", ")) >= logged
     run(algorithm, check=True, metric_for_best_model=min(logged), **settings)
+
+
+def test_a_metric_that_a_reward_logs_only_for_some_samples_gets_a_warning(run, caplog):
+    def logs_rarely(completions, log_metric):
+        if "rare" in completions:
+            log_metric("unparsed", 1.0)
+        return [0] * len(completions)
+
+    run(GRPO(), check=True, reward_funcs=[logs_rarely], eval_fraction=0.4, metric_for_best_model="unparsed")
+    assert "did not give --metric_for_best_model unparsed" in caplog.text
+
+
+def test_an_evaluation_that_fails_on_made_up_samples_does_not_fail_the_check(run, caplog):
+    @dataclass(kw_only=True)
+    class Picky(GRPO):
+        def evaluate(self, step):
+            return {"best": max(reward for group in self.collect(step) for reward in group.rewards if reward > 1)}
+
+    run(Picky(), check=True, eval_fraction=0.4, metric_for_best_model="best")
+    assert "--metric_for_best_model is not checked" in caplog.text
 
 
 def test_a_server_needs_its_address(run):

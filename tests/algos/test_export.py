@@ -135,3 +135,11 @@ def test_an_adapter_exports_without_its_base(model_dir, tmp_path):
         torch.testing.assert_close(load_file(tmp_path / f"from {source.name}/adapter_model.safetensors"), expected)
         with pytest.raises(UserError, match=str(tmp_path / "base")):
             export(source, tmp_path / "merged", merge=True)
+
+
+def test_an_adapter_with_replicated_layers_is_not_merged(model_dir, tmp_path):
+    config = LoraConfig(r=2, target_modules=["q_proj"], layer_replication=[[0, 2], [1, 2]])
+    get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir), config).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(UserError, match="layer_replication"):
+        export(tmp_path / "adapter", tmp_path / "merged", merge=True)
+    assert not (tmp_path / "merged").exists()
