@@ -71,7 +71,7 @@ class Algorithm(ABC):
         return Sampling(temperature=self.temperature)
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
-        """Tokenize one row. This happens once, before any weights are loaded, and in several threads.
+        """Tokenize one row. This happens once, before any weights are loaded, and maybe in several threads.
 
         By default the group is the row's prompt, with no completions. Raise `DropRow` to drop and count the row.
 

@@ -95,7 +95,7 @@ class DatasetPreprocessor:
         return layout if self.options.add_history_and_choices else replace(layout, history=None, choices=None)
 
     def _encode_all(self, raw_rows: RawRows, layout: ColumnLayout) -> Iterator[_Encoded]:
-        """In order. Threads help, as the tokenizer releases the GIL."""
+        """In order. Threads help if the time goes to the tokenizer, which releases the GIL, and otherwise hinder."""
 
         def encode_chunk(chunk: list[RawRow | BadRow]) -> list[_Encoded]:
             return [self._encode(raw_row, layout) for raw_row in chunk]
@@ -104,9 +104,13 @@ class DatasetPreprocessor:
         pending: deque[Future[list[_Encoded]]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             while chunk := take_rows(raw_rows, _CHUNK_ROWS, _CHUNK_CHARACTERS):
-                pending.append(pool.submit(encode_chunk, chunk))
-                if len(pending) > threads:
+                uses_threads = self.encoder.gains_from_threads
+                if uses_threads:
+                    pending.append(pool.submit(encode_chunk, chunk))
+                while len(pending) > (threads if uses_threads else 0):
                     yield from pending.popleft().result()
+                if not uses_threads:
+                    yield from encode_chunk(chunk)
             for future in pending:
                 yield from future.result()
 

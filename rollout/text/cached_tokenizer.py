@@ -10,7 +10,7 @@ from rollout.text.template_text import any_of
 from rollout.text.word_boundaries import encodes_words_independently, split_into_words
 
 _MAX_CACHED_CHARACTERS = 1 << 16
-_MAX_CACHED_WORDS = 1 << 16
+_MAX_CACHED_WORDS = 1 << 18
 _MAX_WORD_CHARACTERS = 128
 _CONTEXT_CHARACTERS = 256  # no token reaches further back from a boundary
 _SLICE_CHARACTERS = 1 << 16
@@ -39,9 +39,15 @@ class CachedTokenizer:
     A tokenizer first splits a text at its added tokens, such as the chat template's turn markers, and then encodes each
     chunk on its own. This class makes the same split and caches the chunks, so a turn that recurs, such as the system
     prompt or the question of a preference pair, is encoded only once. Where the tokenizer allows it, so is each word.
+
+    Attributes:
+        characters_by_word: How much text has been looked up word by word, which holds the GIL.
+        characters_in_full: How much has gone to the tokenizer in full, which releases it.
     """
 
     def __init__(self, tokenizer: Any) -> None:
+        self.characters_by_word = 0
+        self.characters_in_full = 0
         self._tokenizer = tokenizer
         tokenizer.encode("a")  # as a side effect, this turns off any truncation and padding in the back end
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -113,9 +119,11 @@ class CachedTokenizer:
         words = split_into_words(text) if self._caches_words else []
         if not words or max(map(len, words)) > _MAX_WORD_CHARACTERS:
             return self._encode(text)
+        self.characters_by_word += len(text)
         return [*self._first_words[words[0]], *chain.from_iterable(map(self._later_words.__getitem__, words[1:]))]
 
     def _encode(self, text: str) -> list[int]:
+        self.characters_in_full += len(text)
         if self._backend:  # this call computes no offsets, and releases the GIL
             return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

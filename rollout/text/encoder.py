@@ -87,6 +87,11 @@ class Encoder:
         self._has_own_system_prompt = False
         self._notes: set[str] = set()
 
+    @property
+    def gains_from_threads(self) -> bool:
+        """Whether rows like those so far are encoded faster in several threads. With cached words, they are not."""
+        return self._ids.gains_from_threads
+
     def for_row(self, row: Row) -> Encoder:
         """An Encoder with the system prompt, history, tools and template variables of `row`, which override this one's.
 

@@ -35,6 +35,11 @@ class SequenceTokenizer:
         has_text = bool(bare_ids) and bare_ids[0] in with_special_ids
         self._bos_ids = with_special_ids[: with_special_ids.index(bare_ids[0])] if has_text else []
 
+    @property
+    def gains_from_threads(self) -> bool:
+        """Whether most of the text so far was tokenized without the GIL."""
+        return self._tokenize.characters_in_full >= self._tokenize.characters_by_word
+
     def require_room(self, text: str) -> None:
         """Drop the row if `text`, which is in its prompt, is far too long to be worth tokenizing."""
         if self._max_prompt_length and self._tokenize.start_beyond(text, self._max_prompt_length):

@@ -1,6 +1,7 @@
 """The work and the memory that rows cost are bounded, however large they are."""
 
 import weakref
+from dataclasses import dataclass
 
 import pytest
 from tokenizers import normalizers
@@ -66,6 +67,21 @@ def test_few_large_rows_are_held_at_once(run):
 
     run(DPO(), dataset=rows(), check=True)
     assert most_alive < 30
+
+
+def test_rows_keep_their_order_when_encoding_moves_between_threads_and_the_main_one(run):
+    """Short words are cached, and encoded in the main thread. Text without spaces goes to other threads."""
+    prompts = [f"{number}{'a' * 150}" if 600 <= number < 1500 else f"{number} b c d e f" for number in range(2100)]
+    seen = []
+
+    @dataclass(kw_only=True)
+    class Listing(GRPO):
+        def collect(self, step):
+            seen.extend(row.prompt for row in step.rows + step.more_rows(len(prompts) - 1))
+            return []
+
+    run(Listing(), dataset=[{"prompt": prompt} for prompt in prompts], prompts_per_step=1)
+    assert seen == prompts
 
 
 @pytest.mark.parametrize("column", ["tools", "chat_template_kwargs"])
