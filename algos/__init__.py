@@ -7,7 +7,9 @@ import algos._import_guard  # noqa: F401 (before anything imports our other pack
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
 from algos.base.callback import Callback
+from algos.base.extra_models import Critic, FrozenModel
 from algos.base.online import OnlineAlgorithm
+from algos.base.sampling_algorithm import SamplingAlgorithm
 from algos.base.step import Step
 from algos.setup.api import Result, train
 from sharding import RunError, UserError, flag
@@ -23,10 +25,13 @@ __all__ = [
     "Algorithm",
     "Batch",
     "Callback",
+    "Critic",
+    "FrozenModel",
     "OnlineAlgorithm",
     "ReMax",
     "Result",
     "RunError",
+    "SamplingAlgorithm",
     "Step",
     "UserError",
     "flag",

@@ -17,6 +17,7 @@ from sharding._exports import keep_old_module, lazy_exports
 
 if TYPE_CHECKING:
     from rollout.engines.torch.kv_cache import CacheCapacity
+    from rollout.logprobs.logits_request import DeferredLogits, LogitsRequest
     from rollout.logprobs.logprob_path import LogProbPath, TokenScores
     from rollout.logprobs.microbatches import MicroBatch, make_microbatches
     from rollout.logprobs.path_selection import choose_logprob_path
@@ -34,12 +35,14 @@ __all__ = [
     "CacheCapacity",
     "ColumnLayout",
     "Completion",
+    "DeferredLogits",
     "DropRow",
     "Encoder",
     "Format1Encoder",
     "Format1Layout",
     "Group",
     "LogProbPath",
+    "LogitsRequest",
     "MicroBatch",
     "PrefetchedBatch",
     "Request",
@@ -72,6 +75,7 @@ __getattr__ = lazy_exports(
     {
         "rollout.engines.torch.kv_cache": ["CacheCapacity"],
         "rollout.logprobs.microbatches": ["MicroBatch", "make_microbatches"],
+        "rollout.logprobs.logits_request": ["DeferredLogits", "LogitsRequest"],
         "rollout.logprobs.logprob_path": ["LogProbPath", "TokenScores"],
         "rollout.logprobs.path_selection": ["choose_logprob_path"],
         "rollout.logprobs.token_counts": [

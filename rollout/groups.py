@@ -39,6 +39,8 @@ class Completion:
         sampled_ahead: Whether it was sampled in the background, with the weights of one batch earlier.
         gap: For each token, the policy's log-prob at the first update minus the Rollout's. This is the log of the
             importance sampling ratio.
+        token_advantages: An advantage for each token, which the loss gets in place of `advantage`.
+        token_data: Other numbers for each token, by name, that the algorithm keeps for its loss.
     """
 
     ids: list[int]
@@ -55,6 +57,8 @@ class Completion:
     untempered: bool = False
     sampled_ahead: bool = False
     gap: Tensor | None = None
+    token_advantages: list[float] | None = None
+    token_data: dict[str, list[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.mask:

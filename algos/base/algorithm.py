@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from algos.base.batch import Batch
+from algos.base.extra_models import Critic, FrozenModel
 from algos.base.step import Step
 from rollout import Encoder, Group, Row, Sampling, completions_of
 from sharding import validate_flags
@@ -27,7 +28,11 @@ class Algorithm(ABC):
     The loop reads the attributes from `beta` on. A subclass that declares one of them as a field makes it a flag.
 
     Attributes:
-        needs_rewards: Whether it needs `--reward_funcs`. If not, that flag is refused.
+        needs_rewards: Whether it needs `--reward_funcs`.
+        accepts_rewards: Whether it takes them without needing them. With neither, that flag is refused.
+        needs_columns: Whether `loss` reads `batch.columns`.
+        scalar_head: Whether the policy gets a head with one output in place of its LM head, as a reward model does.
+            `batch.values` then has its outputs, and the log-probs are 0.
         whole_groups: Keep each group in one micro-batch and in its order, for a loss that relates its completions.
         headline: The metrics to show in the terminal.
         loss_scales_with_advantage: A promise that with `beta` 0, a completion whose advantage is 0 adds nothing to the
@@ -41,6 +46,9 @@ class Algorithm(ABC):
     """
 
     needs_rewards: ClassVar[bool] = False
+    accepts_rewards: ClassVar[bool] = False
+    needs_columns: ClassVar[bool] = False
+    scalar_head: ClassVar[bool] = False
     whole_groups: ClassVar[bool] = False
     headline: ClassVar[tuple[str, ...]] = ("loss",)
     loss_scales_with_advantage: ClassVar[bool] = False
@@ -64,6 +72,21 @@ class Algorithm(ABC):
     def needs_reference(self) -> bool:
         """Whether the run loads a reference model, whose log-probs are `batch.ref_logps`."""
         return self.beta != 0
+
+    @property
+    def needs_entropy_gradient(self) -> bool:
+        """Whether `batch.entropy` has a gradient, which takes more time and memory."""
+        return False
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether `reduce_logits` is called. By default it is, if a subclass defines it."""
+        return type(self).reduce_logits is not Algorithm.reduce_logits
+
+    @property
+    def extra_models(self) -> Sequence[FrozenModel | Critic]:
+        """The models to load beside the policy and the reference: any frozen ones, and at most one critic."""
+        return ()
 
     @property
     def sampling(self) -> Sampling:
@@ -97,6 +120,29 @@ class Algorithm(ABC):
         lengths = [sum(completion.mask) for completion in completions_of(groups)]
         sequences = sum(length > 0 for length in lengths)
         return {"groups": len(groups), "sequences": sequences, "tokens": sum(lengths)}
+
+    def step_statistics(self, groups: Sequence[Group], forward: Callable[[Sequence[Group]], Batch]) -> dict[str, float]:
+        """Numbers over the whole step, which `loss` finds in `batch.statistics`. They are logged too.
+
+        Every rank calls it before each update, and before an evaluation's loss.
+
+        Args:
+            groups: All that the update trains on.
+            forward: It does what `Step.forward` does, with the present weights.
+        """
+        return {}
+
+    def reduce_logits(self, logits: Tensor, **frozen: Tensor) -> dict[str, Tensor]:
+        """Named values of [tokens], from one chunk's logits. `loss` finds them in `batch.from_logits`.
+
+        It is called again in the backward pass, so the logits are never all in memory. It must treat each token on its
+        own, return the same names each time, and change no argument in place.
+
+        Args:
+            logits: [tokens, vocabulary]. The policy's, with their gradient, in float32 and divided by the temperature.
+            frozen: The same for each `FrozenModel` with `gives_logits`, under its name, with no gradient.
+        """
+        return {}
 
     @abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
+from algos.base.sampling_algorithm import SamplingAlgorithm
 from algos.base.step import Step
-from rollout import Group, Sampling
+from rollout import Group
 from sharding import flag
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class OnlineAlgorithm(Algorithm):
+class OnlineAlgorithm(SamplingAlgorithm):
     """The base of RL algorithms. Define `advantages`, and it is REINFORCE with that baseline and a KL penalty.
 
     Attributes:
@@ -29,30 +29,12 @@ class OnlineAlgorithm(Algorithm):
     loss_scales_with_advantage = True
     needs_greedy: ClassVar[bool] = False
 
-    num_generations: int = flag(8, "Samples for each prompt", minimum=1, maximum=2**16)
-    num_generations_eval: int | None = flag(
-        None, "Samples for each prompt in an evaluation; by default num_generations", minimum=1, maximum=2**16
-    )
-    max_completion_length: int = flag(512, "The most tokens in a sample", minimum=1, maximum=10**8)
-    temperature: float = flag(
-        1.0, "Sampling temperature, at which log-probs are taken too", above=0, minimum=1e-12, maximum=10**6
-    )
-    top_p: float = flag(1.0, "Sample from the likeliest tokens that make up this probability", above=0, maximum=1)
-    top_k: int = flag(0, "Sample from this many of the likeliest tokens; 0 is off", minimum=0, maximum=10**9)
-    min_p: float = flag(0.0, "Cut tokens less likely than this share of the likeliest", minimum=0, maximum=1)
-    repetition_penalty: float = flag(
-        1.0, "Above 1, penalizes tokens that are already in the text", minimum=1e-6, maximum=10**6
-    )
     mask_truncated_completions: bool = flag(False, "Leave samples that were cut off out of the loss")
     beta: float = flag(0.0, "Weight of the KL penalty; with 0 there is no reference model", minimum=0, maximum=10**6)
 
     @abstractmethod
     def advantages(self, group: Group) -> list[float]:
         """An advantage for each value in the `rewards` of `group`, in that order. There is at least one."""
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(**{field.name: getattr(self, field.name) for field in fields(Sampling)})
 
     def sample(self, step: Step, rows: list[Group]) -> list[Group]:
         """Sample and score `rows` in `step`, and set the advantages. A completion that no reward scored gets 0."""
@@ -88,7 +70,3 @@ class OnlineAlgorithm(Algorithm):
             return {"loss": self.reduce(batch, token_loss)}
         kl = self.reduce(batch, batch.kl)
         return {"loss": self.reduce(batch, token_loss) + self.beta * kl, "kl": kl}
-
-    def evaluate(self, step: Step) -> dict[str, float]:
-        count = self.num_generations_eval or self.num_generations
-        return step.describe(step.sample(step.rows, self.sampling, count))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from algos.base.batch import Batch
 from rollout import Group, Sampling
 
 
@@ -39,6 +42,13 @@ class Step:
             sampling: The temperature and the other settings.
             count: Samples for each prompt.
             greedy: Also decode greedily, and put that scored completion in `group.greedy`.
+        """
+        raise NotImplementedError
+
+    def forward(self, groups: Sequence[Group]) -> Batch:
+        """Run the models over `groups` without gradients. Returns one Batch of all of them, in order, on the host.
+
+        It is the same in every rank. The reference's log-probs are kept, so the update does not compute them again.
         """
         raise NotImplementedError
 

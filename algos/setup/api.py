@@ -57,9 +57,11 @@ def train(algorithm: Algorithm, *, callbacks: Sequence[Callback] = (), **setting
     if algorithm_values:
         algorithm = replace(algorithm, **algorithm_values)
     checked = settings_for_launch(values, schema.groups)
-    if algorithm.needs_rewards != bool(checked.rewards.reward_funcs):
-        remedy = "needs --reward_funcs, such as `accuracy`" if algorithm.needs_rewards else "takes no --reward_funcs"
-        raise UserError(f"{type(algorithm).__name__} {remedy}.")
+    has_rewards = bool(checked.rewards.reward_funcs)
+    if algorithm.needs_rewards and not has_rewards:
+        raise UserError(f"{type(algorithm).__name__} needs --reward_funcs, such as `accuracy`.")
+    if has_rewards and not (algorithm.needs_rewards or algorithm.accepts_rewards):
+        raise UserError(f"{type(algorithm).__name__} takes no --reward_funcs.")
 
     from algos.setup.stages import set_up_and_train  # only now, as it imports torch
 

@@ -22,6 +22,7 @@ from algos.trainer.collector import Collector
 from algos.trainer.evaluator import Evaluator
 from algos.trainer.importance_sampling import ImportanceSamplingCorrection
 from algos.trainer.learner import Learner
+from algos.trainer.model_set import ModelSet
 from algos.trainer.reference import Reference
 from algos.trainer.throughput import Throughput
 from algos.trainer.trainer import Trainer
@@ -82,6 +83,7 @@ def _make_learner(run: Run, inputs: Inputs, plan: Plan) -> Learner:
         algorithm=run.algorithm,
         sharder=sharder,
         path=path,
+        models=ModelSet(algorithm=run.algorithm, sharder=sharder),
         reference=reference,
         correction=ImportanceSamplingCorrection(settings.importance_sampling, run.ranks, sampler_has_own_weights),
         microbatch_tokens=plan.budget.plan.microbatch_tokens,
@@ -99,6 +101,7 @@ def _make_checkpoint_manager(run: Run, inputs: Inputs, reference: Reference | No
         run.directory,
         tensors,
         inputs.data.encoder.tokenizer,
+        stores_columns=run.algorithm.needs_columns,
         data_fingerprint=inputs.data.fingerprint,
         frozen_fingerprint=tensors.fingerprint(fixed_reference=None if moves else model),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,12 +13,14 @@ import torch
 
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
+from algos.base.extra_models import FrozenModel
 from algos.base.step import Step
 from algos.data.splits import DatasetSplits
 from algos.outputs.checkpoints.best_model import evaluation_metric
+from algos.trainer.model_outputs import ModelOutputs, make_batch
 from algos.trainer.sample_metrics import describe_samples
 from rewards import RewardInput, Scorer
-from rollout import Completion, Group, Sampling, completions_of
+from rollout import Completion, Group, LogProbPath, MicroBatch, Sampling, completions_of
 from sharding import UserError, first_line
 
 log = logging.getLogger("policy_zoo")
@@ -101,20 +104,36 @@ class _TrialStep(Step):
             for row in rows
         ]
 
+    def forward(self, groups: Sequence[Group]) -> Batch:
+        return self._batch(groups, {})
+
     def measure(self, groups: list[Group]) -> dict[str, float]:
-        masks = [torch.tensor(completion.mask) for completion in completions_of(groups)]
-        mask = torch.nn.utils.rnn.pad_sequence(masks, batch_first=True)  # [completions, tokens]
-        logps = torch.full(mask.shape, -1.0)
-        batch = Batch(
-            logps=logps,
-            old_logps=logps,
-            ref_logps=logps,
-            mask=mask,
-            advantages=torch.zeros(len(masks), 1),
-            totals=self._algorithm.normalizers(groups),
-        )
-        names = [*self._algorithm.loss(batch), "entropy", *(["aux_loss"] if self._has_router_loss else [])]
+        statistics = self._algorithm.step_statistics(groups, self.forward)
+        names = [*self._algorithm.loss(self._batch(groups, statistics)), *statistics]
+        if not self._algorithm.scalar_head:
+            names.append("entropy")
+        if self._has_router_loss:
+            names.append("aux_loss")
         return dict.fromkeys(names, 0.0)
 
     def describe(self, groups: list[Group]) -> dict[str, float]:
         return describe_samples(groups)
+
+    def _batch(self, groups: Sequence[Group], statistics: dict[str, float]) -> Batch:
+        algorithm = self._algorithm
+        completions = completions_of(groups)
+        made_up = torch.full([sum(len(completion.ids) for completion in completions)], -1.0)
+        frozen = [model for model in algorithm.extra_models if isinstance(model, FrozenModel)]
+        from_logits = {}
+        if algorithm.needs_logits:
+            logits = torch.zeros(1, len(self._data.encoder.tokenizer))
+            frozen_logits = {model.name: logits for model in frozen if model.gives_logits}
+            from_logits = dict.fromkeys(algorithm.reduce_logits(logits, **frozen_logits), made_up)
+        outputs = ModelOutputs(
+            logps=made_up,
+            optional={"entropy": -made_up, "values": made_up},
+            frozen_logps={model.name: made_up for model in frozen if not model.gives_logits},
+            from_logits=from_logits,
+        )
+        microbatch = MicroBatch(list(groups), len(completions), LogProbPath("padded", None), torch.device("cpu"))
+        return make_batch(algorithm, microbatch, outputs, algorithm.normalizers(groups), statistics)

@@ -1,4 +1,4 @@
-"""Fetching a step's per-token values from the device."""
+"""Fetching a step's per-token values from the device, and from the other ranks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout import Completion
-from sharding import download
+from sharding import Ranks, download
 
 _TENSOR_FIELDS = ("old_logps", "ref_logps", "gap")
 
@@ -30,3 +30,14 @@ def move_scores_to_host(completions: Sequence[Completion], others: Sequence[Tens
     for (completion, name), tensor in zip(places, on_host, strict=True):
         setattr(completion, name, tensor)
     return others_on_host
+
+
+def share_scores(completions: Sequence[Completion], name: str, ranks: Ranks) -> None:
+    """Give all ranks the host tensor `name` of each of `completions` that any rank has it for."""
+    tensors = [getattr(completion, name) for completion in completions]
+    if ranks.size == 1 or not ranks.any(any(tensor is None for tensor in tensors)):
+        return
+    own = {index: tensor.tolist() for index, tensor in enumerate(tensors) if tensor is not None}
+    for of_rank in ranks.gather(own):
+        for index, values in of_rank.items():
+            setattr(completions[index], name, torch.tensor(values))

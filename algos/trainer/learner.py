@@ -1,22 +1,25 @@
-"""From groups to gradients: micro-batches, the reference's and the policy's log-probs, the loss, and backward."""
+"""From groups to gradients: micro-batches, the models' outputs, the loss, and backward."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
-from algos.trainer.host_scores import move_scores_to_host
+from algos.trainer.gathered_outputs import gather_outputs
+from algos.trainer.host_scores import move_scores_to_host, share_scores
 from algos.trainer.importance_sampling import ImportanceSamplingCorrection, record_gaps
+from algos.trainer.model_outputs import make_batch
+from algos.trainer.model_set import ForwardPass, ModelSet
 from algos.trainer.reference import Reference
-from rollout import Completion, Group, LogProbPath, MicroBatch, TokenScores, completions_of, make_microbatches
-from sharding import Sharder, upload
+from rollout import Completion, Group, LogProbPath, MicroBatch, completions_of, make_microbatches
+from sharding import Sharder, UserError
 
 
 def in_chunks(groups: Sequence[Group], size: int | None) -> list[Sequence[Group]]:
@@ -36,6 +39,7 @@ class Learner:
         algorithm: It gives the loss.
         sharder: It holds the policy, and gets the gradient.
         path: How log-probs are computed.
+        models: The policy, with the algorithm's further models.
         reference: None if the algorithm needs none.
         correction: Importance sampling, for a sampler with its own weights.
         microbatch_tokens: The most tokens in a micro-batch.
@@ -45,6 +49,7 @@ class Learner:
     algorithm: Algorithm
     sharder: Sharder
     path: LogProbPath
+    models: ModelSet
     reference: Reference | None
     correction: ImportanceSamplingCorrection
     microbatch_tokens: int
@@ -55,22 +60,45 @@ class Learner:
 
         With `chunk_rows`, the device holds the per-token values of only so many groups at a time.
         """
+        statistics = self.algorithm.step_statistics(groups, partial(self.forward, chunk_rows=chunk_rows))
         totals = self.algorithm.normalizers(groups)
         computed = self.without_skipped(groups)
         metrics: dict[str, float] = defaultdict(float, loss=0.0)
         own_completions = []
         for chunk in in_chunks(computed, chunk_rows):
             microbatches = self.microbatches(chunk)
-            own_shares = self._run_microbatches(microbatches, totals)
+            own_shares = self._run_microbatches(microbatches, totals, statistics)
             for of_rank in self.sharder.ranks.gather(own_shares):
                 for name, share in of_rank:
                     metrics[name] += share
             own_completions += completions_of(microbatches)
 
         tokens = sum(sum(completion.mask) for completion in completions_of(computed))
-        if tokens:
+        if tokens and "entropy" in metrics:
             metrics["entropy"] /= tokens
-        return dict(metrics) | self.correction.metrics(own_completions)
+        return dict(metrics) | statistics | self.correction.metrics(own_completions)
+
+    @torch.no_grad()
+    def forward(self, groups: Sequence[Group], chunk_rows: int | None = None) -> Batch:
+        """What `Step.forward` returns for `groups`. `chunk_rows` is as for `run`."""
+        ranks = self.sharder.ranks
+        completions = completions_of(groups)
+        if not completions:
+            raise UserError("The algorithm called `forward` with no completions. Give it at least one.")
+        own = []
+        with ranks.clock.phase("forward_backward"):
+            for chunk in in_chunks(groups, chunk_rows):
+                microbatches = self.microbatches(chunk)
+                self._score_with_reference(microbatches)
+                for microbatch in ranks.signals.checking(microbatches, self.sharder.lockstep):
+                    own.append((microbatch, self.models.forward(microbatch).outputs))
+                move_scores_to_host(completions_of(microbatches))
+            outputs = gather_outputs(completions, own, ranks)
+            # The update may split the completions over the ranks in another way.
+            share_scores(completions, "old_logps", ranks)
+            share_scores(completions, "ref_logps", ranks)
+        whole_step = MicroBatch(list(groups), len(completions), self.path, torch.device("cpu"))
+        return make_batch(self.algorithm, whole_step, outputs, self.algorithm.normalizers(groups), {})
 
     def microbatches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         """This rank's share of `groups`."""
@@ -102,71 +130,73 @@ class Learner:
     def _adds_to_loss(self, completion: Completion) -> bool:
         if not any(completion.mask):
             return False
-        has_other_terms = self.algorithm.beta or self.router_aux_loss_coef
-        if self.algorithm.loss_scales_with_advantage and not has_other_terms:
-            return completion.advantage != 0
-        return True
+        algorithm = self.algorithm
+        has_other_terms = (
+            algorithm.beta or algorithm.needs_entropy_gradient or self.models.critic or self.router_aux_loss_coef
+        )
+        if has_other_terms or not algorithm.loss_scales_with_advantage:
+            return True
+        if completion.token_advantages is not None:
+            return any(completion.token_advantages)
+        return completion.advantage != 0
 
-    def _run_microbatches(self, microbatches: list[MicroBatch], totals: dict[str, float]) -> list[tuple[str, float]]:
-        """Returns each micro-batch's share of each metric."""
+    def _score_with_reference(self, microbatches: list[MicroBatch]) -> None:
         if self.reference and self.reference.is_needed(microbatches):
             with self.sharder.ranks.clock.phase("reference"):
                 self.reference.score(microbatches)
+
+    def _run_microbatches(
+        self, microbatches: list[MicroBatch], totals: dict[str, float], statistics: Mapping[str, float]
+    ) -> list[tuple[str, float]]:
+        """Returns each micro-batch's share of each metric."""
+        self._score_with_reference(microbatches)
         names = []
         on_device: list[Tensor] = []
         for microbatch in self.sharder.ranks.signals.checking(microbatches, self.sharder.lockstep):
-            shares = self._forward_backward(microbatch, totals)
+            shares = self._forward_backward(microbatch, totals, statistics)
             names += list(shares)
             on_device += shares.values()
         on_host = move_scores_to_host(completions_of(microbatches), on_device)
         return [(name, float(share)) for name, share in zip(names, on_host, strict=True)]
 
-    def _forward_backward(self, microbatch: MicroBatch, totals: dict[str, float]) -> dict[str, Tensor]:
+    def _forward_backward(
+        self, microbatch: MicroBatch, totals: dict[str, float], statistics: Mapping[str, float]
+    ) -> dict[str, Tensor]:
         """Returns the micro-batch's shares of the metrics, on the device."""
-        router_loss = bool(self.router_aux_loss_coef)
-        scores = microbatch.score(self.sharder.policy, self.algorithm.temperature, router_loss)
+        forward_pass = self.models.forward(microbatch, router_loss=bool(self.router_aux_loss_coef))
+        scores = forward_pass.scores
         is_padding = not microbatch.groups  # it only keeps this rank in step with the others
-        shares = {"loss": scores.logps.sum()} if is_padding else self._loss(microbatch, scores, totals)
+        shares = (
+            {"loss": scores.logps.sum()} if is_padding else self._loss(microbatch, forward_pass, totals, statistics)
+        )
         if scores.router_loss is not None:  # for padding too, so that every rank's backward pass takes one route
             shares["aux_loss"] = scores.router_loss / (totals["sequences"] or 1)
             shares["loss"] = shares["loss"] + self.router_aux_loss_coef * shares["aux_loss"]
         if torch.is_grad_enabled():
-            # A loss that is not finite can have a finite gradient, which the Sharder would apply.
-            nan_if_bad = torch.where(shares["loss"].isfinite(), 0.0, math.nan)
-            self.sharder.backward(shares["loss"] + scores.logps.sum() * nan_if_bad)
+            self.models.backward(forward_pass, shares["loss"])
         return {name: share.detach() for name, share in shares.items()}
 
-    def _loss(self, microbatch: MicroBatch, scores: TokenScores, totals: dict[str, float]) -> dict[str, Tensor]:
-        completions = microbatch.completions
-        old_logps = []
-        ref_logps = []
-        for completion, present in zip(completions, microbatch.split(scores.logps.detach()), strict=True):
-            # The first update sees the weights that sampled, so old log-probs need no pass of their own.
-            if completion.old_logps is None:
-                completion.old_logps = present
-            old_logps.append(completion.old_logps)
-            ref_logps.append(completion.old_logps if completion.ref_logps is None else completion.ref_logps)
-        record_gaps(microbatch, scores)
-
-        mask_values = [counts for completion in completions for counts in completion.mask]
-        flat_mask = upload(mask_values, microbatch.device, torch.bool)  # [completion tokens]
-        mask = microbatch.pad(flat_mask)  # [completions, tokens]
-        logps = microbatch.pad(scores.logps)
-        if self.correction.is_on and logps.requires_grad:  # on the gradient, so that it holds for any algorithm's loss
-            weights = self.correction.weights(microbatch, mask)
-            logps.register_hook(lambda gradient: gradient * weights)
-
-        batch = Batch(
-            logps=logps,
-            old_logps=microbatch.pad(microbatch.concatenate(old_logps)),
-            ref_logps=microbatch.pad(microbatch.concatenate(ref_logps)),
-            mask=mask,
-            advantages=upload([[completion.advantage or 0.0] for completion in completions], microbatch.device),
-            totals=totals,
-        )
+    def _loss(
+        self,
+        microbatch: MicroBatch,
+        forward_pass: ForwardPass,
+        totals: dict[str, float],
+        statistics: Mapping[str, float],
+    ) -> dict[str, Tensor]:
+        record_gaps(microbatch, forward_pass.scores)
+        batch = make_batch(self.algorithm, microbatch, forward_pass.outputs, totals, statistics)
+        if self.correction.is_on and torch.is_grad_enabled():
+            self._weight_gradients(batch, self.correction.weights(microbatch, batch.mask))
         shares = dict(self.algorithm.loss(batch))
-        shares["entropy"] = scores.entropy.where(flat_mask, 0.0).sum()
+        if not self.algorithm.scalar_head:
+            shares["entropy"] = batch.entropy.sum()
         return shares
+
+    def _weight_gradients(self, batch: Batch, weights: Tensor) -> None:
+        """Importance weights go on the gradients of the policy's outputs, so that they hold for any loss."""
+        for output in (batch.logps, batch.entropy, *batch.from_logits.values()):
+            if output.requires_grad:
+                output.register_hook(lambda gradient: gradient * weights)
 
 
 def _first_unmasked_sample(groups: Sequence[Group]) -> list[Group]:

@@ -11,7 +11,7 @@ from itertools import islice
 
 import torch
 
-from algos.trainer.host_scores import move_scores_to_host
+from algos.trainer.host_scores import move_scores_to_host, share_scores
 from algos.trainer.options import ReferenceOptions
 from rollout import Group, LogProbPath, MicroBatch, choose_logprob_path, completions_of
 from sharding import PreparedModel, Sharder, UserError
@@ -82,10 +82,7 @@ class Reference:
             self.score(microbatches_of(chunk))
             completions = completions_of(chunk)
             move_scores_to_host(completions)
-            own = {index: c.ref_logps.tolist() for index, c in enumerate(completions) if c.ref_logps is not None}
-            for of_rank in ranks.gather(own):
-                for index, logps in of_rank.items():
-                    completions[index].ref_logps = torch.tensor(logps)
+            share_scores(completions, "ref_logps", ranks)
             yield from chunk
 
     def after_step(self, step: int) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from algos.base.batch import Batch
 from algos.base.step import Step
 from algos.data.row_stream import RowStream
 from algos.trainer.collector import Collector
@@ -88,6 +90,10 @@ class StepContext(Step):
         for group in groups:
             group.greedy = group.completions.pop() if greedy else None
         return groups
+
+    def forward(self, groups: Sequence[Group]) -> Batch:
+        self._collector.rollout.sleep()
+        return self._learner.forward(groups, self._chunk_rows)
 
     def measure(self, groups: list[Group]) -> dict[str, float]:
         return self._learner.run(groups, self._chunk_rows)

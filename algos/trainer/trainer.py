@@ -17,6 +17,7 @@ from algos.data.row_stream import RowStream
 from algos.outputs.atomic_writes import WriteError
 from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
 from algos.outputs.checkpoints.rng_state import get_rng_states, set_rng_states
+from algos.outputs.checkpoints.state_schema import require_storable_columns
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.outputs.run_directory import RunDirectory
 from algos.outputs.terminal import format_metrics
@@ -179,6 +180,8 @@ class Trainer:
             return state
         step = StepContext(state.step, self.stream, row_count, self.collector, self.learner, self._progress())
         groups = self.algorithm.collect(step)
+        if self.algorithm.needs_columns and self.schedule.num_iterations > 1:
+            require_storable_columns(groups)
         if self.samples_ahead and step.asked:
             self._prefetch_next_batch(step, groups)
         return replace(

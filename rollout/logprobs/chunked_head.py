@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from rollout.attention_hook import FastPathUnsupported
 from rollout.logprobs.head_projection import HeadProjection
+from rollout.logprobs.logits_request import DeferredLogits
 from sharding.activations.gradient_checkpointing import pass_dtype
 from sharding.cpu.onednn_linear import is_plain_linear
 from sharding.models.forward_patch import patched_forward
@@ -21,8 +24,9 @@ CHUNK_LOGITS = 1 << 25  # 128 MiB in float32
 GPU_CHUNK_LOGITS = 1 << 28  # 1,766 tokens of a 152k vocabulary. With far fewer, reading the weights limits the matmul
 CPU_CACHE_LOGITS = 1 << 19  # few enough to stay in a CPU's cache
 
-# `score_tokens` with its settings bound: from logits [tokens, vocabulary] and targets [tokens] to [tokens, 3].
-ScoreTokens = Callable[[Tensor, Tensor], Tensor]
+# From a chunk's logits [tokens, vocabulary], its targets [tokens] and the index of its first token, to its scores
+# [tokens, columns]. The first three columns are those of `score_tokens`.
+ScoreTokens = Callable[[Tensor, Tensor, int], Tensor]
 
 
 def chunk_logits(on_gpu: bool) -> int:
@@ -141,12 +145,14 @@ class ChunkedHead:
         softcap: The limit of the tanh soft cap, or None if the model has none.
         keep_last_chunk: Whether the last chunk is saved for the backward pass, where the others are recomputed. The
             backward pass begins with that chunk, so saving it adds nothing to the peak memory.
+        chunk_divisor: Chunks are this many times smaller than usual, for a score that makes copies of the logits.
     """
 
     vocabulary: int
     scale: float
     softcap: float | None
     keep_last_chunk: bool = True
+    chunk_divisor: int = 1
 
     @classmethod
     def measure(cls, lm: Any, ids: Tensor) -> ChunkedHead:
@@ -190,11 +196,11 @@ class ChunkedHead:
             score: What computes a chunk's scores from its logits.
 
         Returns:
-            The scores [completion tokens, 3], and the result of `run_model`, whose logits are a placeholder.
+            The scores [completion tokens, columns], and the result of `run_model`, whose logits are a placeholder.
         """
         layer = lm.get_output_embeddings()
         original_forward = layer.forward
-        chunk_size = max(1, chunk_logits(targets.is_cuda) // self.vocabulary)
+        chunk_size = max(1, chunk_logits(targets.is_cuda) // self.chunk_divisor // self.vocabulary)
         may_share_gradient = torch.is_grad_enabled() and len(targets) > chunk_size and is_plain_linear(layer)
         captured = []
 
@@ -214,21 +220,38 @@ class ChunkedHead:
         [scores] = captured
         return scores, output
 
+    def defer(self, lm: Any, run_model: Callable[[], Any], logit_indices: Tensor) -> DeferredLogits:
+        """Run a frozen model up to its head, which has to be a plain linear layer. The arguments are as for `score`."""
+        layer = lm.get_output_embeddings()
+        captured = []
+
+        def capture_inputs(hidden: Tensor) -> Tensor:
+            # Copies, as a sharded layer frees its weights after this call.
+            weights = [weight.detach().clone() for weight in layer._parameters.values() if weight is not None]
+            states = hidden.flatten(0, -2).index_select(0, logit_indices).to(weights[0].dtype)
+            captured.append(DeferredLogits(states, lambda rows: self._scale_and_cap(linear(rows, *weights))))
+            return hidden[..., :1].clone()  # a placeholder for the logits
+
+        with patched_forward(layer, capture_inputs):
+            run_model()
+        [deferred] = captured
+        return deferred
+
     def _score_in_chunks(
         self, project: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, score: ScoreTokens, chunk_size: int
     ) -> Tensor:
-        def score_chunk(chunk_hidden: Tensor, chunk_targets: Tensor) -> Tensor:
-            return score(self._scale_and_cap(project(chunk_hidden)), chunk_targets)
+        def score_chunk(chunk_hidden: Tensor, chunk_targets: Tensor, first_token: int) -> Tensor:
+            return score(self._scale_and_cap(project(chunk_hidden)), chunk_targets, first_token)
 
         sizes = _chunk_sizes(len(targets), chunk_size)
-        chunks = zip(hidden.split(sizes), targets.split(sizes), strict=True)
+        first_tokens = accumulate(sizes[:-1], initial=0)
         scores = []
-        for index, (chunk_hidden, chunk_targets) in enumerate(chunks):
+        for index, chunk in enumerate(zip(hidden.split(sizes), targets.split(sizes), first_tokens, strict=True)):
             is_kept = self.keep_last_chunk and index == len(sizes) - 1
             if torch.is_grad_enabled() and not is_kept:
-                scores.append(checkpoint(score_chunk, chunk_hidden, chunk_targets, use_reentrant=False))
+                scores.append(checkpoint(score_chunk, *chunk, use_reentrant=False))
             else:
-                scores.append(score_chunk(chunk_hidden, chunk_targets))
+                scores.append(score_chunk(*chunk))
         return torch.cat(scores)
 
     def _scale_and_cap(self, logits: Tensor) -> Tensor:

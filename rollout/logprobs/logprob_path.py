@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,9 +14,13 @@ from rollout.attention_hook import ATTN_IMPLEMENTATION
 from rollout.fast_path_checks import probe_groups
 from rollout.groups import Group, completions_of
 from rollout.logprobs.chunked_head import ChunkedHead, ScoreTokens, score_tokens
+from rollout.logprobs.logits_request import DeferredLogits, LogitsRequest, RequestedScores
 from rollout.logprobs.packed import PackedBatch, PackedKernel, by_segment
 from rollout.logprobs.padded import PaddedBatch
+from rollout.logprobs.scalar_head import ScalarHead, scalar_outputs
 from sharding import PreparedModel, UserError, upload
+
+_REQUEST_CHUNK_DIVISOR = 8  # autograd keeps about so many tensors of a chunk's size, where `score_tokens` keeps one
 
 
 class TokenScores(NamedTuple):
@@ -26,16 +30,20 @@ class TokenScores(NamedTuple):
     no padding. They include the tokens that a completion's `mask` leaves out of the loss.
 
     Attributes:
-        logps: Each token's log-prob at the requested temperature. It has a gradient if gradients are enabled.
-        entropy: The entropy of the distribution that predicts each token, at that temperature. It has no gradient.
+        logps: Each token's log-prob at the requested temperature. It has a gradient if gradients are enabled. For a
+            model with a scalar head, it is that head's output, and the next two are NaN.
+        entropy: The entropy of the distribution that predicts each token, at that temperature. It has no gradient,
+            unless that was requested.
         untempered: Each token's log-prob at temperature 1. It has no gradient.
         router_loss: A mixture of experts' load-balancing loss, summed over the sequences. None unless it was asked for.
+        from_logits: The values of `LogitsRequest.reduce`, each [completion tokens].
     """
 
     logps: Tensor
     entropy: Tensor
     untempered: Tensor
     router_loss: Tensor | None
+    from_logits: Mapping[str, Tensor] = {}
 
 
 @dataclass(frozen=True)
@@ -50,11 +58,12 @@ class LogProbPath:
             `padded` gives each completion a right-padded row with a copy of its prompt. `single` makes one forward pass
             for each sequence.
         head: What applies the LM head in chunks, to completion tokens only. With None, the model computes all logits.
+            For a critic or a reward model, it is what reads the scalar head.
         kernel: The attention kernel for the packed layout.
     """
 
     layout: Literal["packed", "padded", "single"]
-    head: ChunkedHead | None
+    head: ChunkedHead | ScalarHead | None
     kernel: PackedKernel = by_segment
 
     def __call__(
@@ -65,6 +74,7 @@ class LogProbPath:
         router_loss: bool = False,
         sequences: int = 1,
         details: bool = True,
+        request: LogitsRequest | None = None,
     ) -> TokenScores:
         """Compute the log-probs of all completion tokens of one micro-batch.
 
@@ -76,33 +86,63 @@ class LogProbPath:
             sequences: The most sequences that any rank has in this micro-batch. A sharded model needs the same number
                 of forward passes in every rank, so a rank with fewer adds dummy passes, whose gradient is zero.
             details: With False, only `logps` is valid in the result.
+            request: What else to compute from the logits.
         """
-        if self.layout == "packed" and model.lm.config._attn_implementation != ATTN_IMPLEMENTATION:
-            raise UserError(  # its own attention would let one completion see another
-                "This model is not set up for the packed log-prob path. Call Sharder.reference inside the policy's "
-                "`with choose_logprob_path(...)` block, or choose a path for this model."
-            )
-        passes = self._forward_passes(groups)
-        real_passes = len(passes)
-        required_passes = sequences if self.layout == "single" else 1
-        if real_passes < required_passes:
-            dummy_pass = probe_groups(model.lm)[-1:]
-            passes += [dummy_pass] * (required_passes - real_passes)
-
+        passes = self._forward_passes(model, groups, sequences)
         options = {"output_router_logits": True} if router_loss else {}
-        score = partial(score_tokens, temperature=temperature, details=details)
+        requested = RequestedScores(request, temperature) if request else None
+        head = self.head
+        if isinstance(head, ChunkedHead):
+            # `single` makes many forward passes before one backward pass, and a kept chunk from each would add up.
+            divisor = _REQUEST_CHUNK_DIVISOR if request else 1
+            head = replace(head, keep_last_chunk=self.layout != "single", chunk_divisor=divisor)
+        path = replace(self, head=head)
+
+        def run_pass(lm: Any, pass_groups: Sequence[Group], earlier_tokens: int) -> tuple[Tensor, Any]:
+            def score(logits: Tensor, targets: Tensor, first_token: int) -> Tensor:
+                if requested:
+                    return requested(logits, targets, earlier_tokens + first_token)
+                return score_tokens(logits, targets, temperature, details)
+
+            return path._forward(lm, pass_groups, model.device, score, options)
 
         def run_passes(lm: Any) -> list[tuple[Tensor, Any]]:
-            return [self._forward(lm, pass_groups, model.device, score, options) for pass_groups in passes]
+            earlier_tokens = accumulate(map(_completion_tokens, passes[:-1]), initial=0)
+            return [run_pass(lm, *arguments) for arguments in zip(passes, earlier_tokens, strict=True)]
 
         results = model.run(run_passes)
         # The dummy passes are sliced off only after the concatenation, so that the backward pass still runs them.
-        real_tokens = sum(len(completion.ids) for completion in completions_of(groups))
-        scores = torch.cat([pass_scores for pass_scores, _ in results])[:real_tokens]  # [completion tokens, 3]
+        scores = torch.cat([pass_scores for pass_scores, _ in results])[: _completion_tokens(groups)]
         total_router_loss = None
         if router_loss:
+            real_passes = len(self._real_passes(groups))
             total_router_loss = torch.stack([aux_loss for _, aux_loss in results])[:real_passes].sum()
-        return TokenScores(scores[:, 0], scores[:, 1].detach(), scores[:, 2].detach(), total_router_loss)
+        entropy = scores[:, 1] if request and request.entropy_gradient else scores[:, 1].detach()
+        from_logits = {name: scores[:, column] for column, name in enumerate(requested.names if requested else [], 3)}
+        return TokenScores(scores[:, 0], entropy, scores[:, 2].detach(), total_router_loss, from_logits)
+
+    @torch.no_grad()
+    def deferred_logits(self, model: PreparedModel, groups: Sequence[Group], sequences: int = 1) -> DeferredLogits:
+        """The logits of a frozen `model` for `groups`, for a `LogitsRequest`. `sequences` is as in a call of the path.
+
+        They are computed a chunk at a time, unless the path has no chunked head. That head has to be a linear layer.
+        """
+
+        def run_pass(lm: Any, pass_groups: Sequence[Group]) -> DeferredLogits:
+            batch = self._batch(pass_groups, model.device)
+            if isinstance(self.head, ChunkedHead):
+                return self.head.defer(lm, lambda: batch.forward(lm), batch.logit_indices)
+            logits = batch.forward(lm).logits.flatten(0, 1).index_select(0, batch.logit_indices)
+            return DeferredLogits(logits, lambda rows: rows)
+
+        def run_passes(lm: Any) -> DeferredLogits:
+            states = []
+            for pass_groups in self._forward_passes(model, groups, sequences):
+                deferred = run_pass(lm, pass_groups)
+                states.append(deferred.states)
+            return DeferredLogits(torch.cat(states)[: _completion_tokens(groups)], deferred.project)
+
+        return model.run(run_passes)
 
     def gives_finite_logps(self, model: PreparedModel) -> bool:
         """Whether `model` gives finite log-probs for a few random tokens, in all ranks. Every rank calls it at once."""
@@ -119,23 +159,52 @@ class LogProbPath:
             return sum(lengths)
         return len(lengths) * max(lengths)
 
-    def _forward_passes(self, groups: Sequence[Group]) -> list[Sequence[Group]]:
-        """The groups of each forward pass that one micro-batch takes."""
+    def _real_passes(self, groups: Sequence[Group]) -> list[Sequence[Group]]:
         if self.layout == "single":
             return [[replace(group, completions=[completion])] for group in groups for completion in group.completions]
         return [groups] if groups else []
 
+    def _forward_passes(self, model: PreparedModel, groups: Sequence[Group], sequences: int) -> list[Sequence[Group]]:
+        """The groups of each forward pass that one micro-batch takes, with any dummy passes last."""
+        if self.layout == "packed" and model.lm.config._attn_implementation != ATTN_IMPLEMENTATION:
+            raise UserError(  # its own attention would let one completion see another
+                "This model is not set up for the packed log-prob path. Call Sharder.reference inside the policy's "
+                "`with choose_logprob_path(...)` block, or choose a path for this model."
+            )
+        passes = self._real_passes(groups)
+        required_passes = max(1, sequences) if self.layout == "single" else 1
+        if len(passes) < required_passes:
+            dummy_pass = probe_groups(model.lm)[-1:]
+            passes += [dummy_pass] * (required_passes - len(passes))
+        return passes
+
+    def _batch(self, groups: Sequence[Group], device: torch.device) -> PackedBatch | PaddedBatch:
+        after_token = isinstance(self.head, ScalarHead) and self.head.after_token
+        if self.layout == "packed":
+            return PackedBatch(groups, device, self.kernel, after_token)
+        return PaddedBatch(groups, device, after_token)
+
     def _forward(
         self, lm: Any, groups: Sequence[Group], device: torch.device, score: ScoreTokens, options: dict[str, bool]
     ) -> tuple[Tensor, Any]:
-        """One forward pass. Returns the scores [completion tokens, 3], and the router's loss or None."""
-        batch = PackedBatch(groups, device, self.kernel) if self.layout == "packed" else PaddedBatch(groups, device)
+        """One forward pass. Returns the scores [completion tokens, columns], and the router's loss or None."""
+        batch = self._batch(groups, device)
         targets = upload([token for completion in completions_of(groups) for token in completion.ids], device)
-        if self.head:
-            # `single` makes many forward passes before one backward pass, and a kept chunk from each would add up.
-            head = replace(self.head, keep_last_chunk=self.layout != "single")
-            scores, output = head.score(lm, lambda: batch.forward(lm, **options), batch.logit_indices, targets, score)
+
+        def run_model() -> Any:
+            return batch.forward(lm, **options)
+
+        if isinstance(self.head, ScalarHead):
+            outputs, output = scalar_outputs(lm, run_model)
+            selected = outputs.index_select(0, batch.logit_indices)[:, None]  # [completion tokens, 1]
+            scores = torch.nn.functional.pad(selected, (0, 2), value=torch.nan)
+        elif self.head:
+            scores, output = self.head.score(lm, run_model, batch.logit_indices, targets, score)
         else:
-            output = batch.forward(lm, **options)
-            scores = score(output.logits.flatten(0, 1).index_select(0, batch.logit_indices), targets)
+            output = run_model()
+            scores = score(output.logits.flatten(0, 1).index_select(0, batch.logit_indices), targets, 0)
         return scores, getattr(output, "aux_loss", None)
+
+
+def _completion_tokens(groups: Sequence[Group]) -> int:
+    return sum(len(completion.ids) for completion in completions_of(groups))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rollout.groups import Completion, Group, completions_of
+from rollout.logprobs.logits_request import DeferredLogits, LogitsRequest
 from rollout.logprobs.logprob_path import LogProbPath, TokenScores
 from rollout.logprobs.token_counts import preferred_microbatch_tokens
 from rollout.options import RolloutOptions
@@ -44,7 +45,12 @@ class MicroBatch:
         return completions_of(self.groups)
 
     def score(
-        self, model: PreparedModel, temperature: float = 1.0, router_loss: bool = False, details: bool = True
+        self,
+        model: PreparedModel,
+        temperature: float = 1.0,
+        router_loss: bool = False,
+        details: bool = True,
+        request: LogitsRequest | None = None,
     ) -> TokenScores:
         """The log-probs of the completions' tokens, as one flat tensor.
 
@@ -53,8 +59,13 @@ class MicroBatch:
             temperature: The logits are divided by it.
             router_loss: Whether to compute a mixture of experts' load-balancing loss too.
             details: With False, only `logps` is computed.
+            request: What else to compute from the logits.
         """
-        return self.path(model, self.groups, temperature, router_loss, self.max_sequences, details)
+        return self.path(model, self.groups, temperature, router_loss, self.max_sequences, details, request)
+
+    def deferred_logits(self, model: PreparedModel) -> DeferredLogits:
+        """The logits of a frozen `model` for the completions' tokens, for a `LogitsRequest`."""
+        return self.path.deferred_logits(model, self.groups, self.max_sequences)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Cut `values` of [completion tokens] into one tensor for each completion."""
@@ -102,7 +113,7 @@ def make_microbatches(
     """
     ranks = sharder.ranks
     ranks.require_same(
-        [(group.prompt_ids, [(c.ids, c.advantage) for c in group.completions]) for group in groups],
+        [(group.prompt_ids, [(c.ids, c.advantage, c.token_advantages) for c in group.completions]) for group in groups],
         "groups to train on",
         "Every rank runs the algorithm's `collect`, so any random choice in it needs a seed, such as `step.number`.",
     )

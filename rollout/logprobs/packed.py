@@ -104,7 +104,8 @@ def _segment_mask(mask_spec: AttentionMaskSpec, first_position: int, length: int
 class PackedBatch:
     """The model's inputs for some groups in the packed layout. It is an `AttentionLayout`.
 
-    A completion's last token is predicted but predicts nothing, so it is left out of the row.
+    A completion's last token is predicted but predicts nothing, so it is left out of the row. With `after_token`
+    it is there, and `logit_indices` point at the completion tokens themselves.
 
     Attributes:
         kernel: What computes the attention.
@@ -116,7 +117,13 @@ class PackedBatch:
         logit_indices: For each completion token, the index in the row whose logits predict it.
     """
 
-    def __init__(self, groups: Sequence[Group], device: torch.device, kernel: PackedKernel = by_segment) -> None:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        device: torch.device,
+        kernel: PackedKernel = by_segment,
+        after_token: bool = False,
+    ) -> None:
         self.kernel = kernel
         self.segments: list[Segment] = []
         self.prompt_segments: list[Segment] = []
@@ -145,8 +152,9 @@ class PackedBatch:
             prompt_segment = self.segments[-1]
             self.prompt_segments.append(prompt_segment)
             for completion in group.completions:
-                input_tokens = completion.ids[:-1]
-                logit_indices.append(prompt_segment.stop - 1)  # the prompt's last token predicts the first
+                input_tokens = completion.ids if after_token else completion.ids[:-1]
+                if not after_token:
+                    logit_indices.append(prompt_segment.stop - 1)  # the prompt's last token predicts the first
                 logit_indices.extend(range(len(ids), len(ids) + len(input_tokens)))
                 add_segment(input_tokens, len(group.prompt_ids), completion_ancestors)
 

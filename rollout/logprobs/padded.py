@@ -19,10 +19,11 @@ class PaddedBatch:
     Attributes:
         ids: The token ids, [sequences, width].
         attention_mask: 1 for a token and 0 for padding, [sequences, width].
-        logit_indices: For each completion token, the index in the flattened rows whose logits predict it.
+        logit_indices: For each completion token, the index in the flattened rows whose logits predict it. With
+            `after_token`, it is the token's own index.
     """
 
-    def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
+    def __init__(self, groups: Sequence[Group], device: torch.device, after_token: bool = False) -> None:
         sequences = [(group.prompt_ids, completion.ids) for group in groups for completion in group.completions]
         width = max(group.length for group in groups)
         ids = []
@@ -33,8 +34,9 @@ class PaddedBatch:
             padding = width - length
             ids.append(prompt + completion + completion[-1:] * padding)  # any valid id serves as padding
             attention_mask.append([1] * length + [0] * padding)
-            row_start = row * width
-            logit_indices.extend(range(row_start + len(prompt) - 1, row_start + length - 1))
+            first_token = row * width + len(prompt)
+            first_index = first_token if after_token else first_token - 1
+            logit_indices.extend(range(first_index, first_index + len(completion)))
         self.ids = upload(ids, device)
         self.attention_mask = upload(attention_mask, device)
         self.logit_indices = upload(logit_indices, device)

@@ -9,8 +9,18 @@ from algos.outputs.checkpoints.trainer_state import TrainerState
 from rollout import Completion, Request, Sampling
 
 STORED_FIELDS = {
-    TrainerState: {*state_schema.STATE_KEYS.values(), "groups", "prefetched", "rng_states"},
-    Completion: {*state_schema.COMPLETION_KEYS.values(), *state_schema.COMPLETION_TENSOR_KEYS.values()},
+    TrainerState: {
+        *state_schema.STATE_KEYS.values(),
+        *state_schema.OPTIONAL_STATE_KEYS.values(),
+        "groups",
+        "prefetched",
+        "rng_states",
+    },
+    Completion: {
+        *state_schema.COMPLETION_KEYS.values(),
+        *state_schema.COMPLETION_TENSOR_KEYS.values(),
+        *state_schema.OPTIONAL_COMPLETION_KEYS.values(),
+    },
     Request: set(state_schema.REQUEST_KEYS.values()),
     Sampling: set(state_schema.SAMPLING_KEYS.values()),
 }

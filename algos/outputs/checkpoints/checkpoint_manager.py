@@ -56,6 +56,7 @@ class CheckpointManager:
         directory: The run's folder.
         tensors: The weights and the optimizer state.
         tokenizer: It is saved in each checkpoint.
+        stores_columns: Whether groups that are trained on again are stored with their columns.
         data_fingerprint: A hash of the training rows.
         frozen_fingerprint: A hash of the weights that are not stored.
     """
@@ -67,6 +68,7 @@ class CheckpointManager:
         tensors: ShardedState,
         tokenizer: Any,
         *,
+        stores_columns: bool,
         data_fingerprint: str,
         frozen_fingerprint: str,
     ) -> None:
@@ -75,6 +77,7 @@ class CheckpointManager:
         self._directory = directory
         self._tensors = tensors
         self._tokenizer = tokenizer
+        self._stores_columns = stores_columns
         self._data_fingerprint = data_fingerprint
         self._frozen_fingerprint = frozen_fingerprint
         self._ranks = tensors.sharder.ranks
@@ -93,7 +96,7 @@ class CheckpointManager:
     def save(self, state: TrainerState, prune: bool = True) -> Path:
         """Write the checkpoint of `state`, unless it exists, and return its folder. With `prune`, remove old ones."""
         if self._last_saved_step != state.step:
-            state_json = state_to_json(state, self._ranks)
+            state_json = state_to_json(state, self._ranks, self._stores_columns)
             with self._directory.staging() as staged:
                 own_files = self._tensors.save(staged)
                 by_rank = self._ranks.together(lambda: {path.name: _WrittenFile.flush(path) for path in own_files})

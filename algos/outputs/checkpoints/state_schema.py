@@ -6,14 +6,15 @@ Changing or removing a key needs a new format version, and a migration that read
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from rollout import Completion, Group, PrefetchedBatch, Request, Sampling
-from sharding import Ranks
+from sharding import Ranks, UserError
 
 Json = dict[str, Any]
 
@@ -43,6 +44,10 @@ COMPLETION_KEYS = {
 }
 # Tensors, stored as lists or null. Only the rank that has trained on a completion has them.
 COMPLETION_TENSOR_KEYS = {"old_logps": "old_logps", "ref_logps": "ref_logps", "gap": "gap"}
+# These are written only where they have a value, so a file may lack them.
+OPTIONAL_STATE_KEYS = {"critic_updates": "critic_updates"}
+OPTIONAL_GROUP_KEYS = {"columns": "columns"}
+OPTIONAL_COMPLETION_KEYS = {"token_advantages": "token_advantages", "token_data": "token_data"}
 REQUEST_KEYS = {"prompt_ids": "prompt_ids", "seeds": "seeds", "max_tokens": "max_tokens"}
 SAMPLING_KEYS = {
     "repetition_penalty": "repetition_penalty",
@@ -53,14 +58,15 @@ SAMPLING_KEYS = {
 }
 
 
-def state_to_json(state: TrainerState, ranks: Ranks) -> Json:
+def state_to_json(state: TrainerState, ranks: Ranks, with_columns: bool) -> Json:
     """The contents of state.json, gathered from all ranks. Every rank calls it at once."""
-    groups_by_rank = ranks.gather([_group_to_json(group) for group in state.groups])
-    return _dump(state, STATE_KEYS) | {
+    groups_by_rank = ranks.gather([_group_to_json(group, with_columns) for group in state.groups])
+    nested = {
         "groups": [_merge_group(versions) for versions in zip(*groups_by_rank, strict=True)],
         "ahead": ranks.on_first(lambda: _prefetched_to_json(state.prefetched)),
         "generators": ranks.gather(state.rng_states),
     }
+    return _dump(state, STATE_KEYS) | _dump_optional(state, OPTIONAL_STATE_KEYS) | nested
 
 
 def state_from_json(stored: Json, rank: int) -> TrainerState:
@@ -68,10 +74,22 @@ def state_from_json(stored: Json, rank: int) -> TrainerState:
     rng_states = stored["generators"]
     return TrainerState(
         **_load(stored, STATE_KEYS),
+        **_load_optional(stored, OPTIONAL_STATE_KEYS),
         groups=[_group_from_json(group) for group in stored["groups"]],
         prefetched=_prefetched_from_json(stored["ahead"]),
         rng_states=rng_states[rank % len(rng_states)],
     )
+
+
+def require_storable_columns(groups: Sequence[Group]) -> None:
+    """Refuse columns that would not come back from state.json as they are, such as dates, tuples or bytes."""
+    for group in groups:
+        for name, value in group.columns.items():
+            if repr(json.loads(json.dumps(value, default=lambda _: None))) != repr(value):
+                raise UserError(
+                    f"The column {name!r} of {group.where} is not plain JSON, so a checkpoint between the updates of "
+                    "--num_iterations could not hold it for batch.columns. Convert or drop it in `encode`."
+                )
 
 
 def _dump(source: Any, keys: Mapping[str, str]) -> Json:
@@ -82,8 +100,17 @@ def _load(stored: Json, keys: Mapping[str, str]) -> dict[str, Any]:
     return {field: stored[key] for key, field in keys.items()}
 
 
+def _dump_optional(source: Any, keys: Mapping[str, str]) -> Json:
+    return {key: value for key, value in _dump(source, keys).items() if value}
+
+
+def _load_optional(stored: Json, keys: Mapping[str, str]) -> dict[str, Any]:
+    return {field: stored[key] for key, field in keys.items() if key in stored}
+
+
 def _completion_to_json(completion: Completion) -> Json:
     stored = _dump(completion, COMPLETION_KEYS) | _dump(completion, COMPLETION_TENSOR_KEYS)
+    stored |= _dump_optional(completion, OPTIONAL_COMPLETION_KEYS)
     # An algorithm may have put a tensor into any field.
     return {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in stored.items()}
 
@@ -91,16 +118,18 @@ def _completion_to_json(completion: Completion) -> Json:
 def _completion_from_json(stored: Json) -> Completion:
     lists = _load(stored, COMPLETION_TENSOR_KEYS)
     tensors: dict[str, Any] = {field: torch.tensor(values) for field, values in lists.items() if values is not None}
-    return Completion(**_load(stored, COMPLETION_KEYS), **tensors)
+    return Completion(**_load(stored, COMPLETION_KEYS), **_load_optional(stored, OPTIONAL_COMPLETION_KEYS), **tensors)
 
 
-def _group_to_json(group: Group) -> Json:
+def _group_to_json(group: Group, with_columns: bool) -> Json:
     completions = [_completion_to_json(completion) for completion in group.completions]
-    return {"prompt_ids": group.prompt_ids, "completions": completions}
+    stored = {"prompt_ids": group.prompt_ids, "completions": completions}
+    return stored | _dump_optional(group, OPTIONAL_GROUP_KEYS) if with_columns else stored
 
 
 def _group_from_json(stored: Json) -> Group:
-    return Group(stored["prompt_ids"], [_completion_from_json(completion) for completion in stored["completions"]])
+    completions = [_completion_from_json(completion) for completion in stored["completions"]]
+    return Group(stored["prompt_ids"], completions, **_load_optional(stored, OPTIONAL_GROUP_KEYS))
 
 
 def _merge_group(versions: tuple[Json, ...]) -> Json:

@@ -16,6 +16,7 @@ class TrainerState:
         step: The steps that are done.
         applied_updates: Those of them that changed the weights. A step with NaN or inf does not.
         last_applied_step: The last step that did.
+        critic_updates: The steps that changed the critic's weights.
         rows_drawn: The position in the stream of training rows.
         num_tokens: The tokens so far, as TRL counts them.
         metrics: The last step's row of metrics.jsonl.
@@ -29,6 +30,7 @@ class TrainerState:
     step: int = 0
     applied_updates: int = 0
     last_applied_step: int = 0
+    critic_updates: int = 0
     rows_drawn: int = 0
     num_tokens: int = 0
     metrics: dict[str, Any] = field(default_factory=dict)
