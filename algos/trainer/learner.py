@@ -21,6 +21,8 @@ from algos.trainer.reference import Reference
 from rollout import Completion, Group, LogProbPath, MicroBatch, completions_of, make_microbatches
 from sharding import Sharder, UserError
 
+_ENTROPY_SUM = "_entropy_sum"  # over the computed tokens. It gives `entropy`, unless the algorithm's loss does
+
 
 def in_chunks(groups: Sequence[Group], size: int | None) -> list[Sequence[Group]]:
     """Consecutive runs of at most `size` groups. There is always at least one, and with None just one."""
@@ -74,8 +76,8 @@ class Learner:
             own_completions += completions_of(microbatches)
 
         tokens = sum(sum(completion.mask) for completion in completions_of(computed))
-        if tokens and "entropy" in metrics:
-            metrics["entropy"] /= tokens
+        if _ENTROPY_SUM in metrics:
+            metrics["entropy"] = metrics.pop(_ENTROPY_SUM) / max(1, tokens)
         return dict(metrics) | statistics | self.correction.metrics(own_completions)
 
     @torch.no_grad()
@@ -188,8 +190,8 @@ class Learner:
         if self.correction.is_on and torch.is_grad_enabled():
             self._weight_gradients(batch, self.correction.weights(microbatch, batch.mask))
         shares = dict(self.algorithm.loss(batch))
-        if not self.algorithm.scalar_head:
-            shares["entropy"] = batch.entropy.sum()
+        if not self.algorithm.scalar_head and "entropy" not in shares:
+            shares[_ENTROPY_SUM] = batch.entropy.sum()
         return shares
 
     def _weight_gradients(self, batch: Batch, weights: Tensor) -> None:
