@@ -108,7 +108,9 @@ class DatasetStats:
 
         self.highest_token = max(self.highest_token, *map(max, sequences))
         self.columns.update(group.columns)
-        self.prompt_hashes.append(hash(tuple(group.prompt_ids)))  # the hash of integers is the same in every process
+        # A row that is trained on throughout has only its first token as a prompt, which says nothing about it.
+        prompt = group.prompt_ids if len(group.prompt_ids) > 1 else [*group.prompt_ids, *ascii(group.prompt).encode()]
+        self.prompt_hashes.append(hash(tuple(prompt)))  # the hash of integers is the same in every process
         self.prompt_lengths.append(len(group.prompt_ids))
         self.lengths.append(group.length)
         self.truncated_answers += sum(not completion.finished for completion in group.completions)
