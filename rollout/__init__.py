@@ -9,10 +9,12 @@ from rollout.manager import PrefetchedBatch, RolloutManager, make_rollout
 from rollout.options import RolloutOptions
 from rollout.text.chat_setup import end_tokens, with_chat_template
 from rollout.text.column_layout import ColumnLayout
+from rollout.text.demonstrations import Demonstration
 from rollout.text.encoder import Encoder
 from rollout.text.format_1 import Format1Encoder, Format1Layout
 from rollout.text.json_values import MAX_ROW_DEPTH, is_too_deep
 from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
+from rollout.trained_prefixes import share_trained_prefixes
 from sharding._exports import keep_old_module, lazy_exports
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ __all__ = [
     "ColumnLayout",
     "Completion",
     "DeferredLogits",
+    "Demonstration",
     "DropRow",
     "Encoder",
     "Format1Encoder",
@@ -65,6 +68,7 @@ __all__ = [
     "rollout_options_class",
     "sample_seed",
     "scored_tokens_at_once",
+    "share_trained_prefixes",
     "unique_tokens",
     "with_chat_template",
 ]

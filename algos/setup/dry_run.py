@@ -9,6 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
+from algos.data.dataset_stats import DatasetStats
 from algos.data.splits import DatasetSplits
 from algos.setup.memory_budget import MemoryBudget
 from algos.trainer.step_schedule import Schedule
@@ -37,15 +38,18 @@ def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:
         for report in stats.drop_reports:
             yield f"  Dropped {report}."
         yield f"  {stats.layout}"
-        yield f"  Prompt tokens: {_percentiles(stats.prompt_lengths)}"
-        if stats.lengths != stats.prompt_lengths:
-            yield f"  With the longer answer: {_percentiles(stats.lengths)}"
+        yield from _describe_lengths(stats, data.answers_per_row)
 
     first = data.train[0]
     decode = data.encoder.tokenizer.decode
-    yield f"The first prompt, as the model sees it: {decode(first.prompt_ids)!r}"
-    for number, completion in enumerate(first.completions, 1):
-        yield f"  Answer {number}: {_with_trained_tokens_marked(completion, decode)!r}"
+    prompt = decode(first.prompt_ids)
+    answers = [_with_trained_tokens_marked(completion, decode) for completion in first.completions]
+    if len(first.prompt_ids) == len(answers) == 1:  # it is trained on throughout
+        yield f"The first row, as the model sees it: {prompt + answers[0]!r}"
+    else:
+        yield f"The first prompt, as the model sees it: {prompt!r}"
+        for number, answer in enumerate(answers, 1):
+            yield f"  Answer {number}: {answer!r}"
     if first.completions:
         yield f"  Only the tokens between {_TRAINED_START} and {_TRAINED_END} are trained on."
     else:
@@ -89,6 +93,16 @@ def try_rewards(data: DatasetSplits, scorer: Scorer) -> Iterator[str]:
         yield f"The reward {name}, on {len(rows)} rows: {_mean(right)} for {tried}, {_mean(wrong)} for a wrong one."
         if right == wrong:
             yield f"Warning: {name} gives both the same score. Unless it judges only form, check what it reads."
+
+
+def _describe_lengths(stats: DatasetStats, answers_per_row: int) -> Iterator[str]:
+    if answers_per_row == 1 and max(stats.prompt_lengths) == 1:
+        yield f"  Tokens: {_percentiles(stats.lengths)}"
+        return
+    yield f"  Prompt tokens: {_percentiles(stats.prompt_lengths)}"
+    if stats.lengths != stats.prompt_lengths:
+        answer = "the answer" if answers_per_row == 1 else "the longer answer"
+        yield f"  With {answer}: {_percentiles(stats.lengths)}"
 
 
 def _with_trained_tokens_marked(completion: Completion, decode: Callable[[list[int]], str]) -> str:

@@ -86,7 +86,9 @@ class ColumnLayout:
 
     def __str__(self) -> str:
         if self.prompt is None:
-            return "There is no prompt column, so a prompt is the prefix that a row's answers share."
+            return (
+                "There is no prompt column, so a row is one whole text, or its prompt is what its answers start with."
+            )
         description = f"Prompts come from the column {self.prompt!r}"
         if is_dialogue_column(self.prompt):
             description += ", without the last answer"

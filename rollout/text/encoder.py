@@ -169,6 +169,10 @@ class Encoder:
         prompt_ids, [answer] = self.completions(messages[:first_answer], [messages[first_answer:]])
         return prompt_ids + answer.ids, [False] * len(prompt_ids) + answer.mask
 
+    def document(self, text: str) -> tuple[list[int], Completion]:
+        """The first token of `text`, which nothing predicts, and the rest with the EOS. It gets no chat template."""
+        return self._ids.document(self._plain_prompt(text))
+
     def answers(self, prompt: Text, answers: Sequence[Text]) -> tuple[list[int], list[list[int]]]:
         """As `completions`, but with only the ids of each of the `answers` to `prompt`, and no masks."""
         prompt_ids, completions = self.completions(prompt, answers)

@@ -90,6 +90,14 @@ class SequenceTokenizer:
             for start, ids in zip(starts, answers, strict=True)
         ]
 
+    def document(self, text: str) -> tuple[list[int], Completion]:
+        """The first id of a whole `text`, and the others with the EOS."""
+        start = self._tokenize.start_beyond(text, self._context_length)
+        ids = self._with_bos(self._tokenize(start or text))
+        if not start:
+            ids = self._with_eos(ids)
+        return ids[:1], Completion(ids[1:], finished=not start)
+
     def _with_bos(self, ids: list[int]) -> list[int]:
         has_bos = ids[: len(self._bos_ids)] == self._bos_ids
         return ids if has_bos else self._bos_ids + ids
