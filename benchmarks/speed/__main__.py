@@ -14,14 +14,19 @@ from statistics import median
 
 from benchmarks.speed.matrices import matrix_rate, matrix_work
 from benchmarks.speed.process import ROOT, Failed, Run, alone, measure
-from benchmarks.speed.tuning import tune
-from benchmarks.speed.workloads import WORKLOADS, Job, add_arguments, make_job
+from benchmarks.speed.supervised import difference_in_work
+from benchmarks.speed.tuning import tune, tune_supervised
+from benchmarks.speed.workloads import WORKLOADS, Job, Peer, Workload, add_arguments, make_job
 
 
-def report(label: str, job: Job, run: Run, rate: float) -> float:
-    """Print the steps after the first, and return their median seconds."""
+def report(label: str, job: Job, run: Run, rate: float, known_work: dict[tuple[int, ...], list[float]]) -> float:
+    """Print the steps after the first, and return their median seconds. `known_work` is by those steps' tokens."""
     tokens = [round(b - a) for a, b in pairwise([0, *(step["num_tokens"] for step in run.steps)])]
-    work, seconds = alone(matrix_work, job, tokens), [step["step_time"] for step in run.steps[1:]]
+    timed_tokens = tuple(tokens[1:])
+    if timed_tokens not in known_work:
+        known_work[timed_tokens] = alone(matrix_work, job, tokens)
+    work = known_work[timed_tokens]
+    seconds = [step["step_time"] for step in run.steps[1:]]
     names = [name for name in run.steps[0] if name.endswith("_time") and name != "step_time"]
     phases = {name.removesuffix("_time"): median(step[name] for step in run.steps[1:]) for name in names}
     print(
@@ -32,6 +37,39 @@ def report(label: str, job: Job, run: Run, rate: float) -> float:
         flush=True,
     )
     return median(seconds)
+
+
+def choose_peers(workload: Workload, job: Job, args: argparse.Namespace) -> list[Peer]:
+    if not args.tune and args.device == "cpu":
+        return [peer for peer in (workload.peer, workload.packed_peer) if peer]
+    if job.algorithm == "sft":
+        return tune_supervised(job, workload.microbatches)
+    return [tune(job, workload.microbatches, args.vllm_python)]
+
+
+def compare(name: str, job: Job, args: argparse.Namespace) -> dict[str, float]:
+    """Time the workload in both trainers. The ratios are to the fastest of TRL's settings."""
+    rate = alone(matrix_rate, args.device)
+    print(f"{name}, where matmuls run at {rate / 1e9:.0f} GFLOP/s", flush=True)
+    peers = choose_peers(WORKLOADS[name], job, args)
+    known_work: dict[tuple[int, ...], list[float]] = {}
+    ours = measure(job)
+    seconds = report("policy-zoo", job, ours, rate, known_work)
+
+    ratios = []
+    over_packed = {}
+    for peer in peers:
+        theirs = measure(job, peer, args.vllm_python)
+        speedup = report(f"TRL, {peer}", job, theirs, rate, known_work) / seconds
+        memory = ours.peak / theirs.peak
+        difference = difference_in_work(job, ours.steps, theirs.steps) if job.algorithm == "sft" else None
+        if difference:
+            raise Failed(f"The two did not train on the same tokens: {difference}")
+        print(f"  {speedup:.2f} times the speed, in {memory:.2f} of the memory", flush=True)
+        ratios.append({"speedup": speedup, "memory_ratio": memory})
+        if peer.is_packed:
+            over_packed = {"speedup_over_packed": speedup}
+    return min(ratios, key=lambda of_peer: of_peer["speedup"]) | over_packed
 
 
 def main() -> None:
@@ -49,16 +87,7 @@ def main() -> None:
 
     results = {}
     for name, job in jobs.items():
-        rate, workload = alone(matrix_rate, args.device), WORKLOADS[name]
-        print(f"{name}, where matmuls run at {rate / 1e9:.0f} GFLOP/s", flush=True)
-        tunes = args.tune or args.device != "cpu"
-        peer = tune(job, workload.microbatches, args.vllm_python) if tunes else workload.peer
-        ours = measure(job)
-        seconds = report("policy-zoo", job, ours, rate)
-        theirs = measure(job, peer, args.vllm_python)
-        speedup, memory = report(f"TRL, {peer}", job, theirs, rate) / seconds, ours.peak / theirs.peak
-        print(f"  {speedup:.2f} times the speed, in {memory:.2f} of the memory", flush=True)
-        results[name] = {"speedup": speedup, "memory_ratio": memory}
+        results[name] = compare(name, job, args)
         args.results.write_text(json.dumps(results, indent=2) + "\n")
 
 

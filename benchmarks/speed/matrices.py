@@ -40,12 +40,13 @@ def matrix_work(job: Job, tokens: list[int], passes: int | None = None) -> list[
     body = model.num_parameters(exclude_embeddings=True) - head * (not model.config.tie_word_embeddings)
     tokenizer, work = AutoTokenizer.from_pretrained(job.model), []
     if passes is None:
-        passes = 4 if job.algorithm == "dpo" else 5  # sampling, reference, forward, and backward, which is two
+        passes = {"sft": 3, "dpo": 4}.get(job.algorithm, 5)  # sampling, reference, forward, and backward, which is two
+    completions = job.settings.get("num_generations", 1 if job.algorithm == "sft" else 2)
     for step, total in enumerate(tokens):
         rows = job.rows[step * job.prompts :][: job.prompts]
         prompts = [tokenizer.apply_chat_template(r["prompt"], add_generation_prompt=True)["input_ids"] for r in rows]
         asked = sum(map(len, prompts))
-        answered = total - asked * job.settings.get("num_generations", 2)
+        answered = total - asked * completions
         asked -= shared_prefix(prompts) * (len(prompts) - 1)
         work.append(2 * passes * (body * (asked + answered) + head * answered))
     return work

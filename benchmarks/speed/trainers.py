@@ -6,18 +6,33 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from benchmarks.speed.supervised import make_sft_trainer
 from benchmarks.speed.workloads import Job, Peer, Row
 
 
 def run_ours(job: Job, folder: str, callbacks: Sequence[Any] = ()) -> list[Row]:
     from algos import DPO, GRPO, ReMax, train
+    from algos.sft import SFT
 
     class ShortWarmUp(GRPO):
         def collect(self, step: Any) -> Any:
             return self.sample(step, step.rows[: 1 if step.number == 1 else None])
 
+    class ShortSupervisedWarmUp(SFT):
+        def collect(self, step: Any) -> Any:
+            if step.number == 1:
+                step.rows = step.rows[:2]
+            return super().collect(step)
+
+    algorithms = {
+        "grpo": GRPO,
+        "remax": ReMax,
+        "dpo": DPO,
+        "sft": ShortSupervisedWarmUp,
+        "grpo, warmed up on one prompt": ShortWarmUp,
+    }
     return train(
-        {"grpo": GRPO, "remax": ReMax, "dpo": DPO, "grpo, warmed up on one prompt": ShortWarmUp}[job.algorithm](),
+        algorithms[job.algorithm](),
         model=job.model,
         dataset=job.rows,
         eval_dataset=job.held_out,
@@ -70,7 +85,9 @@ def run_trl(job: Job, folder: str, peer: Peer, grpo_trainer: type | None = None)
         alpha = settings.pop("lora_alpha")
         adapter = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
     rows = Dataset.from_list(job.rows)
-    if job.algorithm == "dpo":
+    if job.algorithm == "sft":
+        trainer = make_sft_trainer(job, peer, settings, callbacks=[StepTimer()], peft_config=adapter)
+    elif job.algorithm == "dpo":
         del settings["shuffle_dataset"]
         config = DPOConfig(**settings, train_sampling_strategy="sequential")
         trainer = DPOTrainer(job.model, args=config, train_dataset=rows, callbacks=[StepTimer()], peft_config=adapter)

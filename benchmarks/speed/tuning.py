@@ -32,3 +32,18 @@ def tune(job: Job, microbatches: Sequence[int], vllm_python: str) -> Peer:
     # Of sizes that are as fast within the noise, the smallest takes the least memory.
     size = min(size for size, seconds in updating.items() if seconds <= 1.05 * min(updating.values()))
     return Peer(size, min(sampling, key=sampling.__getitem__))
+
+
+def tune_supervised(job: Job, microbatches: Sequence[int]) -> list[Peer]:
+    """TRL's fastest settings for SFT without packing, and with it. Each is timed for one step, after a warm-up."""
+    unpacked = [Peer(size) for size in microbatches]
+    packed = [Peer(1, pack_length=1024), Peer(1, pack_length=2048), Peer(2, padding_free=True)]
+    if job.device != "cpu":
+        packed.append(Peer(job.prompts, padding_free=True))
+
+    def seconds(peer: Peer) -> float:
+        run = measure(replace(job, steps=2), peer)
+        print(f"  TRL, {peer}: {run.steps[1]['step_time']:.1f} s, {run.peak:.1f} GB", flush=True)
+        return run.steps[1]["step_time"]
+
+    return [min(unpacked, key=seconds), min(packed, key=seconds)]

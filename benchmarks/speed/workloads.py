@@ -13,6 +13,7 @@ Row = dict[str, Any]
 
 COMMON = {"learning_rate": 1e-6, "shuffle_dataset": False, "gradient_checkpointing": False, "disable_tqdm": True}
 SAMPLING = {"num_generations": 8, "max_completion_length": 64, "beta": 0.04}
+SUPERVISED = {"warmup_steps": 1}  # the first step's rate is then 0, so both trainers' second losses have to agree
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,21 @@ class Peer:
     sampler: str = "generate"  # or "continuous" for continuous batching, or "vllm"
     checkpointing: bool = False
     dtype: str = "float32"  # of its weights
+    pack_length: int | None = None  # SFT: rows are packed into sequences of so many tokens, which `microbatch` counts
+    padding_free: bool = False  # SFT: the rows of a micro-batch are joined into one sequence
+
+    @property
+    def is_packed(self) -> bool:
+        return self.padding_free or self.pack_length is not None
 
     def __str__(self) -> str:
         choices = [f"micro-batches of {self.microbatch}"]
         if self.sampler != "generate":
             choices.append(self.sampler)
+        if self.pack_length:
+            choices.append(f"packed to {self.pack_length} tokens")
+        if self.padding_free:
+            choices.append("padding-free")
         if self.checkpointing:
             choices.append("gradient checkpointing")
         if self.dtype != "float32":
@@ -61,12 +72,23 @@ class Workload:
     solved: int = 0  # problems that are shown before each question
     microbatches: tuple[int, ...] = ()  # what `--tune` tries for TRL
     peer: Peer = Peer(8)  # what it chose on a 2-core CPU with AVX2
+    packed_peer: Peer | None = None  # SFT is timed against this one too
+    system_tokens: int = 0  # SFT: the length of the system prompt
 
-    def rows(self, data: Path, steps: int) -> list[Row]:
+    def rows(self, data: Path, steps: int, model: str) -> list[Row]:
         if self.algorithm == "dpo":
             pairs = read_rows(data / "gsm8k_pairs.jsonl")[: self.prompts]
             return [{name: pair[name] for name in ("prompt", "chosen", "rejected")} for pair in pairs] * steps
         problems = read_rows(data / "gsm8k_train.jsonl")
+        if self.algorithm == "sft":
+            system = {"role": "system", "content": _system_prompt(problems, self.system_tokens, model)}
+            return [
+                {
+                    "prompt": [system, {"role": "user", "content": problem["question"]}],
+                    "completion": [{"role": "assistant", "content": problem["answer"]}],
+                }
+                for problem in problems[: self.prompts]
+            ] * steps
         shown = [
             {"role": role, "content": problem[column]}
             for problem in problems[len(problems) - self.solved :]
@@ -76,11 +98,25 @@ class Workload:
         return [{"prompt": [*shown, {"role": "user", "content": problem["question"]}]} for problem in asked]
 
 
+PACKED = Peer(1, pack_length=1024)  # TRL's default length
 WORKLOADS = {
     "grpo-short": Workload("grpo", 4, SAMPLING, microbatches=(4, 8, 16), peer=Peer(4, "vllm")),
     "grpo-long": Workload("grpo", 2, SAMPLING, solved=3, microbatches=(4, 2, 1), peer=Peer(2, "vllm")),
     "dpo": Workload("dpo", 8, microbatches=(1, 2, 4), peer=Peer(1)),
+    "sft": Workload("sft", 16, SUPERVISED, microbatches=(1, 2, 4), peer=Peer(1), packed_peer=PACKED, system_tokens=300),
+    "sft-unshared": Workload("sft", 16, SUPERVISED, microbatches=(2, 4, 8), peer=Peer(4), packed_peer=PACKED),
 }
+
+
+def _system_prompt(problems: list[Row], tokens: int, model: str) -> str:
+    """The last solved problems, cut to so many tokens. An empty one keeps a template from writing its default."""
+    if not tokens:
+        return ""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    text = "\n\n".join(f"{problem['question']}\n{problem['answer']}" for problem in problems[-20:])
+    return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False)[:tokens])
 
 
 def add_arguments(parser: argparse.ArgumentParser, data: bool = True) -> None:
@@ -96,8 +132,9 @@ def locate(model: str) -> str:
 
 
 def make_job(workload: Workload, args: argparse.Namespace, steps: int) -> Job:
-    rewards = [] if workload.algorithm == "dpo" else [distinct_characters]
-    rows, settings = workload.rows(args.data, steps), COMMON | workload.settings
+    rewards = [] if workload.algorithm in ("dpo", "sft") else [distinct_characters]
+    rows = workload.rows(args.data, steps, args.model)
+    settings = COMMON | workload.settings
     return Job(workload.algorithm, locate(args.model), args.device, rows, workload.prompts, steps, settings, rewards)
 
 
