@@ -6,11 +6,14 @@ import argparse
 import random
 from typing import Any
 
-from algos import GRPO, ReMax, train
+from algos import GRPO, Algorithm, ReMax, UserError, train
+from algos.distill import Distill
 from algos.outputs.exit_status import short_errors
+from algos.ppo import PPO
 from rewards import accuracy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RL_ALGORITHMS = {"grpo": GRPO, "remax": ReMax, "ppo": PPO}
 MAX_TOKENS = 20
 HELD_OUT = 50
 PROMPTS = 4
@@ -39,23 +42,32 @@ def right_and_stopped(completions: list[str], completion_ids: list[list[int]], a
     ]
 
 
+def make_algorithm(name: str, teacher: str | None) -> Algorithm:
+    """The RL algorithms run without a KL penalty, which spares them a reference model."""
+    if name == "distill":
+        return Distill(teacher_model_name_or_path=teacher)
+    if teacher:
+        raise UserError("--teacher is only for --algorithm distill. Drop one of them.")
+    return RL_ALGORITHMS[name](beta=0.0)
+
+
 def main() -> None:
     """Train, and print the held-out accuracy before and after."""
-    algorithms = {"grpo": GRPO, "remax": ReMax}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--algorithm", choices=algorithms, default="grpo", help="what to train with")
+    parser.add_argument("--algorithm", choices=[*RL_ALGORITHMS, "distill"], default="grpo", help="what to train with")
+    parser.add_argument("--teacher", help="for distill: a model that has learned the task, such as this demo's")
     parser.add_argument("--model", default=MODEL, help="Hub id or folder")
     parser.add_argument("--seed", type=int, default=42, help="fixes the data order and the samples")
     parser.add_argument("--max_steps", type=int, default=STEPS, help="optimizer steps")
     parser.add_argument("--output_dir", help="by default a new folder in runs/")
     parser.add_argument("--rollout", default="auto", help="what to sample with")
     settings = vars(parser.parse_args())
-    algorithm = algorithms[settings.pop("algorithm")]
 
     rows = sums()
     with short_errors():
+        algorithm = make_algorithm(settings.pop("algorithm"), settings.pop("teacher"))
         result = train(
-            algorithm(),
+            algorithm,
             dataset=rows[HELD_OUT:],
             eval_dataset=rows[:HELD_OUT],
             reward_funcs=[right_and_stopped, accuracy],

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class SFT(Algorithm):
     """Supervised fine-tuning, on rows with `messages`, with a prompt and a `completion`, or with a `text`."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 2e-5}
+    flag_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 2e-5}
 
     assistant_only_loss: bool = flag(False, "Train only on the assistant's turns")
     completion_only_loss: bool | None = flag(

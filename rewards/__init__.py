@@ -4,12 +4,13 @@ from rewards.builtin.accuracy import accuracy, exact_match
 from rewards.builtin.format_and_length import length_penalty, overlong_penalty, regex_format, think_format
 from rewards.builtin.golds import gold_of
 from rewards.function_lookup import name_for_config
-from rewards.inputs import RewardInput, TrainingProgress
+from rewards.inputs import TRAINED_PROMPT_FORMAT, RewardInput, TrainingProgress
 from rewards.options import RewardOptions
 from rewards.scorer import Score, Scorer, Scores
 from sharding._exports import keep_old_module
 
 __all__ = [
+    "TRAINED_PROMPT_FORMAT",
     "RewardInput",
     "RewardOptions",
     "Score",

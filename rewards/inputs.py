@@ -7,6 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+# In the config of a reward model that was trained here: its `--prompt_format`, so that it is given text in that form.
+TRAINED_PROMPT_FORMAT = "policy_zoo_prompt_format"
+
 
 @dataclass(frozen=True)
 class RewardInput:

@@ -20,7 +20,7 @@ from rewards.runners.results import RewardResults
 from sharding import UserError
 
 if TYPE_CHECKING:
-    from rewards.runners.reward_model import RewardModel
+    from rewards.runners.classifier_reward import ClassifierReward
     from sharding import Ranks, Sharder
 
 # The keyword arguments that a reward function can ask for, whatever columns the data has.
@@ -208,15 +208,15 @@ class Scorer:
 
     def _load(
         self, sources: Sequence[Any], model_label: str | None, token_budget: int
-    ) -> list[LoadedFunction | RewardModel]:
+    ) -> list[LoadedFunction | ClassifierReward]:
         """Check each reward model and load each function. The result is in the order of `sources`."""
-        rewards: dict[int, LoadedFunction | RewardModel] = {}
+        rewards: dict[int, LoadedFunction | ClassifierReward] = {}
         function_sources = {}
         for position, source in enumerate(sources):
             if is_model(source):
-                from rewards.runners.reward_model import RewardModel  # it imports torch
+                from rewards.runners.classifier_reward import ClassifierReward  # it imports torch
 
-                rewards[position] = RewardModel(source, model_label, token_budget)
+                rewards[position] = ClassifierReward(source, model_label, token_budget)
             else:
                 function_sources[position] = source
         rewards.update(self._pool.load(function_sources))
@@ -299,7 +299,9 @@ def _check_arguments(
             raise UserError(f"A reward must be a function, a model or the name of one, not a {type(source).__name__}.")
 
 
-def _by_unique_name(rewards: Sequence[LoadedFunction | RewardModel]) -> dict[str, LoadedFunction | RewardModel]:
+def _by_unique_name(
+    rewards: Sequence[LoadedFunction | ClassifierReward],
+) -> dict[str, LoadedFunction | ClassifierReward]:
     """The rewards by name, where the second one called `f` becomes `f_2`."""
     named = {}
     uses: Counter[str] = Counter()

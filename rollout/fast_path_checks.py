@@ -14,7 +14,9 @@ from torch import Tensor
 
 from rollout.attention_hook import FastPathUnsupported
 from rollout.groups import Completion, Group
+from rollout.logprobs.scalar_head import scalar_outputs
 from sharding import first_line
+from sharding.models.lora import is_classifier
 
 
 def _random_token_source(lm: Any) -> Callable[[int], list[int]]:
@@ -53,15 +55,25 @@ def probe_groups_with_shared_prefix(lm: Any) -> list[Group]:
 
 
 def plain_logps(lm: Any, groups: Sequence[Group]) -> Tensor:
-    """The log-probs [completion tokens] that a fast path has to match, from an ordinary pass over each sequence."""
+    """The log-probs [completion tokens] that a fast path has to match, from an ordinary pass over each sequence.
+
+    For a model with a scalar head, they are its outputs before each token.
+    """
     completion_logps = []
     for group in groups:
         for completion in group.completions:
             ids = torch.tensor([group.prompt_ids + completion.ids], device=lm.device)
-            all_logps = lm(input_ids=ids, use_cache=False).logits[0, :-1].float().log_softmax(-1)
-            token_logps = all_logps.gather(-1, ids[0, 1:, None])  # [tokens - 1, 1]
-            completion_logps.append(token_logps[-len(completion.ids) :, 0])
+            completion_logps.append(_sequence_logps(lm, ids)[-len(completion.ids) :])
     return torch.cat(completion_logps)
+
+
+def _sequence_logps(lm: Any, ids: Tensor) -> Tensor:
+    """From [1, tokens] to [tokens - 1]."""
+    if is_classifier(lm):
+        outputs, _ = scalar_outputs(lm, lambda: lm(input_ids=ids, use_cache=False))
+        return outputs[:-1]
+    all_logps = lm(input_ids=ids, use_cache=False).logits[0, :-1].float().log_softmax(-1)
+    return all_logps.gather(-1, ids[0, 1:, None])[:, 0]
 
 
 def require_close(logps: Tensor, expected: Tensor) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from sharding.models.loading import adapter_of, load_config, load_tokenizer
     from sharding.models.placement import Piece, Placement
     from sharding.models.prepared_model import PreparedModel
+    from sharding.models.sequence_classifier import ScalarHeadOptions
     from sharding.models.unsharded_model import UnshardedModel
     from sharding.sharder import Sharder
     from sharding.state.checkpoint_export import export_checkpoint
@@ -43,6 +44,7 @@ __all__ = [
     "RankLoad",
     "Ranks",
     "RunError",
+    "ScalarHeadOptions",
     "ShardedState",
     "Sharder",
     "SharderOptions",
@@ -87,6 +89,7 @@ __getattr__ = lazy_exports(
         "sharding.models.loading": ["adapter_of", "load_config", "load_tokenizer"],
         "sharding.models.placement": ["Piece", "Placement"],
         "sharding.models.prepared_model": ["PreparedModel"],
+        "sharding.models.sequence_classifier": ["ScalarHeadOptions"],
         "sharding.models.unsharded_model": ["UnshardedModel"],
         "sharding.sharder": ["Sharder"],
         "sharding.state.checkpoint_export": ["export_checkpoint"],

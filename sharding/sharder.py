@@ -22,6 +22,7 @@ from sharding.models.lora import base_weight_names
 from sharding.models.model_patches import ModelPatches
 from sharding.models.placement import Piece, Placement
 from sharding.models.prepared_model import PreparedModel
+from sharding.models.sequence_classifier import ScalarHeadOptions
 from sharding.models.unsharded_model import UnshardedModel, meta_copy
 from sharding.optimizer import adam_state, make_optimizer, optimized_weights
 from sharding.options import SharderOptions
@@ -133,12 +134,17 @@ class Sharder(ABC):
             if "step" in state:
                 state["step"].fill_(updates)
 
-    def load_policy(self, source: Any) -> None:
-        """Set `self.policy` and `self.optimizer` from `source`, which is a Hub id, a folder or a model object."""
-        loaded = load_trainable(source, self.options, self.ranks, self.holds_bf16)
+    def load_policy(self, source: Any, scalar_head: ScalarHeadOptions | None = None) -> None:
+        """Set `self.policy` and `self.optimizer`.
+
+        Args:
+            source: A Hub id, a folder or a model object.
+            scalar_head: For a critic or a reward model, the head that replaces the LM head.
+        """
+        loaded = load_trainable(source, self.options, self.ranks, self.holds_bf16, scalar_head)
         model = loaded.model
         self._has_new_adapter = loaded.has_new_adapter
-        is_object = not isinstance(source, str)
+        is_object = not isinstance(source, str) and not (scalar_head and scalar_head.copies_source)
         if is_object and not self.in_place:
             model = self._callers_model.copy_for_training(model.module)
         if self.holds_bf16:
@@ -243,6 +249,8 @@ class Sharder(ABC):
 
     def save(self, folder: Path, dtype: str) -> None:
         """Save the policy, or its adapter, so that `from_pretrained` loads it. Every rank calls this; rank 0 writes.
+
+        A sequence classifier's adapter is merged, as its base has no head of that size to load it onto.
 
         Args:
             folder: Where to write.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -34,6 +34,7 @@ class Algorithm(ABC):
         scalar_head: Whether the policy gets a head with one output in place of its LM head, as a reward model does.
             `batch.values` then has its outputs, and the log-probs are 0.
         whole_groups: Keep each group in one micro-batch and in its order, for a loss that relates its completions.
+        flag_defaults: Other defaults for shared flags, by name, such as `learning_rate`.
         headline: The metrics to show in the terminal.
         loss_scales_with_advantage: A promise that with `beta` 0, a completion whose advantage is 0 adds nothing to the
             loss. Such completions are then skipped. Overriding `loss` resets it to False.
@@ -50,6 +51,7 @@ class Algorithm(ABC):
     needs_columns: ClassVar[bool] = False
     scalar_head: ClassVar[bool] = False
     whole_groups: ClassVar[bool] = False
+    flag_defaults: ClassVar[Mapping[str, Any]] = {}
     headline: ClassVar[tuple[str, ...]] = ("loss",)
     loss_scales_with_advantage: ClassVar[bool] = False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,3 +37,13 @@ class Critic:
 
     source: Any = None
     learning_rate: float | None = None
+
+
+def frozen_models_of(declared: Sequence[FrozenModel | Critic]) -> list[FrozenModel]:
+    """The frozen ones among an algorithm's `declared` models."""
+    return [model for model in declared if isinstance(model, FrozenModel)]
+
+
+def critic_of(declared: Sequence[FrozenModel | Critic]) -> Critic | None:
+    """The critic among an algorithm's `declared` models, if there is one."""
+    return next((model for model in declared if isinstance(model, Critic)), None)

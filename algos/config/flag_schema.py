@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, get_args, get_origin
 
 from algos.base.algorithm import Algorithm
@@ -39,7 +40,11 @@ class FlagSchema:
 
         self.flags_by_owner: dict[type, list[Flag]] = {algorithm: own_flags}
         for group in self.groups.values():
-            self.flags_by_owner[group] = [flag for flag in group.flags() if flag.name not in self.algorithm_flags]
+            self.flags_by_owner[group] = [
+                replace(flag, default=algorithm.flag_defaults.get(flag.name, flag.default))
+                for flag in group.flags()
+                if flag.name not in self.algorithm_flags
+            ]
 
         self._names: dict[str, str] = {}  # each flag's name, by its name and by its alias
         self._text_flags: set[str] = set()

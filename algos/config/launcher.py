@@ -13,9 +13,14 @@ from algos.trainer.options import TRL_BATCH_SIZE_FLAGS
 from sharding import FlagGroup, launcher_settings
 
 
-def settings_for_launch(given: dict[str, Any], groups: Mapping[str, type[FlagGroup]] | None = None) -> Settings:
-    """The settings from the flags that were `given`, and from the launcher's config where they leave one open."""
-    from_flags = Settings.from_flags(given, groups)
+def settings_for_launch(
+    given: dict[str, Any],
+    groups: Mapping[str, type[FlagGroup]] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """The settings from the flags that were `given`, then from the launcher's config, then from `defaults`."""
+    with_defaults = {**(defaults or {}), **given}
+    from_flags = Settings.from_flags(with_defaults, groups)
     implied = launcher_settings(from_flags.sharder.deepspeed)
     if from_flags.training.prompts_per_step:
         implied = {name: value for name, value in implied.items() if name not in TRL_BATCH_SIZE_FLAGS}
@@ -26,7 +31,7 @@ def settings_for_launch(given: dict[str, Any], groups: Mapping[str, type[FlagGro
     chosen = {name for name in given if values[name] not in (None, "auto")}
     filled_in = {name: value for name, value in implied.items() if name not in chosen}
     with warnings.catch_warnings(action="ignore"):  # they were given for `from_flags` already
-        merged = Settings.from_flags(given | filled_in, groups)
+        merged = Settings.from_flags(with_defaults | filled_in, groups)
     for name in sorted(chosen & implied.keys()):
         if not _same(values[name], implied[name]) and os.environ.get("RANK", "0") == "0":
             warnings.warn(f"--{name} {values[name]} overrides the launch config's {implied[name]}.", stacklevel=3)

@@ -56,7 +56,7 @@ def train(algorithm: Algorithm, *, callbacks: Sequence[Callback] = (), **setting
     algorithm_values = {name: values.pop(name) for name in schema.algorithm_flags & values.keys()}
     if algorithm_values:
         algorithm = replace(algorithm, **algorithm_values)
-    checked = settings_for_launch(values, schema.groups)
+    checked = settings_for_launch(values, schema.groups, algorithm.flag_defaults)
     has_rewards = bool(checked.rewards.reward_funcs)
     if algorithm.needs_rewards and not has_rewards:
         raise UserError(f"{type(algorithm).__name__} needs --reward_funcs, such as `accuracy`.")

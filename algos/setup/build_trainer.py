@@ -15,10 +15,12 @@ from algos.data.splits import DatasetSplits
 from algos.data.tokenized_dataset import TokenizedDataset
 from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
 from algos.outputs.checkpoints.trainer_state import TrainerState
+from algos.setup.further_models import load_critic, load_frozen_models, policy_head
 from algos.setup.preflight import Inputs, Plan, Run
 from algos.setup.stop_tokens import declare_stop_tokens
 from algos.trainer.callback_list import open_callbacks
 from algos.trainer.collector import Collector
+from algos.trainer.critic_model import TrainedCritic
 from algos.trainer.evaluator import Evaluator
 from algos.trainer.importance_sampling import ImportanceSamplingCorrection
 from algos.trainer.learner import Learner
@@ -43,17 +45,22 @@ class Models:
 
 
 def load_models(run: Run, inputs: Inputs, plan: Plan) -> Models:
-    """Load the policy, the reward models and the reference."""
+    """Load the policy, the reward models, the reference and the algorithm's further models."""
     sharder = inputs.sharder
     sharder.recompute = plan.budget.plan.checkpointing
-    sharder.load_policy(run.settings.run.model_name_or_path)
+    critic = load_critic(run, inputs)
+    head = policy_head(run, inputs)
+    if head:
+        sharder.load_policy(run.settings.run.model_name_or_path, scalar_head=head)
+    else:  # a Sharder plug-in may override this method without that argument
+        sharder.load_policy(run.settings.run.model_name_or_path)
     if sharder.options.fast_kernels and run.ranks.device.type == "cpu":
         run.cleanup.enter_context(tuned_malloc())
     inputs.scorer.attach(sharder)
-    stop_ids = declare_stop_tokens(run, sharder.policy.lm, inputs.data.encoder)
+    stop_ids = frozenset() if head else declare_stop_tokens(run, sharder.policy.lm, inputs.data.encoder)
 
-    learner = _make_learner(run, inputs, plan)
-    checkpoints = _make_checkpoint_manager(run, inputs, learner.reference)  # while the reference is there to hash
+    learner = _make_learner(run, inputs, plan, critic)
+    checkpoints = _make_checkpoint_manager(run, inputs, learner)  # while the reference is there to hash
     data = inputs.data
     if learner.reference and run.algorithm.precompute_ref_log_probs:
         data = _with_reference_logps(run, data, learner, learner.reference)
@@ -64,7 +71,7 @@ def load_models(run: Run, inputs: Inputs, plan: Plan) -> Models:
     return Models(learner=learner, rollout=rollout, checkpoints=checkpoints, data=data)
 
 
-def _make_learner(run: Run, inputs: Inputs, plan: Plan) -> Learner:
+def _make_learner(run: Run, inputs: Inputs, plan: Plan, critic: TrainedCritic | None) -> Learner:
     settings = run.settings
     sharder = inputs.sharder
     longest = inputs.data.longest
@@ -73,6 +80,8 @@ def _make_learner(run: Run, inputs: Inputs, plan: Plan) -> Learner:
     path = run.cleanup.enter_context(
         choose_logprob_path(sharder.policy, longest, request, bool(router_coef), sharder.options.fast_kernels)
     )
+    if run.algorithm.scalar_head:
+        path = path.after_each_token()
     reference = None
     if run.algorithm.needs_reference:
         reference = Reference(settings.reference, sharder, run.algorithm.temperature, longest, request)
@@ -83,7 +92,9 @@ def _make_learner(run: Run, inputs: Inputs, plan: Plan) -> Learner:
         algorithm=run.algorithm,
         sharder=sharder,
         path=path,
-        models=ModelSet(algorithm=run.algorithm, sharder=sharder),
+        models=ModelSet(
+            algorithm=run.algorithm, sharder=sharder, frozen=load_frozen_models(run, inputs), critic=critic
+        ),
         reference=reference,
         correction=ImportanceSamplingCorrection(settings.importance_sampling, run.ranks, sampler_has_own_weights),
         microbatch_tokens=plan.budget.plan.microbatch_tokens,
@@ -91,11 +102,15 @@ def _make_learner(run: Run, inputs: Inputs, plan: Plan) -> Learner:
     )
 
 
-def _make_checkpoint_manager(run: Run, inputs: Inputs, reference: Reference | None) -> CheckpointManager:
+def _make_checkpoint_manager(run: Run, inputs: Inputs, learner: Learner) -> CheckpointManager:
     """A reference that moves is stored. One that does not is loaded again on a resume, and has to be the same."""
-    model = reference.model if reference else None
+    model = learner.reference.model if learner.reference else None
+    critic = learner.models.critic
+    frozen = {loaded.declared.name: loaded.model for loaded in learner.models.frozen}
     moves = run.settings.reference.sync_ref_model
-    tensors = ShardedState(inputs.sharder, moving_reference=model if moves else None)
+    tensors = ShardedState(
+        inputs.sharder, moving_reference=model if moves else None, critic=critic.sharder if critic else None
+    )
     return CheckpointManager(
         run.settings.checkpoints,
         run.directory,
@@ -103,7 +118,7 @@ def _make_checkpoint_manager(run: Run, inputs: Inputs, reference: Reference | No
         inputs.data.encoder.tokenizer,
         stores_columns=run.algorithm.needs_columns,
         data_fingerprint=inputs.data.fingerprint,
-        frozen_fingerprint=tensors.fingerprint(fixed_reference=None if moves else model),
+        frozen_fingerprint=tensors.fingerprint(fixed_reference=None if moves else model, frozen=frozen),
     )
 
 

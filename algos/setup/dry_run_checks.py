@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from algos.base.extra_models import critic_of, frozen_models_of
 from algos.outputs.checkpoints.resume import require_same_shapes
 from algos.report import hub
+from algos.setup.further_models import critic_head, critic_source, policy_head
 from algos.setup.preflight import Inputs, Plan, Run
 from algos.setup.trial_evaluation import require_evaluation_metric
 from sharding import UserError, adapter_of, rehearse_loading
@@ -26,9 +28,18 @@ def refuse_what_the_run_would(run: Run, inputs: Inputs, plan: Plan) -> None:
 def _check_models(run: Run, inputs: Inputs) -> None:
     options = inputs.sharder.options
     model = run.settings.run.model_name_or_path
-    shapes = rehearse_loading(model, run.ranks.size, options.lora, options.load_in_4bit)
+    shapes = rehearse_loading(
+        model, run.ranks.size, options.lora, options.load_in_4bit, scalar_head=policy_head(run, inputs)
+    )
     if run.directory.resume_from and not options.load_in_4bit:
         require_same_shapes(run.directory.resume_from, shapes)
+
+    critic = critic_of(run.algorithm.extra_models)
+    if critic:
+        source = critic_source(run, critic)
+        rehearse_loading(source, run.ranks.size, options.lora, options.load_in_4bit, scalar_head=critic_head(run))
+    for frozen in frozen_models_of(run.algorithm.extra_models):
+        rehearse_loading(frozen.source, run.ranks.size, load_in_4bit=options.load_in_4bit, is_trained=False)
 
     reference = run.settings.reference
     if not run.algorithm.needs_reference or reference.ref_model is None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from algos.base.algorithm import Algorithm
+from algos.base.extra_models import critic_of, frozen_models_of
 from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits
 from algos.setup import memory_planner
@@ -50,7 +51,14 @@ class MemoryBudget:
             reference = ModelSize.of(load_config(ref_model, "--ref_model"))
         elif self.algorithm.needs_reference and not model.has_adapter:
             reference = model
-        return MemoryPlanner(model, reference, ShardingLayout.of(self.sharder), self._workload)
+        declared = self.algorithm.extra_models
+        frozen = [ModelSize.of(load_config(item.source)) for item in frozen_models_of(declared)]
+        critic = critic_of(declared)
+        critic_size = model if critic else None
+        if critic and critic.source is not None:
+            critic_lora = adapter_of(critic.source) or self.sharder.options.lora
+            critic_size = ModelSize.of(load_config(critic.source), critic_lora)
+        return MemoryPlanner(model, reference, ShardingLayout.of(self.sharder), self._workload, frozen, critic_size)
 
     @cached_property
     def plan(self) -> MemoryPlan:
@@ -164,7 +172,8 @@ class MemoryBudget:
         changes = []
         if on_gpu and self._rollouts_share:
             changes.append("--vllm_enable_sleep_mode true")
-        if on_gpu and has_separate_reference and not options.offload_frozen_models:
+        has_frozen_models = has_separate_reference or bool(frozen_models_of(self.algorithm.extra_models))
+        if on_gpu and has_frozen_models and not options.offload_frozen_models:
             changes.append("--offload_frozen_models true")
         if "weights" in self.sharder.splits or options.load_in_4bit:
             changes.append(f"more than {self.sharder.ranks.size} rank(s)")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -69,13 +69,16 @@ class MemoryPlan:
 class MemoryPlanner:
     """Estimates the memory of a `workload` for the policy `model` and its `reference` in a `layout`, and plans it.
 
-    It never reads the free memory, so a resumed run gets the same plan, and with it the same rounding.
+    It never reads the free memory, so a resumed run gets the same plan, and with it the same rounding. `frozen`
+    and `critic` are an algorithm's further models.
     """
 
     model: ModelSize
     reference: ModelSize | None
     layout: ShardingLayout
     workload: Workload
+    frozen: Sequence[ModelSize] = ()
+    critic: ModelSize | None = None
 
     def estimate(self, plan: MemoryPlan) -> MemoryEstimate:
         """The bytes that a rank needs under `plan`."""
@@ -97,7 +100,17 @@ class MemoryPlanner:
         if work.samples:
             cache = work.cache(plan.rows)
             load = replace(load, rows=cache.rows, cached_tokens=cache.tokens)
-        return estimate_memory(self.model, self.reference, self.layout, load)
+        return self._with_further_models(estimate_memory(self.model, self.reference, self.layout, load), load)
+
+    def _with_further_models(self, estimate: MemoryEstimate, load: RankLoad) -> MemoryEstimate:
+        for frozen in self.frozen:
+            frozen_bytes = estimate_memory(self.model, frozen, self.layout, load).reference
+            estimate = replace(estimate, reference=estimate.reference + frozen_bytes)
+        if self.critic is None:
+            return estimate
+        # Its activations are held together with the policy's, as one loss depends on both.
+        critic = estimate_memory(self.critic, None, self.layout, replace(load, scored_tokens=0, rows=0))
+        return MemoryEstimate(**{use: size + getattr(critic, use) for use, size in asdict(estimate).items()})
 
     def choose(self, budget: float, tokens: int | None, checkpointing: bool | None, rows: int | None) -> MemoryPlan:
         """The fastest plan within `budget` bytes, or else the smallest. What is not None is the user's, and stays."""

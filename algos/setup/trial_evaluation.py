@@ -13,7 +13,7 @@ import torch
 
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
-from algos.base.extra_models import FrozenModel
+from algos.base.extra_models import frozen_models_of
 from algos.base.step import Step
 from algos.data.splits import DatasetSplits
 from algos.outputs.checkpoints.best_model import evaluation_metric
@@ -123,7 +123,7 @@ class _TrialStep(Step):
         algorithm = self._algorithm
         completions = completions_of(groups)
         made_up = torch.full([sum(len(completion.ids) for completion in completions)], -1.0)
-        frozen = [model for model in algorithm.extra_models if isinstance(model, FrozenModel)]
+        frozen = frozen_models_of(algorithm.extra_models)
         from_logits = {}
         if algorithm.needs_logits:
             logits = torch.zeros(1, len(self._data.encoder.tokenizer))

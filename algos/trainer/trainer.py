@@ -222,6 +222,7 @@ class Trainer:
         if state.sampled_finite:
             with self.ranks.clock.phase("optimizer"):
                 metrics["grad_norm"] = self.sharder.step(self.schedule.learning_rate(state.step))
+                state = self._step_critic(state, metrics)
 
         if math.isfinite(metrics["grad_norm"]):
             state = replace(state, applied_updates=state.applied_updates + 1, last_applied_step=state.step)
@@ -235,6 +236,16 @@ class Trainer:
         if self.learner.reference:
             with self.ranks.clock.phase("reference"):
                 self.learner.reference.after_step(state.step)
+        return state
+
+    def _step_critic(self, state: TrainerState, metrics: dict[str, float]) -> TrainerState:
+        critic = self.learner.models.critic
+        if critic is None:
+            return state
+        metrics["critic/grad_norm"] = critic.step(state.step)
+        if math.isfinite(metrics["critic/grad_norm"]):
+            return replace(state, critic_updates=state.critic_updates + 1)
+        log.warning("Step %d: NaN or inf in the critic's gradient. Its update was not applied.", state.step)
         return state
 
     def _metrics_row(self, state: TrainerState, metrics: dict[str, float]) -> dict[str, float]:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from rollout.attention_hook import FastPathUnsupported
 from rollout.logprobs.head_projection import HeadProjection
 from rollout.logprobs.logits_request import DeferredLogits
+from sharding import UserError
 from sharding.activations.gradient_checkpointing import pass_dtype
 from sharding.cpu.onednn_linear import is_plain_linear
 from sharding.models.forward_patch import patched_forward
@@ -220,14 +221,23 @@ class ChunkedHead:
         [scores] = captured
         return scores, output
 
-    def defer(self, lm: Any, run_model: Callable[[], Any], logit_indices: Tensor) -> DeferredLogits:
-        """Run a frozen model up to its head, which has to be a plain linear layer. The arguments are as for `score`."""
+    def defer(self, lm: Any, run_model: Callable[[], Any], logit_indices: Tensor, copy_weights: bool) -> DeferredLogits:
+        """Run a frozen model up to its head. The first arguments are as for `score`.
+
+        `copy_weights` is for a model that is sharded or offloaded, and so frees the head's weights after the pass.
+        """
         layer = lm.get_output_embeddings()
+        if not is_plain_linear(layer):
+            raise UserError(
+                f"The LM head of {lm.name_or_path or type(lm).__name__} is no plain linear layer, so its logits cannot "
+                "be computed in chunks. If it has an adapter, merge that with python -m algos.export --merge."
+            )
         captured = []
 
         def capture_inputs(hidden: Tensor) -> Tensor:
-            # Copies, as a sharded layer frees its weights after this call.
-            weights = [weight.detach().clone() for weight in layer._parameters.values() if weight is not None]
+            weights = [weight.detach() for weight in (layer.weight, layer.bias) if weight is not None]
+            if copy_weights:
+                weights = [weight.clone() for weight in weights]
             states = hidden.flatten(0, -2).index_select(0, logit_indices).to(weights[0].dtype)
             captured.append(DeferredLogits(states, lambda rows: self._scale_and_cap(linear(rows, *weights))))
             return hidden[..., :1].clone()  # a placeholder for the logits

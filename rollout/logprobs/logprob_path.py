@@ -128,10 +128,12 @@ class LogProbPath:
         They are computed a chunk at a time, unless the path has no chunked head. That head has to be a linear layer.
         """
 
+        copy_weights = model.placement.split or model.parking is not None
+
         def run_pass(lm: Any, pass_groups: Sequence[Group]) -> DeferredLogits:
             batch = self._batch(pass_groups, model.device)
             if isinstance(self.head, ChunkedHead):
-                return self.head.defer(lm, lambda: batch.forward(lm), batch.logit_indices)
+                return self.head.defer(lm, lambda: batch.forward(lm), batch.logit_indices, copy_weights)
             logits = batch.forward(lm).logits.flatten(0, 1).index_select(0, batch.logit_indices)
             return DeferredLogits(logits, lambda rows: rows)
 
@@ -143,6 +145,10 @@ class LogProbPath:
             return DeferredLogits(torch.cat(states)[: _completion_tokens(groups)], deferred.project)
 
         return model.run(run_passes)
+
+    def after_each_token(self) -> LogProbPath:
+        """For a model with a scalar head: this path, but reading the head once the model has seen each token."""
+        return replace(self, head=ScalarHead(after_token=True))
 
     def gives_finite_logps(self, model: PreparedModel) -> bool:
         """Whether `model` gives finite log-probs for a few random tokens, in all ranks. Every rank calls it at once."""

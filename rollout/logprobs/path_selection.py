@@ -23,7 +23,9 @@ from rollout.groups import Completion, Group
 from rollout.logprobs import packed_attention
 from rollout.logprobs.chunked_head import ChunkedHead
 from rollout.logprobs.logprob_path import LogProbPath
+from rollout.logprobs.scalar_head import ScalarHead
 from sharding import PreparedModel, UserError
+from sharding.models.lora import is_classifier
 
 log = logging.getLogger("policy_zoo")
 
@@ -117,7 +119,7 @@ def _choose_path(model: PreparedModel, longest: int, request: str, router_loss: 
     lm.set_attn_implementation("eager")
     expected = model.run(lambda lm: plain_logps(lm, groups))
     _require_finite_and_causal(model, groups[0], expected)
-    head = _choose_head(model, groups, expected)
+    head = ScalarHead() if is_classifier(lm) else _choose_head(model, groups, expected)
 
     def try_path(path: LogProbPath, attn_implementation: str) -> str | None:
         """Set the attention implementation, and return why `path` fails with it, or None if it is exact."""

@@ -70,6 +70,14 @@ class ConversationChecker:
                     self._require_text(message["content"], segment.text, f"the {message['role']} message")
         return segments
 
+    def whole(self, messages: Messages, tools: Tools | None, notes: set[str]) -> str:
+        """The text of a finished conversation, just as the template writes it. What it leaves out goes to `notes`."""
+        renderer = self._renderer_for(tools)
+        text = renderer.template.render(messages)
+        if not self._has_text(renderer.reply_of(messages[-1]).reasoning, text):
+            notes.add("have reasoning that the chat template leaves out of a finished conversation")
+        return text
+
     def _renderer_for(self, tools: Tools | None) -> ConversationRenderer:
         """One with the `tools` as they are written, or in OpenAI's form if the template reads only that."""
         if not tools:

@@ -17,6 +17,7 @@ from rollout.text.messages import SYSTEM_ROLES, Messages, after_history, to_mess
 from rollout.text.rows import Row, VerbatimPrompt
 from rollout.text.sequence_tokenizer import SequenceTokenizer
 from rollout.text.special_tokens import SpecialTokens
+from rollout.text.template_text import common_prefix_length
 from rollout.text.tools import function_of
 from sharding import UserError
 
@@ -92,6 +93,12 @@ class Encoder:
         """Whether rows like those so far are encoded faster in several threads. With cached words, they are not."""
         return self._ids.gains_from_threads
 
+    @property
+    def pad_id(self) -> int:
+        """The token that pads a classifier's input: the tokenizer's pad token, or else its EOS."""
+        pad_id = self.tokenizer.pad_token_id
+        return self.tokenizer.eos_token_id if pad_id is None else pad_id
+
     def for_row(self, row: Row) -> Encoder:
         """An Encoder with the system prompt, history, tools and template variables of `row`, which override this one's.
 
@@ -136,16 +143,12 @@ class Encoder:
         Returns:
             The prompt's ids, and a Completion for each answer, which includes its end token.
         """
-        texts = [answer for answer in answers if isinstance(answer, str)]
-        is_all_plain = isinstance(prompt, str) and not self._becomes_user_turn(prompt) and len(texts) == len(answers)
-        if isinstance(prompt, str) and (
-            self.is_rendered(prompt) or (is_all_plain and self._has_template_markup(prompt))
-        ):
+        if isinstance(prompt, str) and self._continues_rendered(prompt, answers):
             prompt_text = self._plain_prompt(prompt)
             prompt_ids = self._ids.plain_prompt(prompt_text)
             segmented = [self._segments_after_rendered(prompt_text, answer) for answer in answers]
-        elif isinstance(prompt, str) and is_all_plain:
-            return self._ids.plain_answers(self._plain_prompt(prompt), self._users_text(texts))
+        elif isinstance(prompt, str) and self._is_plain(prompt, answers):
+            return self._ids.plain_answers(self._plain_prompt(prompt), self._users_text(list(answers)))
         else:
             messages, prompt_text = self._chat_prompt(prompt)
             prompt_ids = self._ids.chat_prompt(prompt_text)
@@ -168,6 +171,25 @@ class Encoder:
         first_answer = roles.index("assistant", 1)
         prompt_ids, [answer] = self.completions(messages[:first_answer], [messages[first_answer:]])
         return prompt_ids + answer.ids, [False] * len(prompt_ids) + answer.mask
+
+    def for_classifier(self, prompt: Text, answers: Sequence[Text]) -> tuple[list[int], list[Completion]]:
+        """As `completions`, but with each of the `answers` to `prompt` as a reward model is given it later.
+
+        That is the chat template's text of the finished conversation, or plain text with the EOS. An answer's mask
+        has only the token at which transformers reads a classifier: the last that is not `pad_id`.
+        """
+        prompt_ids, completions = self.completions(prompt, answers)
+        sequences = [prompt_ids + completion.ids for completion in completions]
+        is_complete = all(completion.finished for completion in completions)  # if not, it is too long in any case
+        if is_complete and not (self._is_plain(prompt, answers) or self._continues_rendered(prompt, answers)):
+            messages, _ = self._chat_prompt(prompt)
+            checker = self._require_chat().checker
+            conversations = [messages + self._users_text(_normalized(answer, "assistant")) for answer in answers]
+            texts = [checker.whole(turns, self._offered_tools(), self._notes) for turns in conversations]
+            sequences = [self._ids.chat_text(text) for text in texts]
+
+        shared = common_prefix_length(prompt_ids, *(ids[:-1] for ids in sequences))
+        return prompt_ids[:shared], [_with_last_token_masked_in(ids[shared:], self.pad_id) for ids in sequences]
 
     def document(self, text: str) -> tuple[list[int], Completion]:
         """The first token of `text`, which nothing predicts, and the rest with the EOS. It gets no chat template."""
@@ -195,6 +217,13 @@ class Encoder:
     def is_rendered(self, prompt: Text) -> bool:
         """Whether `prompt` is text that has already been through the chat template. Only `auto` format detects this."""
         return self.prompt_format == "auto" and self._has_template_markup(prompt)
+
+    def _is_plain(self, prompt: Text, answers: Sequence[Text]) -> bool:
+        has_plain_answers = all(isinstance(answer, str) for answer in answers)
+        return isinstance(prompt, str) and not self._becomes_user_turn(prompt) and has_plain_answers
+
+    def _continues_rendered(self, prompt: Text, answers: Sequence[Text]) -> bool:
+        return self.is_rendered(prompt) or (self._is_plain(prompt, answers) and self._has_template_markup(prompt))
 
     def _has_template_markup(self, prompt: Text) -> bool:
         return isinstance(prompt, str) and self._chat is not None and self._chat.is_rendered(prompt)
@@ -269,6 +298,11 @@ class Encoder:
         else:
             messages = self._users_text(_normalized(answer, "assistant"))
         return chat.checker.answer([PROBE_QUESTION], prompt, messages, None)  # a turn is the same after any question
+
+
+def _with_last_token_masked_in(ids: list[int], pad_id: int) -> Completion:
+    last = max((index for index, token in enumerate(ids) if token != pad_id), default=0)
+    return Completion(ids, [index == last for index in range(len(ids))])
 
 
 def _normalized(text: Text, role: str) -> Messages:

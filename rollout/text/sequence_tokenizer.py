@@ -52,6 +52,10 @@ class SequenceTokenizer:
         self.require_room(text)
         return self._tokenize(text)
 
+    def chat_text(self, text: str) -> list[int]:
+        """The ids of a whole conversation, as the chat template has written it."""
+        return self._tokenize(text)
+
     def plain_prompt(self, text: str) -> list[int]:
         """The ids of a prompt in plain text, with exactly one BOS if the tokenizer uses one."""
         return self._with_bos(self.chat_prompt(text))

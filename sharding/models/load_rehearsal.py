@@ -10,7 +10,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from sharding.errors import UserError
 from sharding.models.loading import ALREADY_QUANTIZED, explain_load_errors, require_shardable_base
@@ -23,6 +28,12 @@ from sharding.models.lora import (
     saved_weight_shapes,
 )
 from sharding.models.saved_adapter import SavedAdapter
+from sharding.models.sequence_classifier import (
+    ScalarHeadOptions,
+    adapt_to_classifier,
+    describes_classifier,
+    with_scalar_head,
+)
 from sharding.models.unsharded_model import meta_copy
 from sharding.options import Lora
 
@@ -30,7 +41,12 @@ log = logging.getLogger("policy_zoo")
 
 
 def rehearse_loading(
-    source: Any, world_size: int, lora: Lora | None = None, load_in_4bit: bool = False, is_trained: bool = True
+    source: Any,
+    world_size: int,
+    lora: Lora | None = None,
+    load_in_4bit: bool = False,
+    is_trained: bool = True,
+    scalar_head: ScalarHeadOptions | None = None,
 ) -> dict[str, list[int]]:
     """Raise the UserError that loading a causal language model would, as far as that needs none of its weights.
 
@@ -40,16 +56,19 @@ def rehearse_loading(
         lora: The adapter that would be added.
         load_in_4bit: Whether it would be loaded in 4 bits.
         is_trained: False for a frozen model, whose adapter may be of any kind.
+        scalar_head: The head that would replace its LM head.
 
     Returns:
         The shapes of the weights that a checkpoint of it would hold, by name.
     """
     if isinstance(source, str):
         with explain_load_errors("a causal language model", source, check="that its files are complete"):
-            model = _build_on_meta(source, world_size, load_in_4bit)
+            model = _build_on_meta(source, world_size, load_in_4bit, scalar_head)
     else:
         _refuse_quantized(source.config, load_in_4bit)
         model = meta_copy(source)
+        if scalar_head:
+            model = with_scalar_head(model, scalar_head)
 
     if has_adapter(model) and is_trained:
         continue_adapter(model, lora)
@@ -59,7 +78,7 @@ def rehearse_loading(
     return saved_weight_shapes(model)
 
 
-def _build_on_meta(name: str, world_size: int, load_in_4bit: bool) -> Any:
+def _build_on_meta(name: str, world_size: int, load_in_4bit: bool, head: ScalarHeadOptions | None) -> Any:
     base_name = base_model_name(name)
     config = AutoConfig.from_pretrained(base_name, trust_remote_code=False)
     _refuse_quantized(config, load_in_4bit)
@@ -71,10 +90,16 @@ def _build_on_meta(name: str, world_size: int, load_in_4bit: bool) -> Any:
         require_shardable_base(adapter_config)
     adapter = SavedAdapter(name, adapter_config) if adapter_config else None
     kind = AutoModelForImageTextToText if adapter and adapter.needs_wrapper(config) else AutoModelForCausalLM
+    if head and describes_classifier(config):
+        kind = AutoModelForSequenceClassification
     with torch.device("meta"):
         model = kind.from_config(config, trust_remote_code=False)
+    if head:
+        model = with_scalar_head(model, head)
     if adapter is None:
         return model
+    if head:
+        adapt_to_classifier(adapter, model)
     adapter.config.init_lora_weights = True  # others, such as PiSSA, compute on the base's weights
     with warnings.catch_warnings(action="ignore"):  # torch warns that copying into a meta tensor does nothing
         return adapter.load_onto(model, config)[0]

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import patch_environment
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
 from sharding.distributed.ranks import Ranks
 from sharding.errors import UserError, first_line
@@ -30,7 +37,13 @@ from sharding.models.lora import (
 )
 from sharding.models.multimodal import find_file, read_processor_files, source_config
 from sharding.models.saved_adapter import SavedAdapter
-from sharding.models.unsharded_model import Fetchers, UnshardedModel, sharded_loading
+from sharding.models.sequence_classifier import (
+    ScalarHeadOptions,
+    adapt_to_classifier,
+    describes_classifier,
+    with_scalar_head,
+)
+from sharding.models.unsharded_model import Fetchers, UnshardedModel, fetchers_from, meta_copy, sharded_loading
 from sharding.options import Lora, SharderOptions
 
 log = logging.getLogger("policy_zoo")
@@ -137,7 +150,9 @@ def load_processor_files(source: Any, lm: Any) -> dict[str, bytes]:
         return read_processor_files(list(dict.fromkeys(names)), download=is_name and is_multimodal)
 
 
-def load_trainable(source: Any, options: SharderOptions, ranks: Ranks, bf16: bool = False) -> LoadedPolicy:
+def load_trainable(
+    source: Any, options: SharderOptions, ranks: Ranks, bf16: bool = False, head: ScalarHeadOptions | None = None
+) -> LoadedPolicy:
     """Load the model to train, and add or continue its adapter.
 
     Args:
@@ -145,11 +160,12 @@ def load_trainable(source: Any, options: SharderOptions, ranks: Ranks, bf16: boo
         options: The seed, and the LoRA and 4-bit settings.
         ranks: The run's processes, which all call this at once.
         bf16: Whether an adapter's base is loaded in bf16. Trainable weights are always float32.
+        head: What replaces its LM head, if anything.
     """
     torch.manual_seed(options.seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
     bf16_base = bf16 and bool(options.lora or adapter_of(source))
     model, fetchers, changed_base_names = _load_model(
-        source, ranks, options.load_in_4bit, AutoModelForCausalLM, bf16_base
+        source, ranks, options.load_in_4bit, AutoModelForCausalLM, bf16_base, head
     )
     _prepare_weights(model, options.load_in_4bit, bf16_base)
 
@@ -159,7 +175,7 @@ def load_trainable(source: Any, options: SharderOptions, ranks: Ranks, bf16: boo
     elif options.lora:
         model = add_adapter(model, options.lora)
         has_new_adapter = True
-        if not isinstance(source, str):
+        if not isinstance(source, str) and head is None:
             log.warning("Only the adapter is saved. If the model was changed in memory, save it as the base first.")
 
     if not any(weight.requires_grad for weight in model.parameters()):
@@ -173,12 +189,14 @@ def load_trainable(source: Any, options: SharderOptions, ranks: Ranks, bf16: boo
     if has_adapter(model):
         if not isinstance(source, str):
             changed_base_names = _adapted_embedding_names(model)
-        adapter_layout = AdapterLayout.of(model, changed_base_names, has_new_adapter)
-    processor_files = load_processor_files(source, unwrap_peft(model))
+        adapter_layout = AdapterLayout.of(model, changed_base_names, has_new_adapter and head is None)
+    processor_files = {} if head else load_processor_files(source, unwrap_peft(model))
     return LoadedPolicy(UnshardedModel(model, fetchers), has_new_adapter, adapter_layout, processor_files)
 
 
-def load_frozen(source: Any, options: SharderOptions, ranks: Ranks, kind: Any, bf16: bool) -> UnshardedModel:
+def load_frozen(
+    source: Any, options: SharderOptions, ranks: Ranks, kind: Any, bf16: bool, head: ScalarHeadOptions | None = None
+) -> UnshardedModel:
     """Load a model for inference only.
 
     Args:
@@ -187,11 +205,12 @@ def load_frozen(source: Any, options: SharderOptions, ranks: Ranks, kind: Any, b
         ranks: The run's processes, which all call this at once.
         kind: The transformers class that loads a Hub id or a folder.
         bf16: Whether the weights are loaded in bf16.
+        head: What replaces its LM head, if anything.
     """
     torch.manual_seed(options.seed)
     is_object = not isinstance(source, str)
     load_in_4bit = options.load_in_4bit and not is_object
-    model, fetchers, _ = _load_model(source, ranks, load_in_4bit, kind, bf16)
+    model, fetchers, _ = _load_model(source, ranks, load_in_4bit, kind, bf16, head)
     untie_head_lora(model)
     unsharded = UnshardedModel.copy_of(model, model.get_parameter) if is_object else UnshardedModel(model, fetchers)
     _prepare_weights(unsharded.module, load_in_4bit, bf16)
@@ -218,20 +237,29 @@ def _adapted_embedding_names(model: Any) -> list[str]:
     return [name for name, weight in model.named_parameters() if weight in weights]
 
 
-def _load_model(source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> _LoadedModel:
+def _load_model(
+    source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool, head: ScalarHeadOptions | None
+) -> _LoadedModel:
     """The model, the same in every rank."""
     if isinstance(source, str):
         what = "a causal language model" if kind is AutoModelForCausalLM else "a model"
         with explain_load_errors(what, source, check="that its files are complete"):
-            return _from_pretrained(source, ranks, load_in_4bit, kind, bf16)
+            return _from_pretrained(source, ranks, load_in_4bit, kind, bf16, head)
     if getattr(source, "is_quantized", False) and not load_in_4bit:
         raise UserError(ALREADY_QUANTIZED)
     for tensor in (*source.parameters(), *source.buffers()):
         ranks.adopt_first(tensor)  # each rank may have drawn its own random weights
-    return _LoadedModel(source, {}, [])
+    if head is None:
+        return _LoadedModel(source, {}, [])
+    if not head.copies_source:
+        return _LoadedModel(with_scalar_head(source, head), {}, [])
+    copied = meta_copy(source).float()
+    return _LoadedModel(with_scalar_head(copied, head), fetchers_from(copied, source.get_parameter), [])
 
 
-def _from_pretrained(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool) -> _LoadedModel:
+def _from_pretrained(
+    name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool, head: ScalarHeadOptions | None
+) -> _LoadedModel:
     """Load a model, or an adapter with its base. With `bf16`, for frozen weights, each matrix is cast as it is read."""
     adapter_config = load_adapter_config(name)
     base_name = absolute_if_local(base_model_name(name))
@@ -240,6 +268,8 @@ def _from_pretrained(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf1
         raise UserError(ALREADY_QUANTIZED)
 
     adapter = SavedAdapter(name, adapter_config) if adapter_config else None
+    if head and describes_classifier(config):
+        kind = AutoModelForSequenceClassification
     if adapter and kind is AutoModelForCausalLM and adapter.needs_wrapper(config):
         kind = AutoModelForImageTextToText
 
@@ -248,8 +278,12 @@ def _from_pretrained(name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf1
     # If accelerate's config has set this variable, transformers would leave all ranks but rank 0 with zeros.
     with weight_reading as fetchers, patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         model = kind.from_pretrained(base_name, dtype=torch.float32, trust_remote_code=False, **quantization)
+    if head:
+        model = with_scalar_head(model, head)
     if adapter is None:
         return _LoadedModel(model, fetchers, [])
+    if head:
+        adapt_to_classifier(adapter, model)
     model, changed_base_names = adapter.load_onto(model, config)
     return _LoadedModel(model, fetchers, changed_base_names)
 

@@ -54,7 +54,7 @@ def add_adapter(model: Any, lora: Lora) -> Any:
         if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
             raise UserError(f"Cannot add LoRA: the model has no module {target!r}. Check --lora_target_modules.")
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",  # the first trains the head too
         r=lora.r or DEFAULT_LORA_RANK,
         lora_alpha=lora.alpha or DEFAULT_LORA_ALPHA,
         target_modules=targets or "all-linear",
@@ -114,6 +114,11 @@ def untie_head_lora(model: Any) -> bool:
 def unwrap_peft(module: Any) -> Any:
     """The Hugging Face model in a peft wrapper, or else `module`. LoRA's layers are inside it, so they still apply."""
     return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def is_classifier(model: Any) -> bool:
+    """Whether `model`, which may be in a peft wrapper, is a sequence classifier."""
+    return type(unwrap_peft(model)).__name__.endswith("ForSequenceClassification")
 
 
 def is_adapter_weight(name: str, model: Any) -> bool:

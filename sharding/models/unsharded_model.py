@@ -42,6 +42,15 @@ def meta_copy(module: Any) -> Any:
     return copy.deepcopy(module, replacements)
 
 
+def fetchers_from(copied: Any, values: Callable[[str], Tensor]) -> Fetchers:
+    """For each weight of a `meta_copy`, a function that copies what `values` returns for its name."""
+
+    def fetch(name: str) -> Tensor:
+        return values(name).detach().to(torch.float32, copy=True)
+
+    return {weight: partial(fetch, name) for name, weight in copied.named_parameters()}
+
+
 @dataclass(frozen=True)
 class _LoadedShard:
     """This rank's flat shard of a matrix. Calling it, in every rank at once, gathers the full matrix."""
@@ -83,7 +92,8 @@ def sharded_loading(ranks: Ranks, vocab_size: int | None, bf16: bool) -> Iterato
     def replace_by_placeholder(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         is_loaded = getattr(weight, "_is_hf_initialized", False) and not weight.is_meta
         is_placeholder = weight in fetchers
-        if not is_loaded or is_placeholder or weight.ndim < 2 or len(weight) == vocab_size:
+        # peft copies a scalar head in order to train it, so that needs its values too.
+        if not is_loaded or is_placeholder or weight.ndim < 2 or len(weight) in (vocab_size, 1):
             return None
         placeholder: Any = _placeholder(weight)
         placeholder._is_hf_initialized = True
@@ -141,13 +151,8 @@ class UnshardedModel:
             module: The model whose structure is copied.
             values: Returns the unsharded values of a weight, given its name.
         """
-
-        def fetch(name: str) -> Tensor:
-            return values(name).detach().to(torch.float32, copy=True)
-
         copied = meta_copy(module).float()
-        fetchers: Fetchers = {weight: partial(fetch, name) for name, weight in copied.named_parameters()}
-        return cls(copied, fetchers)
+        return cls(copied, fetchers_from(copied, values))
 
     def units(self, device: torch.device) -> Iterator[nn.Module]:
         """Yield the units of sharding, each with its unsharded weights just materialized on `device`.

@@ -22,6 +22,7 @@ from sharding.models.loading import load_config
 from sharding.models.lora import PEFT_PREFIX, load_adapter_config
 from sharding.models.placement import Piece, Placement
 from sharding.models.prepared_model import PreparedModel
+from sharding.models.sequence_classifier import describes_classifier
 from sharding.state.model_export import merge_adapter
 from sharding.state.save_pretrained import INFERENCE_FILES, SOURCE_MODEL, save_unsharded, write_adapter_weights
 from sharding.state.sharded_state import ADAPTER_KEYS, adapter_keys
@@ -55,7 +56,7 @@ def export_checkpoint(
     stored = TensorFiles(tensor_files)
     if not is_adapter:
         _export_model(checkpoint, stored, destination, dtype)
-    elif merge:
+    elif merge or (checkpoint / "config.json").exists():  # a classifier has both configs, and is always merged
         _export_merged(checkpoint, stored, shapes, destination, dtype)
     else:
         _export_adapter(checkpoint, stored, shapes, destination, dtype)
@@ -82,7 +83,7 @@ def _export_model(checkpoint: Path, stored: TensorFiles, folder: Path, dtype: st
     """Write a fully trained model, holding only one output file's weights in memory at a time."""
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
-        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not describes_classifier(config):
             lm = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         else:  # the auto class knows some language models only by the config of their multimodal wrapper
             lm = getattr(transformers, config.architectures[0])(config)
@@ -142,3 +143,5 @@ def _export_merged(checkpoint: Path, stored: TensorFiles, shapes: Mapping[str, A
             if (checkpoint / name).exists():
                 shutil.copy(checkpoint / name, adapter_folder)
         merge_adapter(Path(adapter_folder), folder, dtype)
+    if (checkpoint / "config.json").exists():  # a classifier's, which has what training added to its base's
+        AutoConfig.from_pretrained(checkpoint / "config.json", dtype=dtype).save_pretrained(folder)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sharding.models.lora import is_classifier
 from sharding.models.multimodal import MultimodalWrapper, source_config
 from sharding.state.weight_files import read_weights, weight_files, weight_names
 
@@ -34,6 +35,8 @@ class LeftOutWeights:
     @classmethod
     def of(cls, lm: Any) -> LeftOutWeights | None:
         """None if `lm` is all of the model that it was loaded from, or if that model's files are not at hand."""
+        if is_classifier(lm):  # it is another kind of model than the one in those files
+            return None
         config = source_config(lm)
         wrapper = MultimodalWrapper.around(lm, config)
         files = weight_files(lm.name_or_path) if wrapper else []

@@ -16,9 +16,10 @@ from transformers import AutoModelForCausalLM
 from sharding.backends.replicated import Replicated
 from sharding.distributed.ranks import Ranks
 from sharding.errors import UserError, first_line
-from sharding.models.loading import load_config, load_processor_files, load_tokenizer
+from sharding.models.loading import load_config, load_frozen, load_processor_files, load_tokenizer
 from sharding.models.lora import load_adapter_config
 from sharding.models.saved_adapter import SavedAdapter
+from sharding.models.sequence_classifier import ScalarHeadOptions
 from sharding.options import SharderOptions
 from sharding.state.save_pretrained import (
     INFERENCE_FILES,
@@ -65,10 +66,13 @@ def export_model(source: Path, destination: Path, *, merge: bool, dtype: str) ->
 
 def merge_adapter(adapter: Path, destination: Path, dtype: str) -> None:
     """Load the adapter in the folder `adapter` with all of its base, and write the two as one model."""
-    if getattr(load_adapter_config(str(adapter)), "layer_replication", None):
+    adapter_config = load_adapter_config(str(adapter))
+    if getattr(adapter_config, "layer_replication", None):
         raise UserError("The adapter has layer_replication, whose layers share their base's weights. Drop --merge.")
     with Replicated(SharderOptions(), Ranks(use_cpu=True)) as sharder:
-        model = sharder.frozen(str(adapter))
+        head = ScalarHeadOptions() if adapter_config.task_type == "SEQ_CLS" else None
+        unsharded = load_frozen(str(adapter), sharder.options, sharder.ranks, AutoModelForCausalLM, False, head)
+        model = sharder.frozen(unsharded)
         save_unsharded(model, destination, dtype)
         processor_files = load_processor_files(str(adapter), model.lm)
         save_inference_files(replace(model, processor_files=processor_files), destination)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sharding.models.adapter_layout import AdapterLayout
-from sharding.models.lora import absolute_if_local, unwrap_peft
+from sharding.models.lora import absolute_if_local, is_classifier, unwrap_peft
 from sharding.models.multimodal import PROCESSOR_FILES, MultimodalWrapper, source_config
 from sharding.models.prepared_model import PreparedModel
 from sharding.state.left_out_weights import LeftOutWeights
@@ -24,7 +24,7 @@ INFERENCE_FILES = ("generation_config.json", *PROCESSOR_FILES)
 
 def save_model(model: PreparedModel, folder: Path, dtype: str) -> None:
     """Save the model, or only its adapter, with the trained weights in `dtype`. The model itself is not cast."""
-    if model.adapter_layout:
+    if model.adapter_layout and not is_classifier(model.lm):
         _save_adapter(model, model.adapter_layout, folder, dtype)
     else:
         save_unsharded(model, folder, dtype)
@@ -36,7 +36,9 @@ def save_configs(model: PreparedModel, folder: Path) -> None:
     save_inference_files(model, folder)
     if model.adapter_layout:
         model.adapter_layout.config.save_pretrained(folder)
-    else:
+    if is_classifier(model.lm):
+        _save_model_config(model, folder, "float32")
+    elif not model.adapter_layout:
         _save_model_config(model, folder, "float32")
         if MultimodalWrapper.around(model.lm, source_config(model.lm)):
             (folder / SOURCE_MODEL).write_text(json.dumps(absolute_if_local(model.lm.name_or_path)))
@@ -44,8 +46,9 @@ def save_configs(model: PreparedModel, folder: Path) -> None:
 
 def save_inference_files(model: PreparedModel, folder: Path) -> None:
     """Save the generation config as it is now, and the processor's files."""
-    # Not save_pretrained, which refuses settings that from_pretrained accepts, such as top_k without do_sample.
-    model.lm.generation_config.to_json_file(folder / "generation_config.json")
+    if not is_classifier(model.lm):
+        # Not save_pretrained, which refuses settings that from_pretrained accepts, such as top_k without do_sample.
+        model.lm.generation_config.to_json_file(folder / "generation_config.json")
     for name, content in model.processor_files.items():
         (folder / name).write_bytes(content)
 

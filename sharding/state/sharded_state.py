@@ -1,4 +1,7 @@
-"""Saving and loading a checkpoint's tensors: trained weights, buffers, AdamW's moments and a moving reference."""
+"""Saving and loading a checkpoint's tensors: trained weights, buffers, AdamW's moments and a moving reference.
+
+A critic's are stored as the policy's are, under keys that start with `critic/`.
+"""
 
 from __future__ import annotations
 
@@ -34,18 +37,29 @@ class ShardedState:
     Attributes:
         sharder: Holds the policy and its optimizer.
         moving_reference: A reference that `Sharder.move` updates, whose weights are saved too.
+        critic: Holds a second trained model and its optimizer, which are saved too.
     """
 
     sharder: Sharder
     moving_reference: PreparedModel | None = None
+    critic: Sharder | None = None
 
-    def fingerprint(self, fixed_reference: PreparedModel | None = None) -> str:
-        """A hash of the weights that a checkpoint leaves out: an adapter's base, and any `fixed_reference`.
+    def fingerprint(
+        self, fixed_reference: PreparedModel | None = None, frozen: Mapping[str, PreparedModel] | None = None
+    ) -> str:
+        """A hash of the weights that a checkpoint leaves out: adapters' bases, `fixed_reference` and other `frozen`.
 
         It does not depend on the layout or on `--bf16`, as it is taken from the values that were loaded.
         """
         ranks = self.sharder.ranks
         shards, load_time_checksums = self._unsaved_weights(fixed_reference)
+        for name, model in (frozen or {}).items():
+            shards |= _with_checkpoint_keys(f"frozen/{name}", _floating_point_shards(model))
+            load_time_checksums |= _with_checkpoint_keys(f"frozen/{name}", model.checksums)
+        if self.critic:
+            base_shards, base_checksums = ShardedState(self.critic)._unsaved_weights(None)
+            shards |= _with_checkpoint_keys("critic", base_shards)
+            load_time_checksums |= _with_checkpoint_keys("critic", base_checksums)
         unsummed = {key: shard for key, shard in shards.items() if key not in load_time_checksums}
         own_shards = deduplicate_shards(unsummed, ranks)
         own_checksums = {key: checksum(shard.values) for key, shard in own_shards.items()}
@@ -73,12 +87,13 @@ class ShardedState:
         ranks.on_first(lambda: self._save_configs(folder))
         return files
 
-    def load(self, files: Iterable[Path], updates: int | None) -> None:
-        """Read a checkpoint into the policy, the optimizer and the moving reference.
+    def load(self, files: Iterable[Path], updates: int | None, critic_updates: int = 0) -> None:
+        """Read a checkpoint into the policy, the optimizer, the moving reference and the critic.
 
         Args:
             files: The files that `save` returned, from all the ranks that wrote the checkpoint.
             updates: The number of optimizer steps before the checkpoint, or None to read only the policy's weights.
+            critic_updates: The number of the critic's optimizer steps.
         """
         stored = TensorFiles(files)
         shards = self._policy_shards()
@@ -94,6 +109,9 @@ class ShardedState:
         if self.moving_reference:
             self.moving_reference.refresh()
         self.sharder.restored(updates or 0)
+        if self.critic and updates is not None:
+            self.critic.policy.refresh()
+            self.critic.restored(critic_updates)
 
     def _save_configs(self, folder: Path) -> None:
         policy = self.sharder.policy
@@ -128,7 +146,7 @@ class ShardedState:
         return _with_checkpoint_keys("weights", shards)
 
     def _training_shards(self) -> dict[str, Piece]:
-        """This rank's shards of the moving reference and of AdamW's moments."""
+        """This rank's shards of the moving reference, of AdamW's moments, and of all that the critic has."""
         shards: dict[str, Piece] = {}
         if self.moving_reference:
             shards |= _with_checkpoint_keys("reference", self.moving_reference.pieces())
@@ -137,6 +155,9 @@ class ShardedState:
             for moment in MOMENTS:
                 moment_shards = {names[weight]: shard for weight, shard in self.sharder.moments(moment).items()}
                 shards |= _with_checkpoint_keys(moment, moment_shards)
+        if self.critic:
+            critic = ShardedState(self.critic)
+            shards |= _with_checkpoint_keys("critic", critic._policy_shards() | critic._training_shards())
         return shards
 
     def _unsaved_weights(self, reference: PreparedModel | None) -> tuple[dict[str, Piece], dict[str, int]]:
@@ -155,13 +176,14 @@ class ShardedState:
         checksums = _with_checkpoint_keys("base", policy.checksums)
 
         if reference and not reference.adapter_off:  # with the adapter off, the reference is the base
-            reference_shards = {
-                name: shard for name, shard in reference.pieces().items() if shard.values.is_floating_point()
-            }
-            shards |= _with_checkpoint_keys("reference", reference_shards)
+            shards |= _with_checkpoint_keys("reference", _floating_point_shards(reference))
             if not reference.adapter:  # a frozen adapter has the policy's checksums, which are the base's
                 checksums |= _with_checkpoint_keys("reference", reference.checksums)
         return shards, checksums
+
+
+def _floating_point_shards(model: PreparedModel) -> dict[str, Piece]:
+    return {name: shard for name, shard in model.pieces().items() if shard.values.is_floating_point()}
 
 
 def adapter_keys(layout: AdapterLayout, outline: Any) -> dict[str, dict[str, Any]]:

@@ -27,6 +27,8 @@ def streams_tied(lm: Any) -> bool:
     """Whether the head and the embeddings are one weight in the stream. An adapter on either unties them."""
     embeddings = lm.get_input_embeddings()
     head = lm.get_output_embeddings()
+    if head is None:
+        return False
     is_wrapped_by_peft = bool(list(embeddings.children()) or list(head.children()))
     return not is_wrapped_by_peft and embeddings.weight is head.weight
 

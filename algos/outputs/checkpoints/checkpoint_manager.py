@@ -112,7 +112,7 @@ class CheckpointManager:
         """Read `checkpoint` into the models and the optimizer, and return the rest of it."""
         require_same_model(checkpoint, self._tensors.shapes, self._frozen_fingerprint)
         state = self._read_state(checkpoint)
-        self._tensors.load(checkpoint.tensor_files, state.applied_updates)
+        self._tensors.load(checkpoint.tensor_files, state.applied_updates, state.critic_updates)
         if checkpoint.folder.resolve() == self._folder(checkpoint.step).resolve():
             self._last_saved_step = checkpoint.step
         log.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from rewards.function_lookup import ACCEPTED_FORMS
-from rewards.inputs import RewardInput
+from rewards.inputs import TRAINED_PROMPT_FORMAT, RewardInput
 from rewards.runners.results import Failure, RewardResults
 from sharding import PreparedModel, Sharder, UserError, load_config, load_tokenizer
 from sharding.token_budget import batch_by_budget
@@ -23,7 +23,7 @@ log = logging.getLogger("policy_zoo")
 _UNLIMITED_LENGTH = 1 << 30
 
 
-class RewardModel:
+class ClassifierReward:
     """A reward that is a sequence classifier. Making one reads and checks its config; `load` reads its weights.
 
     Args:
@@ -90,6 +90,10 @@ class RewardModel:
     def tokenize(self, prompt: str | list[dict[str, Any]], completion: str) -> list[int]:
         """The token ids that the model reads for a `prompt` and its `completion`, cut to its context length."""
         has_template = bool(self._tokenizer.chat_template)
+        trained_format = getattr(self._config, TRAINED_PROMPT_FORMAT, None)
+        if isinstance(prompt, str) and trained_format and (trained_format == "plain" or not has_template):
+            ids = [*self._tokenizer.encode(prompt + completion), self._tokenizer.eos_token_id]
+            return ids[-self._context_length :]
         if has_template:
             text = self._apply_chat_template(prompt, completion)
         elif isinstance(prompt, str):
