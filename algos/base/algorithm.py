@@ -38,12 +38,16 @@ class Algorithm(ABC):
         headline: The metrics to show in the terminal.
         loss_scales_with_advantage: A promise that with `beta` 0, a completion whose advantage is 0 adds nothing to the
             loss. Such completions are then skipped. Overriding `loss` resets it to False.
+        config_id: Stored in config.yaml beside the class's name, so that the config or the checkpoint of another class
+            of that name is refused.
         beta: The weight of the reference model. With 0, none is loaded.
         temperature: Logits are divided by it, in sampling and in every log-prob.
         num_generations: Samples for each prompt.
         num_iterations: Optimizer steps on each batch of groups.
         max_completion_length: The most tokens in a sample. With 0, the algorithm does not sample.
         precompute_ref_log_probs: Run the reference over all rows before training, and then free it.
+        recombined_length: If it puts one row's answer after another's prompt, the most tokens that it lets the two
+            have. `review_data` can set it.
     """
 
     needs_rewards: ClassVar[bool] = False
@@ -54,6 +58,7 @@ class Algorithm(ABC):
     flag_defaults: ClassVar[Mapping[str, Any]] = {}
     headline: ClassVar[tuple[str, ...]] = ("loss",)
     loss_scales_with_advantage: ClassVar[bool] = False
+    config_id: ClassVar[str | None] = None
 
     beta = 0.0
     temperature = 1.0
@@ -61,6 +66,7 @@ class Algorithm(ABC):
     num_iterations = 1
     max_completion_length = 0
     precompute_ref_log_probs = False
+    recombined_length = 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -95,10 +101,11 @@ class Algorithm(ABC):
         """The settings that it samples with."""
         return Sampling(temperature=self.temperature)
 
-    def encode(self, row: Row, encoder: Encoder) -> Group:
+    def encode(self, row: Row, encoder: Encoder) -> Group | list[Group]:
         """Tokenize one row. This happens once, before any weights are loaded, and maybe in several threads.
 
         By default the group is the row's prompt, with no completions. Raise `DropRow` to drop and count the row.
+        Each group of a list is from then on a row of its own.
 
         Args:
             row: The row's columns, with helpers that find its prompt and answers.
@@ -106,6 +113,14 @@ class Algorithm(ABC):
         """
         prompt = row.prompt
         return Group(encoder.prompt(prompt), prompt=prompt, columns=row.columns)
+
+    def review_data(self, rows: Sequence[Group], context_length: int) -> None:  # noqa: B027 (optional)
+        """Look at all the data once, before any weights are loaded, for example to warn about it.
+
+        Args:
+            rows: An epoch's training rows, as `encode` made them. Changes to them are not kept.
+            context_length: The most tokens that the model takes.
+        """
 
     def collect(self, step: Step) -> list[Group]:
         """The groups to train on in `step`. By default they are its rows, as `encode` made them.
