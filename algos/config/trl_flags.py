@@ -21,7 +21,7 @@ _HARMLESS = """
     pad_token padding_free per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only
     skip_memory_metrics tf32 torch_compile_backend torch_compile_mode torch_empty_cache_steps
     transformers_continuous_batching_config use_cache use_liger_kernel use_transformers_continuous_batching
-    use_transformers_paged
+    use_transformers_paged streaming
 """
 # What to use, for flags that change the result. After `=` is a value that asks for what happens here anyway.
 _ADVICE = {
