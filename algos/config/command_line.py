@@ -18,6 +18,8 @@ from algos.outputs.config_yaml import IN_MEMORY
 from algos.trainer.options import TRL_BATCH_SIZE_FLAGS
 from sharding import Flag, UserError
 
+_DATA_FLAGS = ("dataset_name", "datasets")
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -31,7 +33,7 @@ def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any
     """The flags that `arguments` and their `--config` file give, by name. Their values are not checked yet."""
     arguments = [_for_argparse(argument) for argument in arguments]
     early = _parse_early_flags(arguments)
-    config = read_config(early["config"], algorithm.__name__) if "config" in early else ConfigFile({}, {})
+    config = read_config(early["config"], algorithm) if "config" in early else ConfigFile({}, {})
     schema = FlagSchema(algorithm, config.values | early)
     from_file = {key: config.as_text[key] if schema.takes_text(key) else value for key, value in config.values.items()}
     from_command = _parse_all_flags(algorithm, schema, arguments)
@@ -42,6 +44,9 @@ def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any
         values.pop("prompts_per_step", None)
     if "prompts_per_step" in from_command:
         values = {name: value for name, value in values.items() if name not in TRL_BATCH_SIZE_FLAGS}
+    # It overrides the file's data too, whether that is one data set or a mixture.
+    if from_command.keys() & _DATA_FLAGS:
+        values = {name: value for name, value in values.items() if name not in _DATA_FLAGS}
     values |= schema.canonical(from_command)
 
     for name, value in values.items():

@@ -17,13 +17,22 @@ from typing import Any, NamedTuple
 import yaml
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from algos.outputs.config_yaml import NUMBER_PATTERNS, TAG, is_yaml_1_1_config
+from algos.base.algorithm import Algorithm
+from algos.outputs.config_yaml import (
+    NUMBER_PATTERNS,
+    TAG,
+    algorithm_keys,
+    algorithm_of,
+    has_written_header,
+    is_yaml_1_1_config,
+)
 from sharding import UserError
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 100  # of the lists and mappings in one setting
 
+_ALGORITHM_KEYS = ["algorithm", "algorithm_id"]
 _TOO_DEEP = f"a value is nested more deeply than the limit of {MAX_DEPTH} levels"
 
 # The types of a value without quotes, by the first pattern that fits. Anything else is text.
@@ -56,7 +65,7 @@ class ConfigFile:
     as_text: dict[str, Any]
 
 
-def read_config(path: str, algorithm_name: str) -> ConfigFile:
+def read_config(path: str, algorithm: type[Algorithm]) -> ConfigFile:
     """The settings in a YAML file. A file that names another algorithm is refused."""
     try:
         with open(path, "rb") as file:
@@ -81,9 +90,15 @@ def read_config(path: str, algorithm_name: str) -> ConfigFile:
 
     if config is None:
         raise UserError(f"--config {path} must hold one `name: value` line for each setting.")
-    named = config.values.pop("algorithm", algorithm_name)
-    if named != algorithm_name:
-        raise UserError(f"{path} is for {named}, not {algorithm_name}. Run that algorithm's command.")
+    expected = algorithm_keys(algorithm)
+    named = {key: config.values.pop(key) for key in _ALGORITHM_KEYS if key in config.values}
+    if not (has_written_header(content) and "algorithm" in named):  # a person need not say which class is meant
+        named = expected | named
+    if named != expected:
+        other = algorithm_of(named)
+        if named["algorithm"] == algorithm.__name__:
+            other = f"another class called {other}"
+        raise UserError(f"{path} is for {other}, not {algorithm_of(expected)}. Run that algorithm's command.")
     return config
 
 

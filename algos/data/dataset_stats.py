@@ -20,25 +20,29 @@ class DatasetStats:
         name: `training` or `evaluation`, for messages.
         layout: Which columns hold what.
         hashes_masks: Whether the fingerprint covers loss masks, which that of checkpoint format 1 does not.
+        source: Which data set of a mixture it is, for messages. It is empty if there is no mixture.
 
     Attributes:
         rows_read: All rows, kept or not.
+        rows_kept: Those that are kept. An algorithm may make several groups of one.
         bad_rows: The number of malformed rows.
         first_bad_rows: The first few of them.
         truncated_answers: Answers that were cut to a length limit.
         rendered_prompts: Plain-text prompts that hold the chat template's markup already.
         highest_token: The highest token id.
         columns: The names of all columns.
-        prompt_hashes: For each kept row, a hash of its prompt.
-        prompt_lengths: For each kept row, its prompt's tokens.
-        lengths: For each kept row, the tokens of its prompt and its longest answer.
+        prompt_hashes: For each group, a hash of its prompt.
+        prompt_lengths: For each group, its prompt's tokens.
+        lengths: For each group, the tokens of its prompt and its longest answer.
     """
 
-    def __init__(self, name: str, layout: ColumnLayout, hashes_masks: bool = True) -> None:
+    def __init__(self, name: str, layout: ColumnLayout, hashes_masks: bool = True, source: str = "") -> None:
         self._hashes_masks = hashes_masks
         self.name = name
+        self.source = source
         self.layout = layout
         self.rows_read = 0
+        self.rows_kept = 0
         self.bad_rows = 0
         self.first_bad_rows: list[BadRow] = []
         self.truncated_answers = 0
@@ -91,12 +95,19 @@ class DatasetStats:
         self._dropped[reason] += 1
         self._first_dropped.setdefault(reason, where)
 
-    def add_kept(self, group: Group, is_rendered: bool, notes: Collection[str]) -> None:
-        """Count a row that is kept, and its `notes`."""
+    def add_kept(self, groups: list[Group], is_rendered: bool, notes: Collection[str]) -> None:
+        """Count a row that is kept, the `groups` that it became, and its `notes`."""
         self.rows_read += 1
+        self.rows_kept += 1
+        if is_rendered:
+            self.rendered_prompts += 1
         for note in sorted(notes):
             self._noted[note] += 1
-            self._first_noted.setdefault(note, group.where)
+            self._first_noted.setdefault(note, groups[0].where)
+        for group in groups:
+            self._add_group(group)
+
+    def _add_group(self, group: Group) -> None:
         sequences = [group.prompt_ids, *(completion.ids for completion in group.completions)]
         for ids in sequences:
             self._digest.update(array("i", [*ids, -1]))
@@ -114,5 +125,3 @@ class DatasetStats:
         self.prompt_lengths.append(len(group.prompt_ids))
         self.lengths.append(group.length)
         self.truncated_answers += sum(not completion.finished for completion in group.completions)
-        if is_rendered:
-            self.rendered_prompts += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from algos.data.mixture_entries import parse_entries
 from sharding import FlagGroup, UserError, flag
 
 
@@ -13,12 +14,16 @@ class DataOptions(FlagGroup):
     """The data set, its columns and the chat template."""
 
     dataset_name: Any = flag(None, "File, folder or Hub id of the data set", alias="dataset")
+    datasets: Any = flag(None, 'Several data sets to mix, as JSON: [{"path": "a.jsonl", "weight": 2}, ...]')
     dataset_config: str | None = flag(None, "The configuration of a Hub data set, or a sub-folder of a local one")
     dataset_train_split: str = flag("train", "The split to train on")
     dataset_test_split: str = flag("test", "The split to evaluate on")
     dataset_encoding: str | None = flag(None, "The encoding of text files; by default it is detected")
     eval_dataset: Any = flag(None, "File, folder or Hub id to evaluate on")
     eval_fraction: float = flag(0.0, "The share of the training rows to hold out for evaluation", minimum=0, below=1)
+    test_split_size: float | None = flag(
+        None, "The rows to hold out for evaluation: a share of them, or from 1 on a number", above=0, maximum=10**12
+    )
     prompt_column: str | None = flag(
         None, "The prompt's column; by default prompt, question, problem, instruction, messages or conversations"
     )
@@ -44,7 +49,16 @@ class DataOptions(FlagGroup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.dataset_name is None:
+        object.__setattr__(self, "datasets", parse_entries(self.datasets))
+        if self.dataset_name is None and not self.datasets:
             raise UserError("--dataset_name is missing. Give a path or a Hub id.")
-        if self.eval_dataset is not None and self.eval_fraction:
-            raise UserError("--eval_dataset and --eval_fraction both say what to evaluate on. Drop one.")
+        is_given = {
+            "--eval_dataset": self.eval_dataset is not None,
+            "--eval_fraction": self.eval_fraction,
+            "--test_split_size": self.test_split_size,
+        }
+        given = [name for name in is_given if is_given[name]]
+        if len(given) > 1:
+            raise UserError(f"{given[0]} and {given[1]} both say what to evaluate on. Drop one.")
+        if self.test_split_size and self.test_split_size > 1 and not self.test_split_size.is_integer():
+            raise UserError(f"--test_split_size must be below 1 or a whole number, not {self.test_split_size}.")

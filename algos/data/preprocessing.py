@@ -35,7 +35,7 @@ _CHUNK_CHARACTERS = 1 << 20
 
 
 class _Kept(NamedTuple):
-    group: Group
+    groups: list[Group]
     notes: set[str]
 
 
@@ -52,7 +52,7 @@ class DatasetPreprocessor:
     """Turns raw rows into tokenized groups.
 
     Attributes:
-        algorithm: Its `encode` makes a group of each row.
+        algorithm: Its `encode` makes a group, or several, of each row.
         options: The data flags.
         encoder: The chat template and the tokenizer.
         scorer: It says which columns the rewards need.
@@ -65,17 +65,16 @@ class DatasetPreprocessor:
     scorer: Scorer
     context_length: int
 
-    def run(self, raw_rows: RawRows, name: str) -> tuple[TokenizedDataset, DatasetStats]:
-        """The rows that can be used, and what became of the others. `name` is what messages call the data."""
+    def run(self, raw_rows: RawRows, name: str, source: str = "") -> tuple[TokenizedDataset, DatasetStats]:
+        """The rows that can be used, and what became of the others. `name` and `source` are as for `DatasetStats`."""
         first_rows = take_rows(raw_rows, _LAYOUT_ROWS, _LAYOUT_CHARACTERS)
         if not first_rows:
             raise UserError(f"The {name} data has no rows. Check the data set.")
-        stats = DatasetStats(name, self._find_layout(first_rows, ColumnLayout))
+        stats = DatasetStats(name, self._find_layout(first_rows, ColumnLayout), source=source)
         encoded = self._encode_all(chain(first_rows, raw_rows), stats.layout)
         dataset = TokenizedDataset(self._keep_and_count(encoded, stats))
 
         self._require_usable(dataset, stats)
-        self.scorer.expect(stats.columns, dataset[0].prompt)
         _log_stats(stats)
         return dataset, stats
 
@@ -119,19 +118,24 @@ class DatasetPreprocessor:
             return raw_row
         try:
             row = layout.row(raw_row)
-            group = self.algorithm.encode(row, self.encoder.for_row(row))
+            encoded = self.algorithm.encode(row, self.encoder.for_row(row))
+            groups = [encoded] if isinstance(encoded, Group) else list(encoded)
+            if not groups:
+                raise DropRow("the algorithm's `encode` gave no groups")
             problem = self.scorer.objection(row.columns)
             if problem:
                 raise BadRow(row.where, problem)
-            self._check_lengths(group)
+            for group in groups:
+                self._check_lengths(group)
         except DropRow as reason:
             return _Dropped(str(reason), raw_row.where)
         except BadRow as fault:
             return fault
         except TemplateError as error:
             return BadRow(raw_row.where, f"is refused by the chat template: {str(error).rstrip('.')}.")
-        group.where = raw_row.where
-        return _Kept(group, row.notes)
+        for group in groups:
+            group.where = raw_row.where
+        return _Kept(groups, row.notes)
 
     def _check_lengths(self, group: Group) -> None:
         if not group.prompt_ids or not all(completion.ids for completion in group.completions):
@@ -152,8 +156,8 @@ class DatasetPreprocessor:
             elif isinstance(item, _Dropped):
                 stats.add_dropped(item.reason, item.where)
             else:
-                stats.add_kept(item.group, self.encoder.is_rendered(item.group.prompt), item.notes)
-                yield item.group
+                stats.add_kept(item.groups, self.encoder.is_rendered(item.groups[0].prompt), item.notes)
+                yield from item.groups
 
     def _require_usable(self, dataset: TokenizedDataset, stats: DatasetStats) -> None:
         if stats.bad_rows and not (self.options.skip_bad_rows and dataset):
@@ -169,13 +173,18 @@ class DatasetPreprocessor:
 
 
 def _log_stats(stats: DatasetStats) -> None:
+    def say(level: int, text: object) -> None:
+        log.log(level, "%s%s", f"In {stats.source}: " if stats.source else "", text)
+
     if stats.layout != ColumnLayout("prompt"):
-        log.log(logging.INFO if stats.layout.prompt else logging.WARNING, "%s", stats.layout)
+        say(logging.INFO if stats.layout.prompt else logging.WARNING, stats.layout)
     for report in stats.drop_reports:
-        log.warning("Of %d %s rows, dropped %s.", stats.rows_read, stats.name, report)
+        say(logging.WARNING, f"Of {stats.rows_read} {stats.name} rows, dropped {report}.")
     for report in stats.note_reports:
-        log.warning("%s", report)
-    if stats.truncated_answers:
-        log.warning("%d answers in the %s rows were cut to fit the length limit.", stats.truncated_answers, stats.name)
-    if stats.rendered_prompts:
-        log.info("%d prompts already hold the chat template's markup and are left as they are.", stats.rendered_prompts)
+        say(logging.WARNING, report)
+    cut = stats.truncated_answers
+    if cut:
+        say(logging.WARNING, f"{cut} answers in the {stats.name} rows were cut to fit the length limit.")
+    rendered = stats.rendered_prompts
+    if rendered:
+        say(logging.INFO, f"{rendered} prompts already hold the chat template's markup and are left as they are.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import logging
 import re
 import zlib
@@ -23,6 +24,7 @@ log = logging.getLogger("policy_zoo")
 RawRows = Iterator[RawRow | BadRow]
 
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_BUILDERS = ("json", "csv", "parquet")  # what `datasets.load_dataset` takes as a path for loose files
 _METADATA_FILES = {"dataset_info.json", "dataset_infos.json"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")  # `name` or `owner/name`
 _MAX_LOGGED_FILES = 5
@@ -51,6 +53,8 @@ class DatasetReader:
         encoding: The encoding of text files, or None to detect it for each file.
         known_columns: Column names in lower case, by which a table's header is told from title rows above it.
         unsplit_ok: Whether a source that has no splits gives all of its rows. If not, it raises `NoSuchSplit`.
+        data_dir: The folder inside the source that has the files.
+        data_files: Patterns of the files to read, which are then the `train` split, or such a list for each split.
     """
 
     split: str
@@ -58,14 +62,19 @@ class DatasetReader:
     encoding: str | None = None
     known_columns: Collection[str] = ()
     unsplit_ok: bool = True
+    data_dir: str | None = None
+    data_files: list[str] | dict[str, list[str]] | None = None
 
-    def read(self, source: Any) -> RawRows:
+    def read(self, source: Any, name: str = "the data set") -> RawRows:
         """The rows of `source`: a path, a Hub id, a `Dataset`, a `DatasetDict` or an iterable of dicts.
 
         A missing source or split raises at once. A fault inside a file shows only when its rows are reached.
+        `name` is what messages call a source that is an object.
         """
         if not isinstance(source, str):
-            return self._read_object("the data set", source)
+            return self._read_object(name, source)
+        if self.data_dir or self.data_files:
+            return self._read_chosen_files(source)
         path = Path(source).expanduser()
         if self.config and (path / self.config).is_dir():
             path /= self.config
@@ -78,9 +87,34 @@ class DatasetReader:
             if not self.unsplit_ok:
                 raise NoSuchSplit(source, self.split)
             return self._read_file(path, _format_of(path.name))
+        if source in _BUILDERS:
+            raise UserError(f"{source!r} names a format. Give the file, or in --datasets give `data_files` too.")
         if _format_of(source) in _FORMATS or not _HUB_ID.fullmatch(source):
             raise UserError(f"There is no file or folder {source!r}. Check the path.")
         return self.hub(source)
+
+    def _read_chosen_files(self, source: str) -> RawRows:
+        """The rows that `data_dir` and `data_files` choose. Under a builder's name, they start from here."""
+        root = Path() if source in _BUILDERS else Path(source).expanduser()
+        by_split = self.data_files if isinstance(self.data_files, dict) else {"train": self.data_files or []}
+        patterns = by_split.get(self.split, [])
+        if self.data_files and not patterns:
+            raise NoSuchSplit(source, self.split)
+        if (not root.exists() and _HUB_ID.fullmatch(source)) or any("://" in pattern for pattern in patterns):
+            return self.hub(source)
+        if self.config and (root / self.config).is_dir():
+            root /= self.config
+        folder = root / Path(self.data_dir or "").expanduser()
+        if not folder.is_dir():
+            raise UserError(f"There is no folder {str(folder)!r}. Check `path` and `data_dir`.")
+        if not patterns:
+            return self._read_folder(folder)
+
+        paths = [path for pattern in patterns for path in _matching_files(folder, pattern)]
+        formats = [_format_of(path.name) for path in paths]
+        if source in _BUILDERS:
+            formats = [found if found in _FORMATS else f".{source}" for found in formats]
+        return chain.from_iterable(map(self._read_file, paths, formats))
 
     def hub(self, name: str) -> RawRows:
         """The rows of the Hub data set `name`.
@@ -103,7 +137,9 @@ class DatasetReader:
     def _download(self, name: str) -> RawRows:
         from datasets import DownloadManager, load_dataset, load_dataset_builder
 
-        builder = load_dataset_builder(name, self.config)
+        chosen = {"data_dir": self.data_dir, "data_files": self.data_files}
+        files_options = {key: value for key, value in chosen.items() if value}
+        builder = load_dataset_builder(name, self.config, **files_options)
         files_by_split = builder.config.data_files
         if files_by_split and self.split not in files_by_split:
             raise NoSuchSplit(name, self.split)
@@ -112,7 +148,7 @@ class DatasetReader:
         # With `field`, the rows are nested under one key of a JSON document.
         is_plain = builder.name in ("csv", "json") and not getattr(builder.config, "field", None)
         if not (urls and is_plain and set(formats).issubset(_FORMATS)):
-            return self._read_object(name, load_dataset(name, self.config))
+            return self._read_object(name, load_dataset(name, self.config, **files_options))
         paths = DownloadManager().download(urls)
         files = zip(paths, formats, strict=True)  # a downloaded file's own name has no extension
         return chain.from_iterable(self._read_file(Path(path), file_format) for path, file_format in files)
@@ -214,6 +250,18 @@ def _data_files(folder: Path) -> list[str]:
         if is_data and not is_hidden and path.is_file():
             names.append(str(relative))
     return names
+
+
+def _matching_files(folder: Path, pattern: str) -> list[Path]:
+    """The file of that name in `folder`, or else those that `pattern` matches there, in order."""
+    expanded = Path(pattern).expanduser()
+    if (folder / expanded).is_file():
+        return [folder / expanded]
+    paths = [folder / name for name in sorted(glob.glob(str(expanded), root_dir=folder, recursive=True))]
+    files = [path for path in paths if path.is_file()]
+    if not files:
+        raise UserError(f"No file matches {pattern!r} in {folder.absolute()}. Check `data_files`.")
+    return files
 
 
 def _words(text: str) -> set[str]:

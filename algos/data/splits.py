@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
-import random
 import sys
+from array import array
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import accumulate, chain
+from operator import sub
 from typing import Any
 
 from algos.base.algorithm import Algorithm
 from algos.data.dataset_stats import DatasetStats
+from algos.data.held_out import hold_out
+from algos.data.mixture import MixedRows, Mixture
 from algos.data.options import DataOptions
 from algos.data.preprocessing import DatasetPreprocessor
 from algos.data.sources import DatasetReader, NoSuchSplit, RawRows
@@ -29,11 +36,13 @@ class DatasetSplits:
     Attributes:
         train: The rows to train on.
         held_out: The rows to evaluate on. There may be none.
-        stats: Those of the training data, and then of the evaluation data if it has a source of its own.
+        stats: Those of each source of training data, and then of the evaluation data if it has a source of its own.
         encoder: What tokenized them.
         context_length: The most tokens that the model takes.
         longest: The most tokens that a sequence of this run can have.
         answers_per_row: The completions that the first row comes with: 2 for a pair, and 0 for a prompt alone.
+        fingerprint: A hash of the training data's tokens and columns, in order.
+        source_reports: For a mixture, a sentence for each source about the rows that it gives.
     """
 
     train: TokenizedDataset
@@ -43,16 +52,13 @@ class DatasetSplits:
     context_length: int
     longest: int
     answers_per_row: int
+    fingerprint: str
+    source_reports: list[str]
 
     @property
     def longest_prompt(self) -> int:
         """The most tokens in a prompt."""
         return max(max(stats.prompt_lengths) for stats in self.stats)
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the training data's tokens and columns, in order."""
-        return self.stats[0].fingerprint
 
 
 def load_splits(
@@ -68,36 +74,52 @@ def load_splits(
     """Read, tokenize and check all rows.
 
     Args:
-        algorithm: Its `encode` makes a group of each row.
+        algorithm: Its `encode` makes a group, or several, of each row.
         options: The data flags.
         encoder: The chat template and the tokenizer.
         scorer: It says which columns the rewards need.
         model_config: It gives the context length and the vocabulary's size.
         needs_eval_split: Read `--eval_dataset`, or else the data set's test split.
-        seed: It chooses the rows that `--eval_fraction` holds out.
+        seed: It chooses the rows that are held out, and those that a mixture's `weight` takes.
     """
     text_config = model_config.get_text_config()
     context_length = context_length_of(model_config)
     known_columns = _known_columns(algorithm, options)
 
-    # Both sources are opened first, so that a missing one shows before any time is spent on tokenizing.
-    train_rows = _open_train_split(options, known_columns)
+    # All sources are opened first, so that a missing one shows before any time is spent on tokenizing.
+    source = _open_training_data(options, known_columns)
+    needs_eval_split = needs_eval_split and not options.test_split_size
     eval_rows = _open_eval_split(options, known_columns) if needs_eval_split else None
 
     preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length)
-    train, train_stats = preprocessor.run(train_rows, "training")
-    all_stats = [train_stats]
-    held_out = TokenizedDataset([])
-    if options.eval_fraction:
-        train, held_out = _hold_out(train, train_stats.prompt_hashes, options.eval_fraction, seed)
-    elif eval_rows is not None:
+    if isinstance(source, Mixture):
+        mixed = source.load(preprocessor, seed)
+    else:
+        rows, train_stats = preprocessor.run(source, "training")
+        mixed = MixedRows(rows, range(len(rows)), [train_stats])
+    # A reward gets None for a column that only other sources have.
+    scorer.expect(set().union(*(stats.columns for stats in mixed.stats)), mixed.rows[0].prompt)
+
+    prompt_hashes = array("q", chain.from_iterable(stats.prompt_hashes for stats in mixed.stats))
+    train_indices, held_indices = hold_out(mixed.epoch, prompt_hashes, options, seed)
+    train = mixed.rows.select(train_indices)
+    held_out = mixed.rows.select(held_indices)
+    all_stats = list(mixed.stats)
+    if eval_rows is not None:
         held_out, eval_stats = preprocessor.run(eval_rows, "evaluation")
+        scorer.expect(eval_stats.columns, held_out[0].prompt)
         all_stats.append(eval_stats)
 
     highest_token = max(stats.highest_token for stats in all_stats)
     if highest_token >= text_config.vocab_size:
         raise UserError(f"The model has no token {highest_token}, which the tokenizer gave. Use the model's tokenizer.")
     log.info("%d rows to train on, %d to evaluate on.", len(train), len(held_out))
+    source_reports = (
+        _describe_sources(source, mixed, train_indices, held_indices) if isinstance(source, Mixture) else []
+    )
+    for report in source_reports:
+        log.info("%s", report)
+    algorithm.review_data(train, context_length)
 
     lengths = [length + algorithm.max_completion_length for stats in all_stats for length in stats.lengths]
     too_long = sum(length > context_length for length in lengths)
@@ -111,8 +133,10 @@ def load_splits(
         stats=all_stats,
         encoder=encoder,
         context_length=context_length,
-        longest=min(max(lengths), context_length),
+        longest=min(max(max(lengths), _longest_recombined(algorithm, all_stats)), context_length),
         answers_per_row=len(train[0].completions),
+        fingerprint=_fingerprint(options, mixed, train_indices),
+        source_reports=source_reports,
     )
 
 
@@ -126,6 +150,8 @@ def format_1_fingerprint(
     algorithm: Algorithm, options: DataOptions, encoder: Format1Encoder, scorer: Scorer, model_config: Any
 ) -> str:
     """Read the training rows again, and give the fingerprint that a checkpoint of format 1 has for them."""
+    if options.datasets or options.test_split_size:
+        return ""  # no such checkpoint is of a run with these flags
     preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length_of(model_config))
     return preprocessor.format_1_fingerprint(_open_train_split(options, _known_columns(algorithm, options)))
 
@@ -142,6 +168,16 @@ def _known_columns(algorithm: Algorithm, options: DataOptions) -> frozenset[str]
     return ColumnLayout.KNOWN_NAMES | names | {name.partition(".")[0] for name in names}
 
 
+def _open_training_data(options: DataOptions, known_columns: frozenset[str]) -> Mixture | RawRows:
+    if not options.datasets:
+        return _open_train_split(options, known_columns)
+    if options.dataset_name is not None:
+        log.warning("--dataset_name has no effect beside --datasets. To train on it too, add it to that list.")
+    if options.dataset_train_split != "train" or (options.dataset_config and options.eval_dataset is None):
+        log.warning("--dataset_train_split and --dataset_config have no effect on --datasets. Use `split` and `name`.")
+    return Mixture(options.datasets, options.dataset_encoding, known_columns)
+
+
 def _open_train_split(options: DataOptions, known_columns: frozenset[str]) -> RawRows:
     split = options.dataset_train_split
     reader = DatasetReader(
@@ -153,6 +189,10 @@ def _open_train_split(options: DataOptions, known_columns: frozenset[str]) -> Ra
 def _open_eval_split(options: DataOptions, known_columns: frozenset[str]) -> RawRows:
     split = options.dataset_test_split
     has_own_source = options.eval_dataset is not None
+    if options.datasets and not has_own_source:
+        raise UserError(
+            "Evaluation was asked for, but a mixture has no test split. Give --test_split_size or --eval_dataset."
+        )
     reader = DatasetReader(
         split, options.dataset_config, options.dataset_encoding, known_columns, unsplit_ok=has_own_source
     )
@@ -165,15 +205,29 @@ def _open_eval_split(options: DataOptions, known_columns: frozenset[str]) -> Raw
         ) from error
 
 
-def _hold_out(
-    rows: TokenizedDataset, prompt_hashes: Sequence[int], fraction: float, seed: int
-) -> tuple[TokenizedDataset, TokenizedDataset]:
-    """The training and the held-out rows. A prompt that is in several rows is never on both sides."""
-    prompts = list(dict.fromkeys(prompt_hashes))
-    count = max(1, round(fraction * len(prompts)))
-    if count >= len(prompts):
-        raise UserError(f"--eval_fraction {fraction} of {len(prompts)} prompts leaves none to train on. Lower it.")
-    held = set(random.Random(f"held out {seed}").sample(prompts, count))
-    train = rows.select(index for index, prompt in enumerate(prompt_hashes) if prompt not in held)
-    held_out = rows.select(index for index, prompt in enumerate(prompt_hashes) if prompt in held)
-    return train, held_out
+def _fingerprint(options: DataOptions, mixed: MixedRows, train_indices: Sequence[int]) -> str:
+    if not (options.datasets or options.test_split_size):
+        return mixed.stats[0].fingerprint  # as released checkpoints have it
+    digest = hashlib.sha256("".join(stats.fingerprint for stats in mixed.stats).encode())
+    digest.update(array("q", train_indices))
+    return digest.hexdigest()
+
+
+def _describe_sources(mixture: Mixture, mixed: MixedRows, train: Sequence[int], held_out: Sequence[int]) -> list[str]:
+    """A sentence for each source, about how many of the `train` and `held_out` indices are its rows."""
+    ends = list(accumulate(len(stats.lengths) for stats in mixed.stats))
+    trained = Counter(mixed.stats[bisect_right(ends, index)].source for index in train)
+    held = Counter(mixed.stats[bisect_right(ends, index)].source for index in held_out)
+    return [
+        f"From {title}: {trained[title]} rows to train on ({trained[title] / len(train):.1%}), {held[title]} held out."
+        for title in mixture.titles
+    ]
+
+
+def _longest_recombined(algorithm: Algorithm, all_stats: list[DatasetStats]) -> int:
+    """The most tokens in one row's prompt with another's answer, or 0 if the algorithm never joins them."""
+    if not algorithm.recombined_length:
+        return 0
+    prompt = max(max(stats.prompt_lengths) for stats in all_stats)
+    answer = max(max(map(sub, stats.lengths, stats.prompt_lengths)) for stats in all_stats)
+    return min(prompt + answer, algorithm.recombined_length)

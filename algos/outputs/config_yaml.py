@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from algos.base.algorithm import Algorithm
+from algos.data.mixture_entries import MixtureEntry
 from rewards import name_for_config
 
 IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
@@ -57,7 +58,7 @@ class RunConfig:
         own = {item.name: getattr(algorithm, item.name) for item in fields(algorithm)}
         others = {name: value for name, value in flag_values.items() if name not in own}
         stored = {name: _stored(name, value) for name, value in (own | others).items()}
-        return cls({"algorithm": type(algorithm).__name__, **stored, **_NOT_REPEATED}, list(own))
+        return cls({**algorithm_keys(type(algorithm)), **stored, **_NOT_REPEATED}, list(own))
 
     def write(self, path: Path, began: str) -> None:
         """Replace the file atomically. `began` is the time that identifies the run."""
@@ -65,6 +66,17 @@ class RunConfig:
         staged = path.with_name(".config")
         staged.write_text(f"{_HEADER}\n# It began at {began}.\n{_QUOTING_NOTE}\n{text}", encoding="utf-8")
         staged.replace(path)
+
+
+def algorithm_keys(algorithm: type[Algorithm]) -> dict[str, str]:
+    """The keys by which a config names the class `algorithm`."""
+    return {"algorithm": algorithm.__name__} | ({"algorithm_id": algorithm.config_id} if algorithm.config_id else {})
+
+
+def algorithm_of(values: Mapping[str, Any]) -> str:
+    """The algorithm that a config's `values` name, in words that differ for two classes of one name."""
+    name = values.get("algorithm")
+    return f"{name} of {values['algorithm_id']}" if values.get("algorithm_id") else str(name)
 
 
 def _stored(name: str, value: Any) -> Any:
@@ -81,6 +93,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, list | tuple) and not any(isinstance(item, dict) for item in value):  # dicts are rows
         return [_plain(item) for item in value]
+    if isinstance(value, MixtureEntry) and isinstance(value.path, str):
+        return value.given_keys()
     if callable(value):
         return name_for_config(value) or IN_MEMORY
     return IN_MEMORY
@@ -89,9 +103,14 @@ def _plain(value: Any) -> Any:
 def is_written_config(path: Path, began: str = "") -> bool:
     """Whether a run wrote this file: any run, or the one that `began` then."""
     text = path.read_bytes() if path.is_file() else b""
-    return text.startswith(_HEADER.encode()) and began.encode() in text
+    return has_written_header(text) and began.encode() in text
+
+
+def has_written_header(content: bytes) -> bool:
+    """Whether `content` starts as the config.yaml of a run does."""
+    return content.startswith(_HEADER.encode())
 
 
 def is_yaml_1_1_config(content: bytes) -> bool:
     """Whether a run wrote this config.yaml before `_ConfigDumper` quoted the numbers of YAML 1.2."""
-    return content.startswith(_HEADER.encode()) and _QUOTING_NOTE.encode() not in content
+    return has_written_header(content) and _QUOTING_NOTE.encode() not in content

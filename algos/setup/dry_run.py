@@ -34,11 +34,14 @@ def print_lines(lines: Sequence[str]) -> None:
 def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:
     """What became of the rows, their lengths, the first one as the model sees it, and the steps."""
     for stats in data.stats:
-        yield f"The {stats.name} data: {stats.rows_read} rows read, {len(stats.lengths)} kept."
+        source = f" in {stats.source}" if stats.source else ""
+        became = f", which make {len(stats.lengths)}" if len(stats.lengths) != stats.rows_kept else ""
+        yield f"The {stats.name} data{source}: {stats.rows_read} rows read, {stats.rows_kept} kept{became}."
         for report in stats.drop_reports:
             yield f"  Dropped {report}."
         yield f"  {stats.layout}"
         yield from _describe_lengths(stats, data.answers_per_row)
+    yield from data.source_reports
 
     first = data.train[0]
     decode = data.encoder.tokenizer.decode

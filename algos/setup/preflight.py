@@ -184,7 +184,7 @@ def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
         needs_eval_split=evaluates and strategy != "no" and not options.eval_fraction,
         seed=settings.sharder.seed,
     )
-    fingerprints = [stats.fingerprint for stats in data.stats]
+    fingerprints = [data.fingerprint, *(stats.fingerprint for stats in data.stats)]
     run.ranks.require_same(fingerprints, "data", "Give every rank all of the rows, in one order: the run splits them.")
     if not settings.run.check:  # which prints it with the rest
         log.info("The first prompt, as the model sees it: %r", tokenizer.decode(data.train[0].prompt_ids))

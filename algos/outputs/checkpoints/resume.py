@@ -18,7 +18,7 @@ from algos.outputs.checkpoints.manifest import (
     find_checkpoint,
     newest_checkpoint,
 )
-from algos.outputs.config_yaml import RunConfig
+from algos.outputs.config_yaml import RunConfig, algorithm_of
 from algos.outputs.jsonl_logs import COMPLETIONS, METRICS
 from sharding import UserError
 
@@ -79,7 +79,7 @@ def logged_steps(checkpoint: Checkpoint) -> Mapping[str, Mapping[str, int | None
 
 def is_same_run(path: Path, config: RunConfig) -> bool:
     """Whether the config.yaml at `path` is of the run that `config` describes, on the same model and data set."""
-    return not _changes(path, config, [*_fixed_flags(config), "model_name_or_path", "dataset_name"])
+    return not _changes(path, config, [*_fixed_flags(config), "model_name_or_path", "dataset_name", "datasets"])
 
 
 def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint: str, steps: int) -> None:
@@ -137,7 +137,7 @@ def _changes(path: Path, config: RunConfig, names: Iterable[str]) -> list[str]:
     """How the flags `names` differ from the config.yaml at `path`. A flag that is newer than the file is no change."""
     before = _read_flags(path)
     now = config.values
-    if before.get("algorithm") != now["algorithm"]:
-        return [f"the algorithm was {before.get('algorithm')} and is now {now['algorithm']}"]
+    if algorithm_of(before) != algorithm_of(now):
+        return [f"the algorithm was {algorithm_of(before)} and is now {algorithm_of(now)}"]
     changed = [name for name in names if name in before and before[name] != now[name]]
     return [f"--{name} was {before[name]} and is now {now[name]}" for name in changed]
