@@ -10,10 +10,11 @@ from algos import GRPO, Algorithm, ReMax, UserError, train
 from algos.distill import Distill
 from algos.outputs.exit_status import short_errors
 from algos.ppo import PPO
+from algos.rloo import RLOO
 from rewards import accuracy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RL_ALGORITHMS = {"grpo": GRPO, "remax": ReMax, "ppo": PPO}
+RL_ALGORITHMS = {"grpo": GRPO, "remax": ReMax, "rloo": RLOO, "ppo": PPO}
 MAX_TOKENS = 20
 HELD_OUT = 50
 PROMPTS = 4

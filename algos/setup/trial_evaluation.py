@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -27,7 +28,7 @@ log = logging.getLogger("policy_zoo")
 
 _PACKAGE = Path(__file__).parents[1]
 _TYPO_SIMILARITY = 0.75
-_TRIAL_ROWS = 8
+_TRIAL_ROWS = 16
 _TRIAL_TEXT = "The answer is 1."
 
 
@@ -66,7 +67,9 @@ class _TrialStep(Step):
 
     def __init__(self, algorithm: Algorithm, data: DatasetSplits, scorer: Scorer, has_router_loss: bool) -> None:
         self.number = 0
-        self.rows = data.held_out[:_TRIAL_ROWS]
+        # From all over the data, which may be sorted by its label or its source.
+        spread = random.Random(0).sample(range(len(data.held_out)), min(_TRIAL_ROWS, len(data.held_out)))
+        self.rows = list(data.held_out.select(sorted(spread)))
         self.metrics = {}
         self.reward_metrics = {}
         self.sampled_finite = True
