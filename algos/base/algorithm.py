@@ -28,6 +28,7 @@ class Algorithm(ABC):
     The loop reads the attributes from `beta` on. A subclass that declares one of them as a field makes it a flag.
 
     Attributes:
+        trains: With False, the run loads a frozen model, calls `evaluate` once, and never calls `loss`.
         needs_rewards: Whether it needs `--reward_funcs`.
         accepts_rewards: Whether it takes them without needing them. With neither, that flag is refused.
         needs_columns: Whether `loss` reads `batch.columns`.
@@ -50,6 +51,7 @@ class Algorithm(ABC):
             have. `review_data` can set it.
     """
 
+    trains: ClassVar[bool] = True
     needs_rewards: ClassVar[bool] = False
     accepts_rewards: ClassVar[bool] = False
     needs_columns: ClassVar[bool] = False
