@@ -93,12 +93,14 @@ def _export_model(checkpoint: Path, stored: TensorFiles, folder: Path, dtype: st
         if f"weights/{name}" in stored:
             module_name, _, attribute = name.rpartition(".")
             setattr(lm.get_submodule(module_name), attribute, _read_weight(stored, name, buffer.shape, buffer.dtype))
+    alone = Ranks(use_cpu=True)
+    alone.size = 1  # one rank of a launch may export by itself
     model = PreparedModel(
         module=lm,
         outline=lm,
         weights=dict(lm.named_parameters()),
         placement=_OnDiskPlacement(lm, stored),
-        ranks=Ranks(use_cpu=True),
+        ranks=alone,
         bf16=False,
         gather=False,
     )
