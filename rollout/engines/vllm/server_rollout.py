@@ -169,7 +169,8 @@ class VllmServerRollout(Rollout):
     def _choose_transfer(self, server_config: dict[str, Any]) -> type[WeightTransfer]:
         sharder = self.setup.sharder
         # An adapter that is trained on a 4-bit base does not fit the server's unquantized one.
-        if sharder.policy.has_adapter and not sharder.options.load_in_4bit:
+        # A frozen one has no layout, so it cannot be saved by itself.
+        if sharder.policy.adapter_layout and not sharder.options.load_in_4bit:
             if server_config["lora_config"]:
                 return AdapterTransfer
             log.warning("The server runs without --enable-lora, so it gets the full model with the adapter merged.")
