@@ -12,6 +12,7 @@ from typing import Any, NoReturn, get_origin
 
 from algos.base.algorithm import Algorithm
 from algos.config.flag_schema import PLUG_IN_FLAGS, FlagSchema
+from algos.config.training_only import training_flag_names
 from algos.config.trl_flags import TRL_ONLY_FLAGS
 from algos.config.yaml_settings import ConfigFile, read_config
 from algos.outputs.config_yaml import IN_MEMORY
@@ -78,10 +79,11 @@ def _parse_early_flags(arguments: list[str]) -> dict[str, Any]:
 def _parse_all_flags(algorithm: type[Algorithm], schema: FlagSchema, arguments: list[str]) -> dict[str, Any]:
     parser = _Parser(description=algorithm.__doc__, usage="%(prog)s --model MODEL --dataset DATA [flags]")
     parser.add_argument("--config", metavar="FILE", help="A YAML file with the same settings; flags override it")
+    hidden = set() if algorithm.trains else training_flag_names() - schema.algorithm_flags
     for owner, flags in schema.flags_by_owner.items():
         group = parser.add_argument_group(owner.__name__ if owner is algorithm else title_of(owner))
         for flag in flags:
-            _add_flag(group, flag)
+            _add_flag(group, flag, is_hidden=flag.name in hidden)
     for name in TRL_ONLY_FLAGS:
         with suppress(argparse.ArgumentError):  # an algorithm or a plug-in may have a flag of that name
             parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
@@ -107,7 +109,7 @@ def title_of(group: type) -> str:
     return group.__name__ if is_generated else first_line.partition(". ")[0].removesuffix(".")
 
 
-def _add_flag(group: Any, flag: Flag) -> None:
+def _add_flag(group: Any, flag: Flag, is_hidden: bool) -> None:
     text = flag.help
     default = " ".join(map(str, flag.default)) if isinstance(flag.default, list) else flag.default
     if default not in (None, ""):
@@ -124,7 +126,7 @@ def _add_flag(group: Any, flag: Flag) -> None:
     else:
         options = {"nargs": "+" if get_origin(flag.type) is list else None, "metavar": "VALUE"}
     names = [f"--{name}" for name in (flag.name, flag.alias) if name]
-    group.add_argument(*names, help=text.replace("%", "%%"), **options)
+    group.add_argument(*names, help=argparse.SUPPRESS if is_hidden else text.replace("%", "%%"), **options)
 
 
 def _without_replaced_plug_ins(

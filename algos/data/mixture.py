@@ -72,7 +72,7 @@ class Mixture:
             if entry.columns is not None:
                 raw_rows = _select_columns(raw_rows, entry.columns)
             with _naming(title):
-                part, stats = replace(preprocessor, options=options).run(raw_rows, "training", title)
+                part, stats = replace(preprocessor, options=options).run(raw_rows, preprocessor.purpose, title)
             start = sum(map(len, parts))
             stream = random.Random(f"mixture {seed} {number}")
             epoch.extend(_repeated(range(start, start + len(part)), entry.weight or 1, stream))

@@ -65,6 +65,11 @@ class DatasetPreprocessor:
     scorer: Scorer
     context_length: int
 
+    @property
+    def purpose(self) -> str:
+        """What messages call the run's main data."""
+        return "training" if self.algorithm.trains else "evaluation"
+
     def run(self, raw_rows: RawRows, name: str, source: str = "") -> tuple[TokenizedDataset, DatasetStats]:
         """The rows that can be used, and what became of the others. `name` and `source` are as for `DatasetStats`."""
         first_rows = take_rows(raw_rows, _LAYOUT_ROWS, _LAYOUT_CHARACTERS)

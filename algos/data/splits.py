@@ -95,7 +95,7 @@ def load_splits(
     if isinstance(source, Mixture):
         mixed = source.load(preprocessor, seed)
     else:
-        rows, train_stats = preprocessor.run(source, "training")
+        rows, train_stats = preprocessor.run(source, preprocessor.purpose)
         mixed = MixedRows(rows, range(len(rows)), [train_stats])
     # A reward gets None for a column that only other sources have.
     scorer.expect(set().union(*(stats.columns for stats in mixed.stats)), mixed.rows[0].prompt)
@@ -113,10 +113,11 @@ def load_splits(
     highest_token = max(stats.highest_token for stats in all_stats)
     if highest_token >= text_config.vocab_size:
         raise UserError(f"The model has no token {highest_token}, which the tokenizer gave. Use the model's tokenizer.")
-    log.info("%d rows to train on, %d to evaluate on.", len(train), len(held_out))
-    source_reports = (
-        _describe_sources(source, mixed, train_indices, held_indices) if isinstance(source, Mixture) else []
-    )
+    source_reports = []
+    if algorithm.trains:
+        log.info("%d rows to train on, %d to evaluate on.", len(train), len(held_out))
+    if algorithm.trains and isinstance(source, Mixture):
+        source_reports = _describe_sources(source, mixed, train_indices, held_indices)
     for report in source_reports:
         log.info("%s", report)
     algorithm.review_data(train, context_length)

@@ -31,8 +31,8 @@ def print_lines(lines: Sequence[str]) -> None:
     print(printable("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:
-    """What became of the rows, their lengths, the first one as the model sees it, and the steps."""
+def describe_data(data: DatasetSplits, schedule: Schedule | None) -> Iterator[str]:
+    """What became of the rows, their lengths, the first one as the model sees it, and any steps."""
     for stats in data.stats:
         source = f" in {stats.source}" if stats.source else ""
         became = f", which make {len(stats.lengths)}" if len(stats.lengths) != stats.rows_kept else ""
@@ -53,6 +53,8 @@ def describe_data(data: DatasetSplits, schedule: Schedule) -> Iterator[str]:
         yield f"The first prompt, as the model sees it: {prompt!r}"
         for number, answer in enumerate(answers, 1):
             yield f"  Answer {number}: {answer!r}"
+    if schedule is None:
+        return
     if first.completions:
         yield f"  Only the tokens between {_TRAINED_START} and {_TRAINED_END} are trained on."
     else:

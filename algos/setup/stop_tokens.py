@@ -25,7 +25,8 @@ def declare_stop_tokens(run: Run, lm: Any, encoder: Encoder) -> frozenset[int]:
 
     lm.generation_config.eos_token_id = declared + missing
     names = ", ".join(encoder.tokenizer.convert_ids_to_tokens(missing))
-    log.info("The model's generation config does not stop at %s. This run does, and so will the saved model.", names)
+    saved_too = ", and so will the saved model" if run.algorithm.trains else ""
+    log.info("The model's generation config does not stop at %s. This run does%s.", names, saved_too)
 
     checkpoint = run.directory.resume_from
     samples_change = run.algorithm.max_completion_length > 0 and missing != [encoder.tokenizer.eos_token_id]
