@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from algos.base.algorithm import Algorithm
+from algos.base.reward_statistics import pass_at_k, reward_stderr
 from algos.base.step import Step
 from rollout import Group, Sampling
-from sharding import flag
+from sharding import UserError, flag
 
 
 @dataclass(kw_only=True)
@@ -33,6 +35,29 @@ class SamplingAlgorithm(Algorithm):
     repetition_penalty: float = flag(
         1.0, "Above 1, penalizes tokens that are already in the text", minimum=1e-6, maximum=10**6
     )
+    pass_at: list[int] | None = flag(None, "An evaluation reports pass@K for each of these K", minimum=1, maximum=2**16)
+    pass_reward: str | None = flag(
+        None, "The reward that judges for pass@K, or `reward` for the weighted sum; by default the first"
+    )
+    pass_threshold: float = flag(
+        1.0, "For pass@K, a sample is right if that reward gives at least this", minimum=-1e30, maximum=1e30
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tries = max(self.pass_at or [1])
+        if tries > self.samples_in_evaluation:
+            count_flag = "--num_generations_eval" if self.trains or self.num_generations_eval else "--num_generations"
+            remedy = f"raise {count_flag}" if self.temperature else "sample at a --temperature above 0"
+            raise UserError(
+                f"--pass_at {tries} needs at least {tries} samples for each prompt, and an evaluation draws "
+                f"{self.samples_in_evaluation}. Lower it, or {remedy}."
+            )
+
+    @property
+    def samples_in_evaluation(self) -> int:
+        """The samples that an evaluation draws for each prompt."""
+        return self.num_generations_eval or self.num_generations
 
     @property
     def sampling(self) -> Sampling:
@@ -47,5 +72,14 @@ class SamplingAlgorithm(Algorithm):
         return step.describe(self.evaluation_samples(step))
 
     def evaluation_samples(self, step: Step) -> list[Group]:
-        """The rows of `step`, each with `num_generations_eval` scored samples."""
-        return step.sample(step.rows, self.sampling, self.num_generations_eval or self.num_generations)
+        """The rows of `step`, each with `num_generations_eval` scored samples. It logs their `reward_statistics`."""
+        groups = step.sample(step.rows, self.sampling, self.samples_in_evaluation)
+        step.metrics |= self.reward_statistics(groups)
+        return groups
+
+    def reward_statistics(self, groups: Sequence[Group]) -> dict[str, float]:
+        """`reward_stderr` and each `pass@K` of the scored `groups`, as far as they are defined."""
+        metrics = {"reward_stderr": reward_stderr(groups)}
+        for k in sorted(self.pass_at or []):
+            metrics[f"pass@{k}"] = pass_at_k(groups, k, self.pass_reward, self.pass_threshold)
+        return {name: value for name, value in metrics.items() if value is not None}

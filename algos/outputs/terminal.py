@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from transformers.utils import logging as transformers_logging
 from sharding import printable
 
 log = logging.getLogger("policy_zoo")
+
+_PLAIN_PREFIX = re.compile(r"^(completions|rewards|perf)/")  # the rest says enough, unlike that of `loss/value`
 
 
 class _AboveProgressBar(logging.Handler):
@@ -54,5 +57,11 @@ def terminal_logging(rank: int) -> Iterator[None]:
 
 
 def format_metrics(metrics: Mapping[str, Any], names: Sequence[str]) -> str:
-    """One line with those of `names` that are in `metrics`, each without its prefix."""
-    return ", ".join(f"{name.rpartition('/')[2]} {metrics[name]:.4g}" for name in names if name in metrics)
+    """One line with those of `names` that are in `metrics`, and then any pass@k, which only an evaluation has."""
+    parts = []
+    for name in dict.fromkeys([*names, *(name for name in metrics if name.startswith("pass@"))]):
+        if name in metrics:
+            error = metrics.get(f"{name}_stderr")
+            short_name = _PLAIN_PREFIX.sub("", name)
+            parts.append(f"{short_name} {metrics[name]:.4g}" + ("" if error is None else f" ± {error:.2g}"))
+    return ", ".join(parts)

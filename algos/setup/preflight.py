@@ -21,6 +21,7 @@ from algos.report import hub
 from algos.report.trackers import require_trackers_installed
 from algos.setup import dry_run
 from algos.setup.memory_budget import MemoryBudget
+from algos.setup.pass_at_checks import check_pass_at
 from algos.setup.reference_checks import check_reference
 from algos.trainer.options import DEFAULT_PROMPTS_PER_STEP, TrainingOptions
 from algos.trainer.step_schedule import Schedule
@@ -131,6 +132,7 @@ def prepare_inputs(run: Run) -> Inputs:
     check_reference(run.algorithm, settings.reference, data, run.model_config)
     if settings.checkpoints.metric_for_best_model and not data.held_out:
         raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
+    check_pass_at(run.algorithm, scorer.names, evaluates=bool(data.held_out) or not run.algorithm.trains)
 
     schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations)
     check_sample_counts(run.algorithm, schedule.prompts_per_step, len(data.held_out))
@@ -223,11 +225,11 @@ class Plan:
     rollout_setup: Setup
 
 
-def plan_run(run: Run, inputs: Inputs) -> Plan:
-    """Choose the Rollout, and fit the run into memory."""
+def plan_run(run: Run, inputs: Inputs, budget_class: type[MemoryBudget] = MemoryBudget) -> Plan:
+    """Choose the Rollout, and fit the run into memory as `budget_class` estimates it."""
     options = run.settings.rollout
     samples = run.algorithm.max_completion_length > 0
-    budget = MemoryBudget(
+    budget = budget_class(
         algorithm=run.algorithm,
         settings=run.settings,
         data=inputs.data,

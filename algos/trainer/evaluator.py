@@ -72,11 +72,23 @@ class Evaluator:
             scored_completions=self.schedule.prompts_per_step * self.algorithm.num_generations,
         )
         step = StepContext(0, stream, len(self.rows), self.collector, self.learner, progress, sizes)
-        metrics = self.algorithm.evaluate(step)
-        if not step.sampled_finite:
-            log.warning(
-                "Step %d: NaN or inf in the logits ended some of the evaluation's samples.", progress.global_step
-            )
-        if step.sampled_rows:
-            metrics = metrics | {"rows": step.sampled_rows, "unscored_rows": step.unscored_rows}
-        return step.reward_metrics | metrics | step.metrics | {"runtime": time.perf_counter() - started}
+        has_rewards = bool(self.collector.scorer.names)
+        metrics = evaluation_metrics(self.algorithm, step, has_rewards, f"Step {progress.global_step}: ")
+        return metrics | {"runtime": time.perf_counter() - started}
+
+
+def evaluation_metrics(
+    algorithm: Algorithm, step: StepContext, has_rewards: bool, warning_prefix: str = ""
+) -> dict[str, float]:
+    """Call the `evaluate` of `algorithm` on `step`, and add what the rewards and the step have counted.
+
+    Unless the run `has_rewards`, no row counts as unscored.
+    """
+    metrics = algorithm.evaluate(step)
+    if not step.sampled_finite:
+        log.warning("%sNaN or inf in the logits ended some of the evaluation's samples.", warning_prefix)
+    if step.sampled_rows:
+        metrics = metrics | {"rows": step.sampled_rows}
+    if step.sampled_rows and has_rewards:
+        metrics["unscored_rows"] = step.unscored_rows
+    return step.reward_metrics | metrics | step.metrics

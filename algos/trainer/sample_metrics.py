@@ -21,7 +21,8 @@ def describe_samples(groups: Sequence[Group]) -> dict[str, float]:
     greedy_rewards = [group.greedy.reward for group in groups if group.greedy]
     metrics |= _mean_and_std("greedy_reward", "greedy_reward_std", greedy_rewards)
 
-    metrics["frac_reward_zero_std"] = fmean(_has_equal_rewards(group) for group in groups)
+    if samples[0].scores or "reward" in metrics:  # a run without rewards has none to compare
+        metrics["frac_reward_zero_std"] = fmean(_has_equal_rewards(group) for group in groups)
     metrics["frac_identical_samples"] = fmean(_has_identical_samples(group) for group in groups)
     advantages = [sample.advantage for sample in samples if sample.advantage is not None]
     if advantages:

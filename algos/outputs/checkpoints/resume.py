@@ -37,6 +37,13 @@ _CHANGES_THE_RESULT = (
     *("model_name_or_path", "reward_funcs", "reward_weights", "reward_kwargs"),
     *("ref_model_sync_steps", "ref_model_mixup_alpha"),
 )
+# The algorithm's flags that change no sample and no update.
+_MAY_CHANGE = ("precompute_ref_log_probs", "pass_at", "pass_reward", "pass_threshold")
+# An evaluation's saved samples and scores depend on these, besides the algorithm's flags, the rows and the weights.
+_FIXED_IN_AN_EVALUATION = (
+    *("seed", "eval_fraction", "test_split_size", "num_generations_eval", "bf16", "load_in_4bit"),
+    *("reward_funcs", "reward_weights", "reward_kwargs", "reward_model_label"),
+)
 
 
 def find_resume_checkpoint(asked: str | bool | None, output_dir: str | None) -> Checkpoint | None:
@@ -96,6 +103,17 @@ def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint
         log.warning("The run goes on differently from its checkpoint, as %s.", change)
 
 
+def require_same_evaluation(path: Path, config: RunConfig) -> None:
+    """Refuse to go on with the evaluation whose config.yaml is at `path`, if `config` would sample or score anew."""
+    names = dict.fromkeys([*_fixed_flags(config), *_FIXED_IN_AN_EVALUATION])
+    changes = _changes(path, config, [name for name in names if name in config.values])
+    if changes:
+        raise UserError(
+            f"Cannot resume the evaluation in {path.parent}, as {'; '.join(changes)}. Undo that, or give another "
+            "--output_dir."
+        )
+
+
 def require_same_shapes(checkpoint: Checkpoint, shapes: dict[str, list[int]]) -> None:
     """Refuse a checkpoint whose weights have other `shapes`."""
     for name in shapes | checkpoint.shapes:
@@ -119,9 +137,7 @@ def require_same_model(checkpoint: Checkpoint, shapes: dict[str, list[int]], fro
 def _fixed_flags(config: RunConfig) -> list[str]:
     """A flag that names a column is left out, as the data's fingerprint covers it. So is one for evaluation alone."""
     of_algorithm = [
-        name
-        for name in config.algorithm_flags
-        if not name.endswith(("_column", "_eval")) and name != "precompute_ref_log_probs"
+        name for name in config.algorithm_flags if not name.endswith(("_column", "_eval")) and name not in _MAY_CHANGE
     ]
     return [*of_algorithm, *_MUST_NOT_CHANGE]
 
