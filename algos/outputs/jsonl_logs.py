@@ -25,6 +25,9 @@ METRICS = "metrics.jsonl"
 COMPLETIONS = "completions.jsonl"
 FINAL_COMPLETIONS = "final_completions.jsonl"
 LOG_NAMES = (METRICS, COMPLETIONS, FINAL_COMPLETIONS)
+# A run that only evaluates writes these too.
+RESULTS = "results.json"
+PROGRESS = "evaluation_state.json"
 _MAX_NAMED_RANGES = 20
 
 
@@ -103,7 +106,7 @@ class JsonlLogs:
     def add_completions(self, step: int, groups: Sequence[Group]) -> None:
         """Append the sampled completions to completions.jsonl. Those that the data set gave are left out."""
         rows = [
-            _completion_row(step, group, completion)
+            completion_row(step, group, completion)
             for group in groups
             for completion in group.completions
             if completion.sampling_logps
@@ -124,7 +127,7 @@ class JsonlLogs:
         def write() -> None:
             with writing(self.folder), (self.folder / name).open("ab") as file:
                 for row in rows:
-                    line = (json.dumps(_without_nan(row), default=str) + "\n").encode()
+                    line = encode_row(row)
                     file.write(line)
                     _add_line(self.checksums.get(name, {}), row["step"], line)
 
@@ -165,7 +168,13 @@ def _describe_steps(steps: list[int]) -> str:
     return f"{'step' if len(steps) == 1 else 'steps'} {', '.join(ranges)}"
 
 
-def _completion_row(step: int, group: Group, completion: Completion) -> dict[str, Any]:
+def encode_row(row: dict[str, Any]) -> bytes:
+    """`row` as a line of a log."""
+    return (json.dumps(_without_nan(row), default=str) + "\n").encode()
+
+
+def completion_row(step: int, group: Group, completion: Completion) -> dict[str, Any]:
+    """The row in completions.jsonl of one `completion` of `group`, which was sampled in `step`."""
     row = {
         "step": step,
         "prompt": group.prompt,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 
 from algos.outputs.exit_status import short_errors
@@ -12,7 +13,8 @@ from sharding import UserError, printable
 
 def main() -> None:
     """Write the report, and print its path."""
-    parser = argparse.ArgumentParser("python -m algos.report", description=__doc__)
+    program = sys.argv[0] if sys.argv[0].startswith("policy-zoo ") else "python -m algos.report"
+    parser = argparse.ArgumentParser(program, description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's output_dir")
     parser.add_argument("--output", type=Path, help="by default the run's report.html, or comparison.html for several")
     args = parser.parse_args()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from statistics import fmean
@@ -18,7 +18,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from algos.report.log_reader import Line, RunLog, values
+from algos.report.log_reader import Line, RunLog, has_critic, pass_at_names, values
 from algos.report.summary import unscored_rows
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
@@ -32,11 +32,30 @@ class _ChartSpec(NamedTuple):
     title: str
     pattern: str  # each metric whose name matches gets a curve, and the pattern's group is that curve's label
     note: str  # how to read the chart
+    suits: Callable[[RunLog], bool] = lambda _: True  # whether a run gets its curves
+
+
+def _learns_from_rewards(record: RunLog) -> bool:
+    return record.learns_from_rewards
+
+
+def _minimizes_a_loss(record: RunLog) -> bool:
+    return not record.learns_from_rewards
 
 
 _CHARTS = (
+    _ChartSpec(
+        "Loss",
+        r"((?:eval_)?loss)",
+        "It should fall. If the held-out loss rises while the other falls, the model is overfitting.",
+        _minimizes_a_loss,
+    ),
     _ChartSpec("Reward", r"(reward|greedy_reward)", "It should rise. Each step has other prompts, so it is noisy."),
-    _ChartSpec("Evaluation", r"eval_(reward|rewards/accuracies|loss)", "The same held-out rows each time."),
+    _ChartSpec("Evaluation", r"eval_(reward|rewards/accuracies)", "The same held-out rows each time."),
+    _ChartSpec("pass@k", r"eval_(pass@\d+)", "The share of held-out prompts with a right sample among k."),
+    _ChartSpec("Accuracy", r"((?:eval_)?accuracy)", "The share of pairs in which the chosen answer scores higher."),
+    _ChartSpec("Scores", r"(margin|mean_reward)", "The margin should rise. The mean may drift without harm."),
+    _ChartSpec("Token accuracy", r"((?:eval_)?mean_token_accuracy)", "How often the likeliest token is the right one."),
     _ChartSpec("Reward by function", r"rewards/(.+)/mean", "Before weighting."),
     _ChartSpec("Evaluation by function", r"eval_rewards/(.+)/mean", "Before weighting."),
     _ChartSpec("Preference accuracy", r"rewards/(accuracies)", "The share of pairs whose margin is above 0."),
@@ -44,15 +63,22 @@ _CHARTS = (
         "Margins", r"rewards/(margins|chosen|rejected)", "The margin should rise, and chosen should not fall far."
     ),
     _ChartSpec("KL", r"(kl)", "The distance from the reference. It should rise slowly."),
-    _ChartSpec("Entropy", r"(entropy)", "For each token. Near 0, a prompt's samples are all alike."),
+    _ChartSpec("Entropy", r"(entropy)", "For each token. Near 0, the model gives a prompt only one answer."),
+    _ChartSpec("Critic", r"critic/(explained_variance)", "At 1 it predicts the returns, and at 0 only their mean."),
+    _ChartSpec("Parts of the loss", r"loss/(.+)", "A critic's value loss should fall."),
+    _ChartSpec("Clipping", r"clip_ratio/(region_mean|value)", "The share of tokens whose update was clipped."),
     _ChartSpec("Length", r"completions/(mean|max)_length", "Tokens in a sample."),
     _ChartSpec(
         "Wasted samples",
         r"(frac_reward_zero_std|completions/clipped_ratio)",
-        "The share of groups with equal rewards, and of truncated samples.",
+        "The share of truncated samples and, where samples are compared, of groups with equal rewards.",
     ),
-    _ChartSpec("Gradient norm", r"(grad_norm)", "Before clipping. At 0, that step had nothing to learn from."),
-    _ChartSpec("Loss", r"(loss)", "When a model learns from its own samples, this can stay at 0."),
+    _ChartSpec(
+        "Gradient norm", r"((?:critic/)?grad_norm)", "Before clipping. At 0, that step had nothing to learn from."
+    ),
+    _ChartSpec(
+        "Loss", r"((?:eval_)?loss)", "When a model learns from rewards, this can stay at 0.", _learns_from_rewards
+    ),
     _ChartSpec("Time by phase", r"(.+)_time", "Seconds in each step."),
     _ChartSpec("Throughput", r"perf/(tokens_per_second)", "Prompt and completion tokens, over the full step's time."),
     _ChartSpec("Matmul rate", r"perf/(mfu)", "The update's FLOP/s, as a share of the devices' matmul rate (MFU)."),
@@ -79,16 +105,35 @@ class Chart:
 
 def draw_charts(runs: dict[str, RunLog]) -> Iterator[Chart]:
     """Each chart for which there is data, with the curves of all `runs`, which are given by name."""
+    yield from _pass_at_k_chart({name: record for name, record in runs.items() if not record.trains})
     for spec in _CHARTS:
         curves: dict[str, Curve] = {}
         for run_name, record in runs.items():
             prefix = f"{run_name}: " if len(runs) > 1 else ""
-            for label, curve in _curves(record, spec.pattern):
-                curves[prefix + label] = curve
-        if curves:
+            if record.trains and spec.suits(record):
+                curves |= {prefix + label: curve for label, curve in _curves(record, spec.pattern)}
+        if curves and not _is_flat_zero(spec, curves.values()):
             legend = list(zip(curves, cycle(COLOURS)))
             caveats = _unscored_caveats(runs) if spec.pattern.startswith("eval_") else []
             yield Chart(spec.title, " ".join([spec.note, *caveats]), _draw_svg(curves.values()), legend)
+
+
+def _is_flat_zero(spec: _ChartSpec, curves: Iterable[Curve]) -> bool:
+    """Nothing is ever clipped with one update on each batch, which is not worth a chart."""
+    return spec.pattern.startswith("clip_ratio/") and not any(value for curve in curves for _, value in curve)
+
+
+def _pass_at_k_chart(runs: dict[str, RunLog]) -> Iterator[Chart]:
+    """pass@k over k, for `runs` that only evaluate, unless that would be a single point."""
+    curves: dict[str, Curve] = {}
+    for run_name, record in runs.items():
+        for evaluation in record.evaluations[-1:]:
+            names = pass_at_names(evaluation)
+            if names:
+                curves[run_name] = [(int(name.partition("@")[2]), evaluation[f"eval_{name}"]) for name in names]
+    if sum(map(len, curves.values())) > 1:
+        note = "The share of prompts with a right sample among k."
+        yield Chart("pass@k", note, _draw_svg(curves.values(), "k"), list(zip(curves, cycle(COLOURS))))
 
 
 def _unscored_caveats(runs: dict[str, RunLog]) -> Iterator[str]:
@@ -103,8 +148,12 @@ def _unscored_caveats(runs: dict[str, RunLog]) -> Iterator[str]:
 
 def _curves(record: RunLog, pattern: str) -> Iterator[tuple[str, Curve]]:
     """The label and the curve of each metric whose name matches `pattern`."""
-    rows = record.evaluations if pattern.startswith("eval_") else record.steps
+    rows = record.steps + record.evaluations if "eval_" in pattern else record.steps
     metrics = dict.fromkeys(metric for row in rows for metric in row)
+    # Equal rewards waste a group only if its samples are judged against each other.
+    is_alone = record.config.get("num_generations") == 1 and "greedy_reward" not in metrics
+    if is_alone or not record.learns_from_rewards or any(map(has_critic, rows[:1])):
+        metrics.pop("frac_reward_zero_std", None)
     for metric in metrics:
         match = re.fullmatch(pattern, metric)
         if not match:
@@ -123,7 +172,7 @@ def _points(rows: list[Line], metric: str) -> Curve:
     return [(fmean(values(bucket, "step")), fmean(values(bucket, metric))) for bucket in buckets]
 
 
-def _draw_svg(curves: Iterable[Curve]) -> str:
+def _draw_svg(curves: Iterable[Curve], x_label: str = "step") -> str:
     with rc_context({"svg.fonttype": "none", "font.size": 9, "text.usetex": False}):
         figure = Figure(figsize=(4.2, 2.3))
         axes = figure.add_axes((0.14, 0.19, 0.83, 0.72))
@@ -133,7 +182,7 @@ def _draw_svg(curves: Iterable[Curve]) -> str:
             axes.plot(steps, heights, color=colour, linewidth=1.3, marker=marker, markersize=4)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(4))
-        axes.set_xlabel("step")
+        axes.set_xlabel(x_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         file = io.StringIO()

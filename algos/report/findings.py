@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
-from algos.report.log_reader import Line, values
+from algos.report.log_reader import Line, has_critic, learns_from_rewards, values
 
 WINDOW = 10  # the latest steps that a finding is based on, or all the steps of a shorter run
 _BASELINE_STEPS = WINDOW // 2  # the first steps of a run, which show what is normal for it
 _CURRENT_STEPS = 3  # a metric's current value is its median over so many, so that one outlier makes no finding
+_CRITIC_WARM_UP_STEPS = 50  # a new critic explains nothing at first
+_OVERFITTING_RISE = 1.05  # of the held-out loss, over its lowest value
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class FindingDetector:
 
     Args:
         config: The run's settings.
-        steps: The number of steps that the run will have in all.
-        rows: The metrics of the steps that are already done.
+        steps: The number of steps that the run will have in all, which is 0 if it only evaluates.
+        rows: The metrics of the steps and evaluations that are already done, in order.
 
     Attributes:
         found: The findings so far, by title.
@@ -52,8 +54,13 @@ class FindingDetector:
         steps_per_batch = config.get("num_iterations") or 1  # these steps all train on the same samples
         window = max(2, min(WINDOW * steps_per_batch, steps))
         self._recent: deque[Line] = deque(maxlen=window)
+        self._only_evaluates = steps == 0
+        self._lowest_loss: Line | None = None  # the evaluation that had it
         for row in rows:
-            self.add_step(row)
+            if "eval_runtime" in row:
+                self.add_evaluation(row)
+            else:
+                self.add_step(row)
 
     def add_step(self, row: Line) -> list[Finding]:
         """Take the next step's metrics, `row`, and return the findings that are new."""
@@ -71,28 +78,46 @@ class FindingDetector:
             "The KL has run away": self._runaway_kl,
             "Gradients are exploding": self._exploding_gradients,
             "Both answers are becoming less likely": self._both_answers_falling,
+            "The critic predicts nothing": self._useless_critic,
         }
         recent = list(self._recent)
-        new = []
-        for title, rule in rules.items():
-            if title in self.found:
-                continue
-            text = rule(recent)
-            if text:
-                self.found[title] = Finding(row["step"], title, text)
-                new.append(self.found[title])
+        return self._record(row["step"], {title: rule(recent) for title, rule in rules.items()})
+
+    def add_evaluation(self, row: Line) -> list[Finding]:
+        """Take the next evaluation's metrics, `row`, and return the findings that are new."""
+        texts = {"The model is overfitting": self._overfitting(row)}
+        if self._only_evaluates:
+            texts["Most samples are cut off"] = self._truncated_evaluation(row)
+            texts["No sample counts as right"] = self._threshold_out_of_reach(row)
+        if values([row], "eval_loss") and (not self._lowest_loss or row["eval_loss"] < self._lowest_loss["eval_loss"]):
+            self._lowest_loss = row
+        return self._record(row["step"], texts)
+
+    def _record(self, step: int, texts: dict[str, str | None]) -> list[Finding]:
+        new = [Finding(step, title, text) for title, text in texts.items() if text and title not in self.found]
+        self.found.update((finding.title, finding) for finding in new)
         return new
 
+    def _initial(self, metric: str) -> float:
+        """A metric's first finite value, or 0 if the first steps have none."""
+        return next(iter(values(self._baseline, metric)), 0)
+
     def _no_reward_variance(self, recent: list[Line]) -> str | None:
+        if not any(map(learns_from_rewards, recent)):
+            return None
+        # With a critic, any two rewards that differ teach something, even if they are for different prompts.
+        if any(map(has_critic, recent)) and (any(values(recent, "reward_std")) or len({*values(recent, "reward")}) > 1):
+            return None
         for row in recent:
             # Equal rewards still teach something if the baseline comes from outside the group.
-            if row.get("frac_reward_zero_std") != 1 or row.get("frac_zero_advantage", 1) != 1:
+            has_advantages = row.get("frac_zero_advantage", 1) != 1 and not has_critic(row)
+            if row.get("frac_reward_zero_std") != 1 or has_advantages:
                 return None
         last = recent[-1]
         truncated = last.get("completions/clipped_ratio", 0)
         if last.get("reward") is None:
             cause = "No reward function gave a score. Try them with --check."
-        elif last.get("frac_identical_samples") == 1:
+        elif last.get("frac_identical_samples") == 1 and self.config.get("num_generations") != 1:
             cause = "A prompt's samples are all the same. Raise --temperature, or loosen --top_k and --top_p."
         elif truncated > 0.5:
             cause = (
@@ -104,7 +129,8 @@ class FindingDetector:
                 f"The mean reward is {last['reward']:.3g}: the task is too hard or too easy, or the reward does not "
                 "find the answer. Try it with --check, and read completions.jsonl."
             )
-        return f"for {len(recent)} steps, every group's rewards were equal. {cause}"
+        equal = "all rewards" if has_critic(last) else "every group's rewards"
+        return f"for {len(recent)} steps, {equal} were equal. {cause}"
 
     def _mostly_truncated(self, recent: list[Line]) -> str | None:
         truncated = fmean(values(recent, "completions/clipped_ratio") or [0])
@@ -117,7 +143,7 @@ class FindingDetector:
 
     def _entropy_collapse(self, recent: list[Line]) -> str | None:
         baseline_entropies = values(self._baseline, "entropy")
-        if "reward" not in recent[-1] or not baseline_entropies:
+        if not learns_from_rewards(recent[-1]) or not baseline_entropies:
             return None
         initial = baseline_entropies[0]
         current = _current(recent, "entropy")
@@ -141,7 +167,7 @@ class FindingDetector:
 
     def _runaway_kl(self, recent: list[Line]) -> str | None:
         kl = _current(recent, "kl")
-        if kl <= 1:
+        if kl <= 1 or not learns_from_rewards(recent[-1]):  # without samples, `kl` is that of a whole answer
             return None
         return (
             f"it is {kl:.2g}, so the policy is far from its reference and may be exploiting the reward. Read its "
@@ -160,20 +186,71 @@ class FindingDetector:
         else:
             return None
         clipping_advice = "" if self.config.get("max_grad_norm") else ", and set --max_grad_norm 1"
-        beta_advice = "" if self.config.get("beta") else " With --beta 0 nothing holds the policy back: try 0.04."
+        is_unrestrained = any(map(learns_from_rewards, recent)) and not self.config.get("beta")
+        beta_advice = " With --beta 0 nothing holds the policy back: try 0.04." if is_unrestrained else ""
         return f"{evidence}. Lower --learning_rate{clipping_advice}.{beta_advice}"
 
     def _both_answers_falling(self, recent: list[Line]) -> str | None:
-        # The logged rewards are beta times the change in log-prob from the reference.
+        # The logged rewards are beta times a log-prob. They start at 0 only if that is relative to a reference.
         beta = self.config.get("beta") or 1
-        chosen = _current(recent, "rewards/chosen") / beta
-        rejected = _current(recent, "rewards/rejected") / beta
+        chosen = (_current(recent, "rewards/chosen") - self._initial("rewards/chosen")) / beta
+        rejected = (_current(recent, "rewards/rejected") - self._initial("rewards/rejected")) / beta
         if max(chosen, rejected) > -2:
             return None
+        remedy = "Lower --learning_rate, or raise --beta."
+        if "desirable_weight" in self.config:
+            remedy = "Lower --learning_rate, or raise --beta or --desirable_weight."
+        elif "rewards/accuracies" in recent[-1]:
+            remedy = "Lower --learning_rate, raise --beta, or use --loss_type sigmoid sft."
         return (
             f"the chosen ones' log-probs fell by {-chosen:.2g} and the rejected ones' by {-rejected:.2g}, so "
-            "probability is going to texts that are neither. Lower --learning_rate, raise --beta, or use "
-            "--loss_type sigmoid sft."
+            f"probability is going to texts that are neither. {remedy}"
+        )
+
+    def _useless_critic(self, recent: list[Line]) -> str | None:
+        explained = values(recent, "critic/explained_variance")
+        if not explained or recent[-1]["step"] < _CRITIC_WARM_UP_STEPS or max(explained) >= 0:
+            return None
+        rate_flag = "--critic_learning_rate" if "critic_learning_rate" in self.config else "--learning_rate"
+        return (
+            f"its explained variance has been below 0 for {len(recent)} steps, and is now {explained[-1]:.2g}. So its "
+            f"values add noise to the advantages. Try another {rate_flag}, or more --prompts_per_step."
+        )
+
+    def _overfitting(self, evaluation: Line) -> str | None:
+        training_losses = values(list(self._recent), "loss")
+        if not (self._lowest_loss and training_losses and values([evaluation], "eval_loss")):
+            return None
+        lowest = self._lowest_loss["eval_loss"]
+        held_out = evaluation["eval_loss"]
+        training = fmean(training_losses[-_CURRENT_STEPS:])
+        # If the training loss has not fallen, the run is diverging, which more data would not cure.
+        training_has_fallen = training < min(lowest, self._initial("loss"))
+        if lowest <= 0 or held_out < _OVERFITTING_RISE * lowest or not training_has_fallen:
+            return None
+        return (
+            f"the held-out loss rose from {lowest:.3g} at step {self._lowest_loss['step']} to {held_out:.3g}, while "
+            f"the training loss fell to {training:.3g}. Train for fewer steps or on more rows, or keep the best model "
+            "with --eval_steps, --metric_for_best_model loss and --load_best_model_at_end."
+        )
+
+    def _truncated_evaluation(self, evaluation: Line) -> str | None:
+        truncated = evaluation.get("eval_completions/clipped_ratio") or 0
+        if truncated <= 0.5:
+            return None
+        limit = self.config.get("max_completion_length")
+        return (
+            f"{truncated:.0%} of the samples reached the limit before they ended, which may have cost them their "
+            f"reward. Unless that is meant, raise --max_completion_length from {limit}."
+        )
+
+    def _threshold_out_of_reach(self, evaluation: Line) -> str | None:
+        chances = [value for name, value in evaluation.items() if name.startswith("eval_pass@")]
+        if not chances or any(chances) or not evaluation.get("eval_reward_std"):
+            return None
+        return (
+            f"the rewards differ, but pass@k is 0, as no score reached {self.config.get('pass_threshold')}. If a lower "
+            "one is right, set --pass_threshold, or name another reward as --pass_reward."
         )
 
 

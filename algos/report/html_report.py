@@ -14,7 +14,7 @@ from algos.outputs.atomic_writes import replace_own_file
 from algos.report.charts import draw_charts
 from algos.report.findings import FindingDetector
 from algos.report.log_reader import REPORT_MARK, RunLog, first_samples, last_samples
-from algos.report.summary import changes, note_on_the_loss
+from algos.report.summary import changes, measurements, note_on_the_loss
 
 
 def write_report(path: Path, records: Sequence[RunLog], planned: int | None = None) -> None:
@@ -62,13 +62,17 @@ def _settings_table(records: Sequence[RunLog]) -> dict[str, list[str]]:
 
 def _describe_run(name: str, record: RunLog, planned: int | None) -> dict[str, Any]:
     """What the template shows of one run, apart from its curves."""
-    detector = FindingDetector(record.config, planned or len(record.steps), record.steps)
+    steps = max(1, planned or len(record.steps)) if record.trains else 0
+    detector = FindingDetector(record.config, steps, record.rows)
+    samples = first_samples(record.folder)
     return {
         "name": name,
         "config": record.config,
         "step": record.steps[-1]["step"] if record.steps else 0,
+        "trains": record.trains,
         "changes": changes(record),
+        "measurements": measurements(record),
         "note_on_the_loss": note_on_the_loss(record),
         "findings": list(detector.found.values()),
-        "samples": [(early, last_samples(record.folder, early[0])) for early in first_samples(record.folder)],
+        "samples": [(early, last_samples(record.folder, early[0]) if record.trains else []) for early in samples],
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import mmap
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +16,7 @@ import yaml
 
 from algos.outputs.checkpoints.best_model import best_of
 from algos.outputs.checkpoints.manifest import CONFIG
-from algos.outputs.jsonl_logs import COMPLETIONS, FINAL_COMPLETIONS, METRICS, read_rows
+from algos.outputs.jsonl_logs import COMPLETIONS, FINAL_COMPLETIONS, METRICS, PROGRESS, read_rows
 from sharding import UserError
 
 Line = dict[str, Any]  # one line of metrics.jsonl or completions.jsonl
@@ -24,6 +25,7 @@ REPORT = "report.html"
 REPORT_MARK = '<meta name="generator" content="policy-zoo">'  # tells our report from a file of the user's
 SHOWN_PROMPTS = 4
 SHOWN_SAMPLES = 2  # for each prompt, both early and late in the run
+_TELLING_STEPS = 10  # the first steps, whose metrics show what kind of run it is
 _MAX_SEARCHED_SAMPLES = 2000  # at the start of the log, for the first prompts
 
 
@@ -31,6 +33,25 @@ def values(rows: list[Line], name: str) -> list[float]:
     """The values of the metric `name` in `rows`, without those that are missing or not finite."""
     logged = [row.get(name) for row in rows]
     return [value for value in logged if isinstance(value, int | float) and math.isfinite(value)]
+
+
+def has_critic(step: Line) -> bool:
+    """Whether the metrics `step` are of a run whose baseline is a learned value."""
+    return "loss/value" in step or any(name.startswith("critic/") for name in step)
+
+
+def learns_from_rewards(step: Line) -> bool:
+    """Whether the metrics `step` are of reinforcement learning. Other runs may sample too, and only log the rewards."""
+    if "frac_zero_advantage" in step or has_critic(step):
+        return True
+    would_show_advantages = "loss" in step and "frac_identical_samples" in step  # the oldest logs have neither share
+    return "reward" in step and not would_show_advantages
+
+
+def pass_at_names(evaluation: Line) -> list[str]:
+    """The `pass@K` metrics of an evaluation, by rising K and without their prefix."""
+    tries = [int(match[1]) for name in evaluation if (match := re.fullmatch(r"eval_pass@(\d+)", name))]
+    return [f"pass@{k}" for k in sorted(tries)]
 
 
 @dataclass(frozen=True)
@@ -42,12 +63,14 @@ class RunLog:
         config: Its config.yaml.
         steps: The lines of metrics.jsonl that are training steps, in order.
         evaluations: The lines that are evaluations, in order.
+        trains: False for a run that only evaluates. It has no steps, and one evaluation once it is complete.
     """
 
     folder: Path
     config: dict[str, Any]
     steps: list[Line]
     evaluations: list[Line]
+    trains: bool = True
 
     @classmethod
     def open(cls, folder: Path) -> RunLog:
@@ -61,7 +84,17 @@ class RunLog:
             raise UserError(f"{folder / CONFIG} was not written by a run. Give a run's --output_dir.")
         steps = [row for row in rows if "step_time" in row]
         evaluations = [row for row in rows if "eval_runtime" in row]
-        return cls(folder, config, steps, evaluations)
+        return cls(folder, config, steps, evaluations, trains=not (folder / PROGRESS).exists())
+
+    @property
+    def rows(self) -> list[Line]:
+        """The steps and the evaluations, in the order in which they happened."""
+        return sorted(self.steps + self.evaluations, key=lambda row: row["step"])
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """Whether it is reinforcement learning, whose loss shows no progress."""
+        return any(map(learns_from_rewards, self.steps[:_TELLING_STEPS]))
 
     @property
     def best(self) -> Line | None:

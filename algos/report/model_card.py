@@ -20,6 +20,20 @@ log = logging.getLogger("policy_zoo")
 
 CARD_MARK = "<!-- Written by policy-zoo. Remove this line to keep a later run from replacing the card. -->"
 _SHOWN_SETTINGS = ("prompts_per_step", "learning_rate", "lr_scheduler_type", "optim", "seed")
+_CLASSIFIER_USAGE = """
+## Usage
+
+It gives a prompt with its answer one score, and a better answer a higher one. To train with it, give its id or folder
+to policy-zoo as `--reward_funcs`. In Python, with that id or folder as `name`:
+
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    model = AutoModelForSequenceClassification.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    chat = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "4"}]
+    score = model(**tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt")).logits.item()
+
+If it was trained on plain text, tokenize the prompt, the answer and the end token as one text."""
 
 
 class ModelCard(Callback):
@@ -29,8 +43,11 @@ class ModelCard(Callback):
         self._algorithm_flags = algorithm_flags
 
     def on_end(self, output_dir: Path) -> None:
+        run = RunLog.open(output_dir)
+        if not run.trains:
+            return
         is_adapter = (output_dir / "adapter_config.json").exists()
-        text = self._text(RunLog.open(output_dir), is_adapter)
+        text = self._text(run, is_adapter)
         try:
             replace_own_file(output_dir / "README.md", text, CARD_MARK)
         except OSError as error:
@@ -41,14 +58,17 @@ class ModelCard(Callback):
         algorithm = config["algorithm"]
         base_model = _hub_id(config["model_name_or_path"])
         dataset = _hub_id(config["dataset_name"])
+        is_classifier = _is_classifier(run.folder)
         header = ModelCardData(
             base_model=base_model,
             datasets=[dataset] if dataset else None,
             library_name="peft" if is_adapter else "transformers",
-            pipeline_tag="text-generation",
+            pipeline_tag="text-classification" if is_classifier else "text-generation",
             tags=["policy-zoo", algorithm.lower()],
         )
         subject = "An adapter" if is_adapter else "A model"
+        if is_classifier:
+            subject = "A reward model"
         trained_from = f"`{base_model}`" if base_model else "a local model"
         trained_on = f"`{dataset}`" if dataset else "local data"
         steps = run.best["step"] if run.best else len(run.steps)
@@ -60,10 +80,19 @@ class ModelCard(Callback):
             f"# {subject} trained with `{algorithm}`\n",
             f"policy-zoo trained it from {trained_from} on {trained_on}, for {steps} steps.\n",
             *(f"- {change}" for change in changes(run)),
+            *([_CLASSIFIER_USAGE] if is_classifier else []),
             "\n## Settings\n",
             *(f"    {name}: {json.dumps(config[name])}" for name in shown),  # a code block, so no value is Markdown
         ]
         return "\n".join(lines) + "\n"
+
+
+def _is_classifier(folder: Path) -> bool:
+    try:
+        architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or []
+    except (OSError, ValueError):  # an adapter has no such file
+        return False
+    return any(name.endswith("ForSequenceClassification") for name in architectures)
 
 
 def _hub_id(name: Any) -> str | None:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from algos.base.callback import Callback
 from algos.outputs.atomic_writes import is_own
+from algos.outputs.jsonl_logs import RESULTS
 from algos.report.findings import FindingDetector
 from algos.report.log_reader import REPORT, REPORT_MARK, Line, RunLog
-from algos.report.summary import changes, note_on_the_loss
+from algos.report.summary import changes, measurements, note_on_the_loss
 
 log = logging.getLogger("policy_zoo")
 
@@ -23,7 +24,7 @@ class Reporter(Callback):
 
     Args:
         folder: The run's output folder, which already has its config.
-        steps: The number of steps that the run will have in all.
+        steps: The number of steps that the run will have in all, which is 0 if it only evaluates.
         draws: Whether to write report.html.
     """
 
@@ -32,7 +33,7 @@ class Reporter(Callback):
         self.steps = steps
         self.draws = draws
         record = RunLog.open(folder)
-        self._detector = FindingDetector(record.config, steps, record.steps)
+        self._detector = FindingDetector(record.config, steps, record.rows)
         self._next_draw_time = time.monotonic() + REFRESH
         if is_own(folder / REPORT, REPORT_MARK) and not record.steps:  # left by the run that this one replaces
             (folder / REPORT).unlink()
@@ -43,17 +44,22 @@ class Reporter(Callback):
         self._draw_if_due()
 
     def on_evaluate(self, metrics: Line) -> None:
+        for finding in self._detector.add_evaluation(metrics):
+            log.warning("%s", finding)
         self._draw_if_due()
 
     def on_end(self, output_dir: Path) -> None:
         self.draw()
         record = RunLog.open(output_dir)
-        lines = [str(change) for change in changes(record)]
+        lines = [str(figure) for figure in (*changes(record), *measurements(record))]
         note = note_on_the_loss(record)
         if note:
             lines.append(note)
-        lines += [f"Found at step {finding.step}: {finding.title}." for finding in self._detector.found.values()]
-        lines.append(f"The model is in {output_dir}.")
+        if record.trains:
+            lines += [f"Found at step {finding.step}: {finding.title}." for finding in self._detector.found.values()]
+            lines.append(f"The model is in {output_dir}.")
+        else:
+            lines.append(f"The results are in {output_dir / RESULTS}.")
         if self.draws:
             lines.append(f"The report is {output_dir / REPORT}.")
         log.info("\n".join(lines))
