@@ -21,7 +21,7 @@ from algos.outputs.atomic_writes import WriteError, remove_folder, writing
 from algos.outputs.checkpoints.manifest import CONFIG, MANIFEST, Checkpoint, DamagedCheckpoint, checkpoint_folders
 from algos.outputs.checkpoints.resume import is_same_run, logged_steps
 from algos.outputs.config_yaml import RunConfig, is_written_config
-from algos.outputs.jsonl_logs import LOG_NAMES, JsonlLogs
+from algos.outputs.jsonl_logs import LOG_NAMES, PROGRESS, RESULTS, JsonlLogs
 from algos.outputs.options import OutputOptions
 from sharding import Ranks, Sharder, UserError
 
@@ -147,7 +147,7 @@ class RunDirectory:
         """Let another run have the folder."""
         self._lock.release()
 
-    def _check(self, take_lock: bool) -> None:
+    def _require_writable(self, take_lock: bool) -> None:
         folder = self.folder
         nearest_existing = next(path for path in (folder, *folder.parents) if path.exists())
         if not nearest_existing.is_dir() or not os.access(nearest_existing, os.W_OK):
@@ -157,6 +157,9 @@ class RunDirectory:
         if take_lock and Path(self._lock.lock_file).exists():
             self._acquire_lock()
 
+    def _check(self, take_lock: bool) -> None:
+        self._require_writable(take_lock)
+        folder = self.folder
         replaced = [path.resolve() for path in (folder, *self._files("checkpoint-*"))]
         for source, path in self._source_models.items():
             if path in replaced:
@@ -223,6 +226,9 @@ class RunDirectory:
                 remove_folder(folder)
             if not self._resumes_in_place:
                 for path in self.logs.paths:
+                    path.unlink()
+            if (self.folder / PROGRESS).exists():  # this run replaces an evaluation
+                for path in self._files(RESULTS, PROGRESS):
                     path.unlink()
             if self.resume_from:
                 written = logged_steps(self.resume_from)

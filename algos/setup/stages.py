@@ -2,7 +2,8 @@
 
     open_run → prepare_inputs → plan_run → load_models → build_trainer
 
-The first three load no weights, so most faults show within seconds, and `--check` stops after them.
+The first three load no weights, so most faults show within seconds, and `--check` stops after them. An algorithm
+that trains nothing takes the stages in evaluation_stages.py.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from algos.outputs.terminal import terminal_logging
 from algos.report import hub
 from algos.setup.build_trainer import build_trainer, load_models
 from algos.setup.dry_run_checks import refuse_what_the_run_would
+from algos.setup.evaluation_stages import set_up_and_evaluate
 from algos.setup.out_of_memory import explain_out_of_memory
 from algos.setup.preflight import connect_to_services, open_run, plan_run, prepare_inputs, print_dry_run
 from sharding import Ranks
@@ -34,6 +36,10 @@ def set_up_and_train(
         Ranks(settings.sharder.use_cpu, settings.sharder.ddp_timeout) as ranks,
         terminal_logging(ranks.rank),
     ):
+        if not algorithm.trains:
+            directory = set_up_and_evaluate(algorithm, settings, callbacks, ranks, cleanup).directory
+            return [] if settings.run.check else directory.logs.metrics(), directory.folder
+
         with explain_out_of_memory(lambda: "Give fewer rows, or run where there is more memory."):
             run = open_run(algorithm, settings, ranks, cleanup)
             inputs = prepare_inputs(run)

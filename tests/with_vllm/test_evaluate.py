@@ -1,0 +1,52 @@
+"""An evaluation, whose policy is frozen, samples with vLLM as it does with the built-in Rollout."""
+
+import pytest
+
+from algos import DPO, train
+from algos.evaluate import Evaluate
+from tests import plain, tiny
+from tests.with_vllm.conftest import ON_CPU
+
+
+@pytest.fixture(scope="module")
+def checkpoints(model_dir, tmp_path_factory):
+    """Of a full model and of an adapter, each far enough from `model_dir` to decode differently."""
+    folders = {}
+    for kind in ("full", "lora"):
+        folder = tmp_path_factory.mktemp(kind)
+        settings = {"max_steps": 1, "save_steps": 1, "learning_rate": 0.02, "use_peft": kind == "lora"}
+        train(DPO(), model=model_dir, dataset=tiny.PAIRS, output_dir=folder, write_report=False, **settings)
+        folders[kind] = folder / "checkpoint-1"
+    return folders
+
+
+def greedy(model, folder, **flags):
+    """A job that gives the greedy completions, which do not depend on an engine's random numbers."""
+
+    def work():
+        algorithm = Evaluate(temperature=0, max_completion_length=8)
+        settings = {"dataset": tiny.QUESTIONS, "reward_funcs": [tiny.spread_reward], "write_report": False}
+        train(algorithm, model=model, output_dir=folder, eval_chunk_size=4, **settings, **flags)
+        return [row["completion_ids"] for row in plain.read_lines(folder / "completions.jsonl")]
+
+    return work
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_an_engine_in_the_process_gets_the_checkpoints_weights(checkpoints, model_dir, tmp_path, kind):
+    expected = greedy(checkpoints[kind], tmp_path / "torch", rollout="torch")()
+    assert expected != greedy(model_dir, tmp_path / "base", rollout="torch")()
+    assert greedy(checkpoints[kind], tmp_path / "vllm", rollout="vllm")() == expected
+
+
+def test_sharded_ranks_stream_a_frozen_adapter(two_ranks, checkpoints, tmp_path):
+    expected = greedy(checkpoints["lora"], tmp_path / "torch", rollout="torch")()
+    job = greedy(checkpoints["lora"], tmp_path / "vllm", rollout="vllm", sharding="fsdp2")
+    assert two_ranks(job) == [expected] * 2
+
+
+def test_a_server_gets_an_adapter_and_a_full_model(serving, checkpoints, model_dir, tmp_path):
+    with serving(model_dir, f"{ON_CPU} --enable-lora") as (url, _):
+        for kind in ("lora", "full"):
+            expected = greedy(checkpoints[kind], tmp_path / f"{kind}-torch", rollout="torch")()
+            assert greedy(checkpoints[kind], tmp_path / kind, vllm_server_base_url=url)() == expected
