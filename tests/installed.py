@@ -12,8 +12,8 @@ import tiny
 import algos
 
 
-def python(arguments, cwd, status=0):
-    done = subprocess.run([sys.executable, *arguments.split()], cwd=cwd, capture_output=True, text=True)
+def python(arguments, cwd, status=0, program=sys.executable):
+    done = subprocess.run([program, *arguments.split()], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     return done.stdout + done.stderr
 
@@ -37,6 +37,13 @@ python(f"-m algos.dpo {common}" + " --sharding zero2" * extras, folder)
 python("example.py", folder)
 assert "right and stopped" in python("-m algos.demo --model model --max_steps 1", folder)
 assert len(list(folder.glob("runs/*/report.html"))) == 5
+
+script = Path(sys.executable).with_name("policy-zoo")
+assert "evaluate" in python("", folder, program=script)
+assert "Did you mean grpo?" in python("gpro", folder, status=2, program=script)
+scored = "--reward_funcs rewards.length accuracy --max_completion_length 8 --pass_at 1 4 --output_dir evaluation"
+python(f"evaluate --model model --dataset rows.json --use_cpu {scored}", folder, program=script)
+assert "pass@4" in json.loads((folder / "evaluation/results.json").read_text())
 if not extras:
     assert "[deepspeed]" in python(f"-m algos.dpo {common} --sharding zero2", folder, status=2)
 print("The installed package works", "with its extras." if extras else "without extras.")
