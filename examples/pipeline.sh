@@ -11,7 +11,7 @@ python=${PYTHON:-python3}
 evaluate() {
     "$python" -m algos.evaluate --model "$1" --dataset "$out/data/test.jsonl" --output_dir "$out/$2" \
         --reward_funcs accuracy regex_format --reward_weights 1 0 \
-        --reward_kwargs '{"regex_format": {"pattern": "\\d+ [-+] \\d+ = \\d+"}}' \
+        --reward_kwargs '{"pattern": "\\d+ [-+] \\d+ = \\d+"}' \
         --num_generations 4 --pass_at 1 4 --max_completion_length 20
 }
 
