@@ -82,6 +82,7 @@ class Scorer:
 
     Attributes:
         names: The name of each reward, in the order of `functions`. A repeated name gets `_2`, `_3` and so on.
+        weights: The weight of each reward in the sum, by its name.
         stopping: An event to set when the run is stopping. `score` then raises instead of waiting or retrying.
     """
 
@@ -116,7 +117,7 @@ class Scorer:
             self.close()
             raise
         self.names = list(rewards)
-        self._weights = dict(zip(self.names, weights or [1.0] * len(functions), strict=True))
+        self.weights = dict(zip(self.names, weights or [1.0] * len(functions), strict=True))
         self._needs_gold = [name for name, function in self._functions.items() if function.signature.needs_gold]
 
     def __enter__(self) -> Self:
@@ -282,7 +283,7 @@ class Scorer:
         given = {name: score for name, score in by_function.items() if score is not None}
         if not given:
             return None
-        return sum(self._weights[name] * score for name, score in (defaults | given).items())
+        return sum(self.weights[name] * score for name, score in (defaults | given).items())
 
 
 def _check_arguments(
