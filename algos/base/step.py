@@ -19,6 +19,7 @@ class Step:
         rows: The step's rows, as `Algorithm.encode` made them. In an evaluation they are all the held-out rows.
         metrics: Values that the algorithm puts here are logged with the step.
         reward_metrics: What the rewards have logged in this step, and their failures.
+        reward_weights: The weight that each of a completion's `scores` has in its `reward`, by the reward's name.
         sampled_finite: False once a sample has met NaN or inf logits. The update is then skipped.
         asked: The `(sampling, count, greedy)` of each call of `sample` so far.
     """
@@ -27,6 +28,7 @@ class Step:
     rows: list[Group]
     metrics: dict[str, float]
     reward_metrics: dict[str, float]
+    reward_weights: dict[str, float]
     sampled_finite: bool
     asked: list[tuple[Sampling, int, bool]]
 

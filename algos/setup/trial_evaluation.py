@@ -72,6 +72,7 @@ class _TrialStep(Step):
         self.rows = list(data.held_out.select(sorted(spread)))
         self.metrics = {}
         self.reward_metrics = {}
+        self.reward_weights = dict(scorer.weights)
         self.sampled_finite = True
         self.asked = []
         self._algorithm = algorithm

@@ -61,6 +61,7 @@ class StepContext(Step):
         self.rows = stream.take(row_count)
         self.metrics = {}
         self.reward_metrics = {}
+        self.reward_weights = dict(collector.scorer.weights)
         self.sampled_finite = True
         self.asked = []
         self.sampled_rows = 0
