@@ -43,6 +43,11 @@ class Batch:
         from_logits: [completions, tokens] for each value of `Algorithm.reduce_logits`, with its gradient.
         completions: The completion behind each row.
         optional: What is behind `entropy`, `values` and `columns`, as far as the run has them.
+        sampler_gap: [completions, tokens]. `old_logps` minus the Rollout's log-probs, with both at one temperature. It
+            is None unless the Rollout has its own copy of the weights.
+        importance_weights: [completions, tokens] or [completions, 1]. What the loop multiplies the gradients of the
+            policy's outputs by, to correct for that gap. It is None if there is no correction.
+        unweighted_logps: `logps`, with a gradient that is not multiplied, for a loss that applies those weights itself.
     """
 
     logps: Tensor
@@ -56,9 +61,13 @@ class Batch:
     from_logits: Mapping[str, Tensor] = field(default_factory=dict)
     completions: Sequence[Completion] = ()
     optional: Mapping[str, Any] = field(default_factory=dict)
+    sampler_gap: Tensor | None = None
+    importance_weights: Tensor | None = None
+    unweighted_logps: Tensor = field(init=False)
 
     def __post_init__(self) -> None:
         self.logps = self.logps.where(self.mask, 0.0)
+        self.unweighted_logps = self.logps
         self.old_logps = self.old_logps.where(self.mask, 0.0)
         self.ref_logps = self.ref_logps.where(self.mask, 0.0)
         self.totals = {name: total or 1 for name, total in self.totals.items()}

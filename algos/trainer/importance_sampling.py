@@ -14,6 +14,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from algos.base.batch import Batch
 from algos.trainer.options import ImportanceSamplingOptions
 from rollout import Completion, MicroBatch, TokenScores
 from sharding import Ranks, RunError, upload
@@ -61,14 +62,23 @@ class ImportanceSamplingCorrection:
         """Whether gradients are weighted."""
         return self.sampler_has_own_weights and self.options.vllm_importance_sampling_correction
 
-    def weights(self, microbatch: MicroBatch, mask: Tensor) -> Tensor:
-        """What each token's gradient is multiplied by: [completions, tokens] as `mask` is, or [completions, 1]."""
+    def apply(self, microbatch: MicroBatch, batch: Batch) -> None:
+        """Give `batch` its gap and its weights. These go on the policy's gradients, so that they hold for any loss."""
+        if not self.sampler_has_own_weights:
+            return
         gaps = [
             torch.zeros(len(completion.ids)) if completion.gap is None else completion.gap
             for completion in microbatch.completions
         ]
-        padded = microbatch.pad(microbatch.concatenate(gaps)).where(mask, 0.0)
-        return self._bounded(self._ratios(padded))
+        batch.sampler_gap = microbatch.pad(microbatch.concatenate(gaps)).where(batch.mask, 0.0)
+        if not (self.is_on and torch.is_grad_enabled()):
+            return
+        weights = self._bounded(self._ratios(batch.sampler_gap))
+        batch.importance_weights = weights
+        batch.logps = batch.logps.clone()  # a node of its own in the graph, so that `unweighted_logps` gets no hook
+        for output in (batch.logps, batch.entropy, *batch.from_logits.values()):
+            if output.requires_grad:
+                output.register_hook(lambda gradient: gradient * weights)
 
     def metrics(self, completions: Sequence[Completion]) -> dict[str, float]:
         """Metrics over the samples that all ranks have computed. `completions` are this rank's."""

@@ -187,18 +187,11 @@ class Learner:
     ) -> dict[str, Tensor]:
         record_gaps(microbatch, forward_pass.scores)
         batch = make_batch(self.algorithm, microbatch, forward_pass.outputs, totals, statistics)
-        if self.correction.is_on and torch.is_grad_enabled():
-            self._weight_gradients(batch, self.correction.weights(microbatch, batch.mask))
+        self.correction.apply(microbatch, batch)
         shares = dict(self.algorithm.loss(batch))
         if not self.algorithm.scalar_head and "entropy" not in shares:
             shares[_ENTROPY_SUM] = batch.entropy.sum()
         return shares
-
-    def _weight_gradients(self, batch: Batch, weights: Tensor) -> None:
-        """Importance weights go on the gradients of the policy's outputs, so that they hold for any loss."""
-        for output in (batch.logps, batch.entropy, *batch.from_logits.values()):
-            if output.requires_grad:
-                output.register_hook(lambda gradient: gradient * weights)
 
 
 def _first_unmasked_sample(groups: Sequence[Group]) -> list[Group]:
