@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import algos._import_guard  # noqa: F401 (before anything imports our other packages)
+from algos import losses
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
 from algos.base.callback import Callback
@@ -35,6 +36,7 @@ __all__ = [
     "Step",
     "UserError",
     "flag",
+    "losses",
     "train",
 ]
 

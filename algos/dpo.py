@@ -1,36 +1,26 @@
-"""DPO (arXiv 2305.18290) and its relatives."""
+"""DPO (arXiv 2305.18290) and its relatives, SimPO and ORPO among them. The losses are in `algos/losses`."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from algos import Algorithm, Batch, UserError, flag
-from rollout import Completion, DropRow, Encoder, Group, Row
+from algos import Algorithm, Batch, Step, flag, losses
+from rollout import Encoder, Group, Row
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-LossType = Literal["sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down", "sigmoid_norm", "sft"]
-
 
 @dataclass(kw_only=True)
-class DPO(Algorithm):
+class DPO(losses.PreferenceLossFlags, Algorithm):
     """Direct Preference Optimization, on rows with a prompt, a `chosen` and a `rejected` answer."""
 
     whole_groups = True
     headline = ("loss", "rewards/accuracies", "rewards/margins")
 
-    beta: float = flag(
-        0.1, "The higher, the closer the policy stays to the reference", above=0, minimum=1e-12, maximum=10**6
-    )
-    loss_type: list[LossType] = flag(["sigmoid"], "The loss, or several to add up")
-    loss_weights: list[float] | None = flag(
-        None, "A weight for each loss; by default 1", minimum=-(10**6), maximum=10**6
-    )
-    label_smoothing: float = flag(0.0, "For `robust`: the share of pairs that are mislabelled", minimum=0, below=0.5)
     max_length: int | None = flag(1024, "Answers are cut so that prompt and answer fit; `none` is off", minimum=2)
     chosen_column: str = flag("chosen", "The better answer's column")
     rejected_column: str = flag("rejected", "The worse answer's column")
@@ -38,73 +28,52 @@ class DPO(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type):
-            raise UserError(f"--loss_weights needs one value for each --loss_type: {' '.join(self.loss_type)}.")
-        if self.label_smoothing and "robust" not in self.loss_type:
-            warnings.warn("--label_smoothing has no effect without --loss_type robust.", stacklevel=3)
+        self.check_loss_flags()
+        if self.precompute_ref_log_probs and self.is_reference_free:
+            warnings.warn("--precompute_ref_log_probs has no effect, as this loss needs no reference.", stacklevel=3)
+
+    @property
+    def needs_reference(self) -> bool:
+        return not self.is_reference_free
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.use_weighting or type(self).reduce_logits is not DPO.reduce_logits
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
-        prompt, texts = row.prompt_and_answers(self.chosen_column, self.rejected_column)
-        prompt_ids, (chosen, rejected) = encoder.completions(prompt, texts)
-        if chosen.ids == rejected.ids:
-            raise DropRow("chosen and rejected are identical")
-        room = None if self.max_length is None else self.max_length - len(prompt_ids)
-        if room is not None and room < 1:
-            raise DropRow(f"the prompt alone fills --max_length {self.max_length}")
-        if chosen.ids[:room] == rejected.ids[:room]:
-            raise DropRow(f"chosen and rejected are identical within --max_length {self.max_length}")
-        return Group(prompt_ids, [_cut(chosen, room), _cut(rejected, room)], prompt=prompt)
+        return losses.encode_pair(row, encoder, self.chosen_column, self.rejected_column, self.max_length)
+
+    def collect(self, step: Step) -> list[Group]:
+        if "orpo" in self.loss_type:
+            return [losses.with_prompt_in_answers(pair) for pair in step.rows]
+        return step.rows
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
-        chosen_tokens = sum(sum(group.completions[0].mask) for group in groups)
-        return super().normalizers(groups) | {"chosen_tokens": chosen_tokens}
+        return super().normalizers(groups) | losses.pair_totals(groups)
+
+    def step_statistics(self, groups: Sequence[Group], forward: Callable[[Sequence[Group]], Batch]) -> dict[str, float]:
+        if groups and self.sorts_pairs:
+            losses.store_sorted_partners(losses.Pairs(forward(groups), self))
+        if groups and self.use_weighting and "sft" in self.loss_type:
+            return {"mean_pair_weight": float(losses.Pairs(forward(groups), self).weights.mean())}
+        return {}
+
+    def reduce_logits(self, logits: Tensor, **frozen: Tensor) -> dict[str, Tensor]:
+        return losses.log_sum_squared_probs(logits)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        logps = batch.logps.sum(-1).view(-1, 2)  # [pairs, 2]: chosen, rejected
-        log_ratios = (batch.logps - batch.ref_logps).sum(-1).view(-1, 2)
-        chosen, rejected = (self.beta * log_ratios).unbind(-1)  # [pairs]: the implicit rewards
-        margin = chosen - rejected
-        mean_log_ratios = log_ratios / batch.lengths.view(-1, 2)
-        token_margin = mean_log_ratios[:, 0] - mean_log_ratios[:, 1]
-        pairs = batch.totals["groups"]
-        flipped = self.label_smoothing
+        pairs = losses.Pairs(batch, self)
+        loss_weights = self.loss_weights or [1.0] * len(self.loss_type)
+        loss = batch.logps.new_zeros(())
+        for name, loss_weight in zip(self.loss_type, loss_weights, strict=True):
+            term = losses.PREFERENCE_LOSSES[name](pairs, self)  # [pairs]
+            if self.use_weighting:
+                # The sft loss is one mean over tokens, which TRL scales as a whole.
+                term = term * (batch.statistics["mean_pair_weight"] if name == "sft" else pairs.weights)
+            loss = loss + loss_weight * term
 
-        losses = {
-            "sigmoid": _logistic(margin),
-            "hinge": (1 - margin).relu(),
-            "ipo": (token_margin - 1 / (2 * self.beta)) ** 2,
-            "robust": ((1 - flipped) * _logistic(margin) - flipped * _logistic(-margin)) / (1 - 2 * flipped),
-            "apo_zero": (-chosen).sigmoid() + rejected.sigmoid(),
-            "apo_down": chosen.sigmoid() + (-margin).sigmoid(),
-            "sigmoid_norm": _logistic(self.beta * token_margin),
-            "sft": -logps[:, 0] * pairs / batch.totals["chosen_tokens"],  # a mean over tokens, not pairs
-        }
-        weights = self.loss_weights or [1.0] * len(self.loss_type)
-        loss = margin.new_zeros(())
-        for name, weight in zip(self.loss_type, weights, strict=True):
-            loss = loss + weight * losses[name]
-
-        per_pair = {
-            "loss": loss,
-            "rewards/chosen": chosen,
-            "rewards/rejected": rejected,
-            "rewards/margins": margin,
-            "rewards/accuracies": margin > 0,
-            "logps/chosen": logps[:, 0],
-            "logps/rejected": logps[:, 1],
-        }
-        return {name: values.sum() / pairs for name, values in per_pair.items()}
-
-
-def _cut(answer: Completion, length: int | None) -> Completion:
-    if length is None or len(answer.ids) <= length:
-        return answer
-    return Completion(answer.ids[:length], answer.mask[:length], finished=False)
-
-
-def _logistic(margin: Tensor) -> Tensor:
-    """-log sigmoid(margin), without overflow."""
-    return (-margin).logaddexp(margin.new_zeros(()))
+        per_pair = {"loss": loss} | losses.preference_metrics(pairs)
+        return {name: values.sum() / batch.totals["groups"] for name, values in per_pair.items()}
 
 
 if __name__ == "__main__":

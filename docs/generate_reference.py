@@ -17,7 +17,7 @@ from algos.config.command_line import title_of
 from algos.config.settings import Settings
 from sharding import Flag, FlagGroup
 
-PACKAGES = ("algos", "rollout", "rewards", "sharding")
+PACKAGES = ("algos", "algos.losses", "rollout", "rewards", "sharding")
 NOTICE = "<!-- Generated from the code by `make docs`. Edit the docstrings and the flags' help, not this file. -->"
 BOUNDS = {"minimum": "≥", "above": ">", "maximum": "≤", "below": "<"}
 TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", Any: "text"}
@@ -89,13 +89,14 @@ def api_page() -> str:
     sections = []
     for package in map(import_module, PACKAGES):
         # Constants have no docstring of their own, so they are listed with their value.
-        constants = [name for name in package.__all__ if not callable(getattr(package, name))]
-        names = sorted((name for name in package.__all__ if name not in constants), key=str.lower)
+        public = [name for name in package.__all__ if not inspect.ismodule(getattr(package, name))]
+        constants = [name for name in public if not callable(getattr(package, name))]
+        names = sorted((name for name in public if name not in constants), key=str.lower)
         qualified = {name: f"{package.__name__}.{name}" for name in names}
         links = [f"[`{name}`](#{anchor(qualified[name], qualified.values())})" for name in names]
         index.append([f"`{package.__name__}`", ", ".join(links)])
         sections += [f"## {package.__name__}", markdown(package.__doc__ or "")]
-        sections += [f"`{name}` is {getattr(package, name):,}." for name in constants]
+        sections += [describe_constant(name, getattr(package, name)) for name in constants]
         for name in names:
             sections += [f"### {qualified[name]}", *describe(getattr(package, name), package.__name__)]
     blocks = ["# API reference", NOTICE, API_INTRODUCTION, table(["Package", "Names"], index), *sections]
@@ -109,6 +110,12 @@ def anchor(title: str, all_titles: Iterable[str]) -> str:
     return f"{plain}-{same.index(title)}" if same.index(title) else plain
 
 
+def describe_constant(name: str, value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"`{name}` is a table with the keys {', '.join(f'`{key}`' for key in value)}."
+    return f"`{name}` is {value:,}."
+
+
 def describe(value: Any, package: str) -> list[str]:
     if not value.__module__.startswith(package):
         return [f"The same as `{value.__module__.partition('.')[0]}.{value.__name__}`."]
@@ -116,7 +123,8 @@ def describe(value: Any, package: str) -> list[str]:
         return [f"`{value.__name__}{signature(value)}`", markdown(value.__doc__)]
 
     blocks = []
-    has_flags = is_algorithm(value) or issubclass(value, FlagGroup)
+    is_flag_base = is_dataclass(value) and any("help" in field.metadata for field in fields(value))
+    has_flags = is_algorithm(value) or issubclass(value, FlagGroup) or is_flag_base
     if not has_flags and (is_dataclass(value) or "__init__" in vars(value)):
         blocks.append(f"`{value.__name__}{signature(value)}`")
     bases = [base.__name__ for base in value.__bases__ if base.__name__ not in ("object", "ABC", "tuple")]

@@ -61,6 +61,10 @@ class OnlineAlgorithm(SamplingAlgorithm):
         """Reduce `values`, [completions, tokens], to the share that `batch` has of their mean over the step."""
         return batch.token_mean(values)
 
+    def token_kl(self, batch: Batch) -> Tensor:
+        """[completions, tokens]. Each token's term of the KL penalty. By default it is `batch.kl`."""
+        return batch.kl
+
     def with_kl(self, batch: Batch, token_loss: Tensor) -> dict[str, Tensor]:
         """What `loss` returns for `batch`: `token_loss` reduced, plus the KL penalty, and the KL as a metric.
 
@@ -68,5 +72,5 @@ class OnlineAlgorithm(SamplingAlgorithm):
         """
         if not self.needs_reference:
             return {"loss": self.reduce(batch, token_loss)}
-        kl = self.reduce(batch, batch.kl)
+        kl = self.reduce(batch, self.token_kl(batch))
         return {"loss": self.reduce(batch, token_loss) + self.beta * kl, "kl": kl}

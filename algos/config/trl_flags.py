@@ -21,7 +21,7 @@ _HARMLESS = """
     pad_token padding_free per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only
     skip_memory_metrics tf32 torch_compile_backend torch_compile_mode torch_empty_cache_steps
     transformers_continuous_batching_config use_cache use_liger_kernel use_transformers_continuous_batching
-    use_transformers_paged streaming
+    use_transformers_paged streaming generate_during_eval padding_value eval_packing
 """
 # What to use, for flags that change the result. After `=` is a value that asks for what happens here anyway.
 _ADVICE = {
@@ -48,7 +48,6 @@ _ADVICE = {
     "Use --eval_on_start and --eval_steps.": "eval_delay=0",
     "Use --temperature, --top_p, --top_k, --min_p and --repetition_penalty.": "generation_kwargs",
     "Use the reward regex_format.": "vllm_structured_outputs_regex",
-    "Use --reward_weights and --scale_rewards.": "multi_objective_aggregation=sum_then_normalize",
     "Use --max_length, which cuts the ends of answers.": "truncation_mode=keep_start",
     "Use --load_in_4bit, which is NF4.": (
         "load_in_8bit=false bnb_4bit_quant_type=nf4 use_bnb_nested_quant=false bnb_4bit_quant_storage"
@@ -66,10 +65,18 @@ _ADVICE = {
         "model_init_kwargs model_revision=main trust_remote_code=false"
     ),
     "Choose another --loss_type, or write that loss as an Algorithm (docs/custom-algorithm.md).": (
-        "average_tokens_across_devices=true label_smoothing_factor=0 delta sapo_temperature_neg=1.05 "
-        "sapo_temperature_pos=1 vespo_k_pos=2 vespo_lambda_pos=3 vespo_k_neg=3 vespo_lambda_neg=2 "
-        "top_entropy_quantile=1 entropy_coef=0 use_adaptive_entropy=false entropy_coef_min=0 entropy_coef_max=1 "
-        "entropy_coef_delta=0.005 entropy_target=0.2 off_policy_mask_threshold use_bias_correction_kl=true ld_alpha "
+        "average_tokens_across_devices=true label_smoothing_factor=0 alpha=0"
+    ),
+    "Use --loss_type simpo sft, and give this as the second of --loss_weights.": "cpo_alpha=0",
+    "Use a decoder-only model.": "is_encoder_decoder=false",
+    "Use a fixed --entropy_coef, with an algorithm that has that flag.": (
+        "use_adaptive_entropy=false entropy_coef_min=0 entropy_coef_max=1 entropy_coef_delta=0.005 entropy_target=0.2"
+    ),
+    # An algorithm that has one of these as a flag never gets here.
+    "It is a flag of another algorithm (docs/flags.md). Drop it, or use that algorithm.": (
+        "delta sapo_temperature_neg=1.05 sapo_temperature_pos=1 vespo_k_pos=2 vespo_lambda_pos=3 vespo_k_neg=3 "
+        "vespo_lambda_neg=2 top_entropy_quantile=1 entropy_coef=0 off_policy_mask_threshold "
+        "use_bias_correction_kl=true multi_objective_aggregation=sum_then_normalize ld_alpha "
         "f_divergence_type=reverse_kl f_alpha_divergence_coef=0.5 use_weighting=false discopop_tau=0.05"
     ),
 }

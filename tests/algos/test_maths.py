@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from algos import DPO, GRPO, ReMax
+from algos import DPO, GRPO, ReMax, losses
 from algos.base.batch import Batch
-from rollout import Completion, Group
+from algos.trainer.learner import Learner
+from examples.engine import SecondCopy
+from rollout import Completion, Group, completions_of
 from rollout.text.encoder import Encoder
 from tests import plain, tiny
 
@@ -248,10 +250,113 @@ def test_the_routers_loss_is_added_only_when_asked_for(run, tokenizer, recompute
     on = run(DPO(), model=make(), router_aux_loss_coef=0.5, gradient_checkpointing=recompute)
     assert off.metrics[0]["loss"] == pytest.approx(math.log(2))
 
-    model, losses = make(), []
+    model, aux_losses = make(), []
     for row in tiny.PAIRS[:3]:
         prompt, answers = Encoder(tokenizer).answers(row["prompt"], [row["chosen"], row["rejected"]])
-        losses += [model(torch.tensor([prompt + answer])).aux_loss for answer in answers]
+        aux_losses += [model(torch.tensor([prompt + answer])).aux_loss for answer in answers]
     assert (
-        plain.relative_error(off.weights - on.weights, plain.gradient(model, 0.5 * torch.stack(losses).mean())) < 1e-3
+        plain.relative_error(off.weights - on.weights, plain.gradient(model, 0.5 * torch.stack(aux_losses).mean()))
+        < 1e-3
     )
+
+
+def batch_of(groups, logps, **fields):
+    completions = completions_of(groups)
+    fields = {"old_logps": logps.detach(), "ref_logps": torch.full_like(logps, -1.0)} | fields
+    return Batch(
+        logps=logps,
+        mask=torch.tensor([completion.mask for completion in completions]),
+        advantages=torch.ones(len(completions), 1),
+        totals=DPO().normalizers(groups),
+        completions=completions,
+        **fields,
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_does_not_split_tokens_that_follow_the_same_text(seed):
+    first = Group([1], [Completion([5, 6, 7]), Completion([8, 6, 7])])
+    cut_off = Completion([5, 6, 8], [False] * 3)
+    same_prompt = Group([1], [cut_off, Completion([5, 6, 9])])
+    groups = [first, Group([2], [Completion([5, 6, 7])]), same_prompt]
+    entropy = torch.tensor([[3.0, 1, 2], [3, 0, 0], [1, 4, 0], [3, 1, 2], [3, 1, 2]])
+    entropy += 0.01 * torch.rand(5, 3, generator=torch.Generator().manual_seed(seed))  # as much as in bf16
+
+    def selected(share):
+        batch = batch_of(groups, torch.zeros(5, 3), optional={"entropy": entropy})
+        losses.select_high_entropy_tokens(groups, batch, share)
+        return losses.selected_tokens(batch, GRPO(top_entropy_quantile=share)).int().tolist()
+
+    assert selected(0) == [[0, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 0], [0, 0, 0]]
+    assert selected(0.1) == [[1, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 0], [1, 0, 0]]  # it ends among the 3s
+    assert selected(0.4) == [[1, 0, 1], [1, 0, 0], [0, 1, 0], [0, 0, 0], [1, 0, 1]]  # and among the 2s
+
+
+def test_the_entropy_mask_of_a_step_with_no_tokens_is_empty(run):
+    model = tiny.make_model()
+    model.generation_config.eos_token_id = tiny.EOS
+    algorithm = GRPO(top_entropy_quantile=0.2, entropy_coef=0.1, mask_truncated_completions=True)
+    [row] = run(algorithm, model=model, max_completion_length=1).metrics
+    assert (row["top_entropy/tokens"], row["loss"], row["grad_norm"]) == (0, 0, 0)
+
+
+def test_vespo_takes_a_sequences_importance_weight_into_its_ratio_once(run, monkeypatch):
+    sampler = tiny.make_model()
+    sampler.lm_head.weight.data *= 0.9
+    monkeypatch.setattr(SecondCopy, "sync", lambda self: self.model.load_state_dict(sampler.state_dict()))
+    settings = {"vllm_importance_sampling_clip_max": 1.2, "max_sampling_logp_difference": 0}
+    found = run(GRPO(loss_type="vespo"), rollout="examples.engine:SecondCopy", **settings)
+    assert 0.1 < found.metrics[0]["sampling/frac_modified_importance_sampling_ratio"] < 0.9
+
+    def loss(model):
+        terms = []
+        for sample in found.samples:
+            logps = sample_logps(model, sample)
+            w = (logps - sample_logps(sampler, sample)).sum().exp().item()
+            power, decay = (2, 3) if sample["advantage"] >= 0 else (3, 2)
+            phi = w**power * math.exp(decay * (1 - w)) if w <= 1.2 else 0
+            terms.append(-phi * sample["advantage"] * logps)
+        return torch.cat(terms).mean()
+
+    found.assert_update(loss)
+
+
+@pytest.mark.parametrize("name", losses.PREFERENCE_LOSSES)
+@pytest.mark.parametrize("logps", [(0.0, -900.0), (-900.0, 0.0)], ids=["right", "wrong"])
+@pytest.mark.filterwarnings("ignore:--label_smoothing")
+def test_a_loss_on_pairs_stays_finite_when_the_policy_is_certain(name, logps):
+    algorithm = DPO(loss_type=[name], label_smoothing=0.1)
+    groups = [losses.with_prompt_in_answers(Group([1], [Completion([2, 3]), Completion([4, 5])]))]
+    logps = torch.tensor(logps)[:, None].repeat(1, 2).requires_grad_()
+    algorithm.step_statistics(groups, lambda _: batch_of(groups, logps.detach()))
+    loss = algorithm.loss(batch_of(groups, logps))["loss"]
+    loss.backward()
+    assert loss.isfinite()
+    assert logps.grad.isfinite().all()
+
+
+def test_orpo_adds_up_with_losses_that_leave_out_the_prompt(run):
+    def update(*names, **settings):
+        return start() - run(DPO(loss_type=list(names), **settings), learning_rate=0.1).weights
+
+    together = update("orpo", "sigmoid_norm", "sft", precompute_ref_log_probs=True)
+    assert plain.relative_error(together, update("orpo") + update("sigmoid_norm", "sft")) < 1e-4
+
+
+@pytest.mark.parametrize("algorithm", [GRPO(), GRPO(loss_type="vespo"), DPO(), DPO(loss_type=["simpo"])], ids=type)
+def test_a_loss_that_needs_no_look_at_the_whole_step_gets_no_extra_pass(run, monkeypatch, algorithm):
+    monkeypatch.setattr(Learner, "forward", lambda *_, **__: pytest.fail("an extra pass"))
+    assert run(algorithm).metrics[0]["grad_norm"] > 0
+    assert not algorithm.needs_logits
+    assert not algorithm.needs_entropy_gradient
+
+
+def test_a_subclass_can_add_a_loss_type_that_only_averages_in_its_own_way(run):
+    @dataclass(kw_only=True)
+    class Halved(GRPO):
+        loss_type: str = "halved"
+
+        def reduce(self, batch, values):
+            return super().reduce(batch, values) / 2
+
+    assert plain.relative_error(2 * (start() - run(Halved()).weights), start() - run(GRPO()).weights) < 1e-4

@@ -4,10 +4,11 @@ from dataclasses import dataclass, fields
 
 import pytest
 
-from algos import DPO, GRPO, UserError, flag
+from algos import DPO, GRPO, UserError, flag, losses
 from algos.config.command_line import parse
 from algos.config.flag_schema import FlagSchema
 from algos.config.trl_flags import TRL_ONLY_FLAGS
+from sharding import Flag
 
 
 def test_a_mistyped_flag_or_key_is_refused_with_the_nearest_name_and_a_lora_flag_switches_lora_on(run, tmp_path):
@@ -27,7 +28,73 @@ def test_each_of_trls_flags_is_known(algorithm):
     flags = FlagSchema(algorithm, {}).flags_by_owner.values()
     ours = {name for group in flags for item in group for name in (item.name, item.alias)}
     assert theirs - ours - TRL_ONLY_FLAGS == set()
-    assert ours & TRL_ONLY_FLAGS == set()
+    assert ours & TRL_ONLY_FLAGS <= {item.name for item in fields(algorithm)}  # which other algorithms refuse
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+def test_each_flag_of_trls_simpo_and_orpo_is_known():
+    from trl.experimental.cpo import CPOConfig
+    from trl.experimental.orpo import ORPOConfig
+
+    schema = FlagSchema(DPO, {})
+    theirs = {item.name for cls in (CPOConfig, ORPOConfig) for item in fields(cls) if item.init}
+    unknown = {name for name in theirs - TRL_ONLY_FLAGS if not schema.knows(name)}
+    assert unknown == {"max_completion_length"}  # which is for encoder-decoder models
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "base", "table"),
+    [
+        (GRPO, losses.PolicyLossFlags, losses.POLICY_LOSSES),
+        (DPO, losses.PreferenceLossFlags, losses.PREFERENCE_LOSSES),
+    ],
+)
+def test_the_losses_flags_have_trls_defaults_and_each_loss_type_is_in_its_table(algorithm, base, table):
+    import trl as peer
+
+    theirs = {item.name: item.default for item in fields(getattr(peer, f"{algorithm.__name__}Config"))}
+    ours = {item.name: item for item in Flag.of_fields(base)}
+    assert set(ours.pop("loss_type").choices) == set(table)
+    ours.pop("simpo_gamma", None)  # TRL has it in another trainer
+    assert {name: item.default for name, item in ours.items()} == {name: theirs[name] for name in ours}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flags", "message"),
+    [
+        (GRPO, "--use_adaptive_entropy", "fixed --entropy_coef"),
+        (GRPO, "--ld_alpha 0.5", "another algorithm"),
+        (GRPO, "--off_policy_mask_threshold 0", "above 0"),
+        (DPO, "--entropy_coef 0.1", "another algorithm"),
+        (DPO, "--loss_type simpo --cpo_alpha 1", "--loss_type simpo sft"),
+        (DPO, "--loss_type exo_pair", "--label_smoothing 1e-3"),
+        (DPO, "--loss_type sigmoid bco_pair --f_divergence_type forward_kl", "not defined for --loss_type bco_pair"),
+        (DPO, "--loss_type aot --use_weighting", "not defined for --loss_type aot"),
+        (DPO, "--loss_type orpo --ld_alpha 0.5", "not defined for --loss_type orpo"),
+    ],
+)
+def test_a_flag_that_does_not_go_with_the_loss_is_refused(algorithm, flags, message):
+    with pytest.raises(UserError, match=message):
+        algorithm(**parse(algorithm, flags.split()))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flags"),
+    [
+        (GRPO, "--loss_type sapo --delta 2"),
+        (GRPO, "--vespo_k_neg 1"),
+        (GRPO, "--loss_type vespo --importance_sampling_level sequence"),
+        (GRPO, "--multi_objective_aggregation normalize_then_sum --scale_rewards none"),
+        (DPO, "--label_smoothing 0.1"),
+        (DPO, "--simpo_gamma 1"),
+        (DPO, "--f_alpha_divergence_coef 0.2"),
+        (DPO, "--loss_type simpo --precompute_ref_log_probs"),
+    ],
+)
+def test_a_flag_that_the_loss_does_not_read_gives_a_warning(algorithm, flags):
+    last_flag = [word for word in flags.split() if word.startswith("--")][-1]
+    with pytest.warns(UserWarning, match=f"{last_flag} has no effect"):
+        algorithm(**parse(algorithm, flags.split()))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +118,7 @@ def test_a_harmless_one_is_accepted_from_flags_files_and_python(run, tmp_path):
 def test_an_algorithms_own_flag_of_that_name_wins():
     @dataclass(kw_only=True)
     class Bonus(GRPO):
-        entropy_coef: float = flag(0.0, "Its weight")
+        entropy_target: float = flag(0.0, "The entropy to reach")
         project: bool = flag(False, "Whether to project the gradient")
 
-    assert Bonus(**parse(Bonus, ["--entropy_coef", "0.5", "--project"])) == Bonus(entropy_coef=0.5, project=True)
+    assert Bonus(**parse(Bonus, ["--entropy_target", "0.5", "--project"])) == Bonus(entropy_target=0.5, project=True)
