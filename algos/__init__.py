@@ -16,21 +16,35 @@ from algos.setup.api import Result, train
 from sharding import RunError, UserError, flag
 
 if TYPE_CHECKING:
+    from algos.distill import Distill
     from algos.dpo import DPO
+    from algos.evaluate import Evaluate
     from algos.grpo import GRPO
+    from algos.kto import KTO
+    from algos.ppo import PPO
     from algos.remax import ReMax
+    from algos.reward_model import RewardModel
+    from algos.rloo import RLOO
+    from algos.sft import SFT
 
 __all__ = [
     "DPO",
     "GRPO",
+    "KTO",
+    "PPO",
+    "RLOO",
+    "SFT",
     "Algorithm",
     "Batch",
     "Callback",
     "Critic",
+    "Distill",
+    "Evaluate",
     "FrozenModel",
     "OnlineAlgorithm",
     "ReMax",
     "Result",
+    "RewardModel",
     "RunError",
     "SamplingAlgorithm",
     "Step",
@@ -41,7 +55,18 @@ __all__ = [
 ]
 
 # Imported on first use, or `python -m algos.grpo` would import its module twice.
-_ALGORITHMS = {"DPO": "algos.dpo", "GRPO": "algos.grpo", "ReMax": "algos.remax"}
+_ALGORITHMS = {
+    "DPO": "algos.dpo",
+    "GRPO": "algos.grpo",
+    "ReMax": "algos.remax",
+    "Distill": "algos.distill",
+    "Evaluate": "algos.evaluate",
+    "KTO": "algos.kto",
+    "PPO": "algos.ppo",
+    "RewardModel": "algos.reward_model",
+    "RLOO": "algos.rloo",
+    "SFT": "algos.sft",
+}
 
 
 def __getattr__(name: str) -> Any:

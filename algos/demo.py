@@ -6,11 +6,8 @@ import argparse
 import random
 from typing import Any
 
-from algos import GRPO, Algorithm, ReMax, UserError, train
-from algos.distill import Distill
+from algos import GRPO, PPO, RLOO, Algorithm, Distill, ReMax, UserError, train
 from algos.outputs.exit_status import short_errors
-from algos.ppo import PPO
-from algos.rloo import RLOO
 from rewards import accuracy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

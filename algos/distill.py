@@ -56,7 +56,7 @@ class Distill(SamplingAlgorithm):
         return {"loss": batch.token_mean(batch.from_logits["divergence"])}
 
     def evaluate(self, step: Step) -> dict[str, float]:
-        groups = self.evaluation_samples(step)
+        groups = self.sample_held_out(step)
         return step.describe(groups) | step.measure(groups)
 
 

@@ -28,7 +28,7 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_loss_flags()
+        self.builtin_flags.check_loss_flags()
         if self.precompute_ref_log_probs and self.is_reference_free:
             warnings.warn("--precompute_ref_log_probs has no effect, as this loss needs no reference.", stacklevel=3)
 
@@ -38,7 +38,7 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
 
     @property
     def needs_logits(self) -> bool:
-        return self.use_weighting or type(self).reduce_logits is not DPO.reduce_logits
+        return self.builtin_flags.use_weighting or type(self).reduce_logits is not DPO.reduce_logits
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
         return losses.encode_pair(row, encoder, self.chosen_column, self.rejected_column, self.max_length)
@@ -53,21 +53,21 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
 
     def step_statistics(self, groups: Sequence[Group], forward: Callable[[Sequence[Group]], Batch]) -> dict[str, float]:
         if groups and self.sorts_pairs:
-            losses.store_sorted_partners(losses.Pairs(forward(groups), self))
-        if groups and self.use_weighting and "sft" in self.loss_type:
-            return {"mean_pair_weight": float(losses.Pairs(forward(groups), self).weights.mean())}
+            losses.store_sorted_partners(losses.Pairs(forward(groups), self.builtin_flags))
+        if groups and self.builtin_flags.use_weighting and "sft" in self.loss_type:
+            return {"mean_pair_weight": float(losses.Pairs(forward(groups), self.builtin_flags).weights.mean())}
         return {}
 
     def reduce_logits(self, logits: Tensor, **frozen: Tensor) -> dict[str, Tensor]:
         return losses.log_sum_squared_probs(logits)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        pairs = losses.Pairs(batch, self)
+        pairs = losses.Pairs(batch, self.builtin_flags)
         loss_weights = self.loss_weights or [1.0] * len(self.loss_type)
         loss = batch.logps.new_zeros(())
         for name, loss_weight in zip(self.loss_type, loss_weights, strict=True):
-            term = losses.PREFERENCE_LOSSES[name](pairs, self)  # [pairs]
-            if self.use_weighting:
+            term = losses.PREFERENCE_LOSSES[name](pairs, pairs.flags)  # [pairs]
+            if pairs.flags.use_weighting:
                 # The sft loss is one mean over tokens, which TRL scales as a whole.
                 term = term * (batch.statistics["mean_pair_weight"] if name == "sft" else pairs.weights)
             loss = loss + loss_weight * term

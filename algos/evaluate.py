@@ -41,9 +41,9 @@ class Evaluate(SamplingAlgorithm):
     def samples_in_evaluation(self) -> int:
         return super().samples_in_evaluation if self.temperature else 1
 
-    def evaluation_samples(self, step: Step) -> list[Group]:
+    def sample_held_out(self, step: Step) -> list[Group]:
         if self.temperature:
-            return super().evaluation_samples(step)
+            return super().sample_held_out(step)
         decoded = step.sample(step.rows, self.sampling, count=0, greedy=True)
         groups = [replace(group, completions=[group.greedy], greedy=None) for group in decoded if group.greedy]
         step.metrics |= self.reward_statistics(groups)

@@ -36,15 +36,15 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_loss_flags()
-        if self.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
+        self.builtin_flags.check_loss_flags()
+        if self.builtin_flags.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
             warnings.warn("--scale_rewards has no effect with normalize_then_sum.", stacklevel=3)
         if self.loss_type == "vespo":  # its logged weight is a mean over all samples, so none may be skipped
             self.loss_scales_with_advantage = False  # type: ignore[misc]
 
     @property
     def needs_entropy_gradient(self) -> bool:
-        return self.entropy_coef != 0
+        return self.builtin_flags.entropy_coef != 0
 
     def advantages(self, group: Group) -> list[float]:
         baseline = mean(group.rewards)  # exact, so that equal rewards give exactly 0
@@ -55,7 +55,7 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
         groups = self.sample(step, step.rows)
         if self.dynamic_sampling:
             groups = self._refill(step, groups)
-        if self.multi_objective_aggregation == "normalize_then_sum":
+        if self.builtin_flags.multi_objective_aggregation == "normalize_then_sum":
             losses.normalize_then_sum(groups, step.reward_weights)
         elif self.scale_rewards == "batch":
             scale = losses.reward_scale([reward for group in groups for reward in group.rewards])
@@ -79,24 +79,26 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
         return groups
 
     def step_statistics(self, groups: Sequence[Group], forward: Callable[[Sequence[Group]], Batch]) -> dict[str, float]:
-        statistics = {"entropy_coef": self.entropy_coef} if self.entropy_coef else {}
-        if groups and self.top_entropy_quantile < 1:
-            statistics |= losses.select_high_entropy_tokens(groups, forward(groups), self.top_entropy_quantile)
+        flags = self.builtin_flags
+        statistics = {"entropy_coef": flags.entropy_coef} if flags.entropy_coef else {}
+        if groups and flags.top_entropy_quantile < 1:
+            statistics |= losses.select_high_entropy_tokens(groups, forward(groups), flags.top_entropy_quantile)
         return statistics
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
+        flags = self.builtin_flags
         # A subclass may add a loss type that only averages the clipped loss in its own way.
         policy_loss = losses.POLICY_LOSSES.get(self.loss_type, losses.POLICY_LOSSES["dapo"])
-        token_loss, metrics = policy_loss(batch, self)
-        shares = self.with_kl(batch, token_loss.where(losses.selected_tokens(batch, self), 0.0))
-        if self.entropy_coef:
+        token_loss, metrics = policy_loss(batch, flags)
+        shares = self.with_kl(batch, token_loss.where(losses.selected_tokens(batch, flags), 0.0))
+        if flags.entropy_coef:
             shares["policy_loss"] = shares["loss"]
-            shares["loss"] = shares["loss"] - self.entropy_coef * losses.entropy_bonus(batch, self)
+            shares["loss"] = shares["loss"] - flags.entropy_coef * losses.entropy_bonus(batch, flags)
         return shares | metrics
 
     def token_kl(self, batch: Batch) -> Tensor:
         log_ratio = batch.ref_logps - batch.logps
-        return batch.kl if self.use_bias_correction_kl else log_ratio.expm1() - log_ratio
+        return batch.kl if self.builtin_flags.use_bias_correction_kl else log_ratio.expm1() - log_ratio
 
     def reduce(self, batch: Batch, values: Tensor) -> Tensor:
         if self.loss_type in ("grpo", "sapo"):

@@ -14,7 +14,7 @@ from rollout import BadRow, Completion, DropRow, Encoder, Group, Row
 if TYPE_CHECKING:
     from torch import Tensor
 
-_LABELS = {"true": True, "1": True, "false": False, "0": False}
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from algos import Algorithm, Batch, flag
+from algos import Algorithm, Batch, flag, losses
 from rollout import BadRow, DropRow, Encoder, Group, Row
 
 if TYPE_CHECKING:
@@ -20,7 +20,6 @@ class RewardModel(Algorithm):
 
     scalar_head = True
     whole_groups = True
-    needs_columns = True
     headline = ("loss", "accuracy", "margin")
     flag_defaults: ClassVar[Mapping[str, Any]] = {"learning_rate": 1e-4}
 
@@ -36,7 +35,8 @@ class RewardModel(Algorithm):
         prompt_ids, (chosen, rejected) = encoder.for_classifier(prompt, texts)
         if chosen.ids == rejected.ids:
             raise DropRow("chosen and rejected are identical")
-        group = Group(prompt_ids, [chosen, rejected], prompt=prompt, columns={"margin": _margin(row)})
+        chosen.advantage = _margin(row)  # the way to pass a number to `loss`
+        group = Group(prompt_ids, [chosen, rejected], prompt=prompt, columns={"margin": chosen.advantage})
         # An answer that is cut may lose just what made it worse.
         if self.max_length is not None and group.length > self.max_length:
             raise DropRow(f"the pair is longer than --max_length {self.max_length}")
@@ -45,8 +45,8 @@ class RewardModel(Algorithm):
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         scores = batch.values.sum(-1)  # [completions], as each mask has only the last token
         chosen, rejected = scores.view(-1, 2).unbind(-1)  # [pairs]
-        required_margin = scores.new_tensor([columns["margin"] for columns in batch.columns[::2]])
-        loss = (required_margin - chosen + rejected).logaddexp(scores.new_zeros(()))  # -log sigmoid
+        required_margin = batch.advantages[::2, 0]
+        loss = losses.neg_log_sigmoid(chosen - rejected - required_margin)
         if self.center_rewards_coefficient:
             loss = loss + self.center_rewards_coefficient * (chosen + rejected) ** 2
 

@@ -64,7 +64,9 @@ class SFT(Algorithm):
         # What comes before the first trained token is the prompt, which rows can share and the LM head skips.
         span = slice(trained[0], trained[-1] + 1)
         completion = Completion(ids[span], mask[span], finished=answer.finished and span.stop == len(ids))
-        return Group(ids[: span.start], [completion], prompt=example.prompt)
+        completion.token_data["count"] = [float(is_trained) for is_trained in completion.mask]
+        question = ids if example.form == "text" else prompt_ids
+        return Group(ids[: span.start], [completion], prompt=example.prompt, prompt_hash=hash(tuple(question)))
 
     def _trains_only_on_completion(self, example: Demonstration, where: str) -> bool:
         if example.form == "completion":
@@ -79,7 +81,8 @@ class SFT(Algorithm):
         return False
 
     def collect(self, step: Step) -> list[Group]:
-        return share_trained_prefixes(step.rows)
+        # A subclass's own loss would not know that a shared token counts for several rows.
+        return share_trained_prefixes(step.rows) if type(self).loss is SFT.loss else step.rows
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
         tokens = sum(sum(completion.token_data["count"]) for completion in completions_of(groups))

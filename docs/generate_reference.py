@@ -113,7 +113,7 @@ def anchor(title: str, all_titles: Iterable[str]) -> str:
 def describe_constant(name: str, value: Any) -> str:
     if isinstance(value, Mapping):
         return f"`{name}` is a table with the keys {', '.join(f'`{key}`' for key in value)}."
-    return f"`{name}` is {value:,}."
+    return f"`{name}` is `{value!r}`." if isinstance(value, str) else f"`{name}` is {value:,}."
 
 
 def describe(value: Any, package: str) -> list[str]:

@@ -77,6 +77,7 @@ class Group:
         greedy: The greedy completion, if the algorithm asked for one. It gets a reward, but is never trained on.
         where: The row's file and line, for error messages.
         position: How many rows the run had drawn before this one.
+        prompt_hash: Rows that have the same are held out together. By default it is `hash(tuple(prompt_ids))`.
     """
 
     prompt_ids: list[int]
@@ -86,6 +87,7 @@ class Group:
     greedy: Completion | None = None
     where: str = "a row"
     position: int = 0
+    prompt_hash: int | None = None
 
     @property
     def rewards(self) -> list[float]:

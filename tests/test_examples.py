@@ -1,5 +1,10 @@
 """The examples, at tiny size. Those that extend the library are tested beside what they extend."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 from transformers import AutoModelForCausalLM
 
@@ -50,3 +55,11 @@ def test_two_nodes(model_dir, tmp_path, capfd):
     assert [node.wait(300) for node in nodes] == [0, 0]
     assert "A rank holds 5" in capfd.readouterr().err
     assert_trained(tmp_path)
+
+
+def test_the_pipeline(model_dir, tmp_path):
+    variables = os.environ | {"MODEL": str(model_dir), "STEPS": "1", "PYTHON": sys.executable}
+    subprocess.run([EXAMPLES / "pipeline.sh", tmp_path], env=variables, check=True)
+    assert "rewards/reward/mean" in plain.read_lines(tmp_path / "grpo/metrics.jsonl")[0]
+    results = json.loads((tmp_path / "evaluate-grpo/results.json").read_text())
+    assert results.keys() > {"reward", "reward_stderr", "pass@4", "rewards/regex_format/mean"}

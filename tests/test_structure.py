@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import algos
+
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "algos": {"rollout", "rewards", "sharding"},
@@ -20,7 +22,7 @@ MAY_IMPORT = {
 }
 OWNER = {"deepspeed": "sharding", "torch.distributed": "sharding", "vllm": "rollout", "trl": None}
 SOURCES = [path for package in MAY_IMPORT for path in sorted((ROOT / package).rglob("*.py"))]
-ALGORITHMS = [ROOT / f"algos/{name}.py" for name in ("grpo", "remax", "dpo")]
+ALGORITHMS = [ROOT / f"{module.replace('.', '/')}.py" for module in algos._ALGORITHMS.values()]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 
@@ -66,11 +68,15 @@ def test_the_import_check_catches_a_breach(package, source):
 
 
 def test_only_an_algorithms_own_module_knows_its_name():
-    shared = [path for path in SOURCES if path.parent != ROOT / "algos"]
-    assert [path for path in shared if re.search(r"(?<![a-z])(grpo|remax|dpo)", path.read_text(), re.IGNORECASE)] == []
+    shared = [path for path in SOURCES if path.parent not in (ROOT / "algos", ROOT / "algos/losses")]
+    names = re.compile(r"(?<![a-z])(grpo|remax|dpo|rloo|(ppo|kto|sft)(?![a-z]))", re.IGNORECASE)
+    assert [path for path in shared if names.search(path.read_text())] == []
 
 
-@pytest.mark.parametrize(("path", "most"), [("algos/remax.py", 79), ("examples/rloo.py", 40)])
+@pytest.mark.parametrize(
+    ("path", "most"),
+    [("algos/remax.py", 79), ("examples/rloo.py", 40), *((str(path.relative_to(ROOT)), 120) for path in ALGORITHMS)],
+)
 def test_an_algorithm_is_short(path, most):
     assert len((ROOT / path).read_text().splitlines()) <= most
 
@@ -127,7 +133,7 @@ def test_one_helper_patches_forward():
 
 def documented_things():
     """Each public class and function, and the members that such a class does not inherit."""
-    for package in map(importlib.import_module, MAY_IMPORT):
+    for package in map(importlib.import_module, [*MAY_IMPORT, "algos.losses"]):
         for name in package.__all__:
             value = getattr(package, name)
             if callable(value):

@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from algos.base.batch import Batch
 from algos.base.extra_models import Critic, FrozenModel
+from algos.base.hidden_flags import without_own_flags
 from algos.base.step import Step
 from rollout import Encoder, Group, Row, Sampling, completions_of
 from sharding import validate_flags
@@ -77,6 +78,11 @@ class Algorithm(ABC):
 
     def __post_init__(self) -> None:
         validate_flags(self)
+
+    @property
+    def builtin_flags(self) -> Self:
+        """What the built-in losses read their flags from. It lacks those that a subclass uses for its own purpose."""
+        return without_own_flags(self)
 
     @property
     def needs_reference(self) -> bool:

@@ -45,7 +45,7 @@ class SamplingAlgorithm(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        tries = max(self.pass_at or [1])
+        tries = max(self.builtin_flags.pass_at or [1])
         if tries > self.samples_in_evaluation:
             count_flag = "--num_generations_eval" if self.trains or self.num_generations_eval else "--num_generations"
             remedy = f"raise {count_flag}" if self.temperature else "sample at a --temperature above 0"
@@ -69,9 +69,9 @@ class SamplingAlgorithm(Algorithm):
 
     def evaluate(self, step: Step) -> dict[str, float]:
         """The rewards and lengths of samples for the rows of `step`."""
-        return step.describe(self.evaluation_samples(step))
+        return step.describe(self.sample_held_out(step))
 
-    def evaluation_samples(self, step: Step) -> list[Group]:
+    def sample_held_out(self, step: Step) -> list[Group]:
         """The rows of `step`, each with `num_generations_eval` scored samples. It logs their `reward_statistics`."""
         groups = step.sample(step.rows, self.sampling, self.samples_in_evaluation)
         step.metrics |= self.reward_statistics(groups)
@@ -80,6 +80,7 @@ class SamplingAlgorithm(Algorithm):
     def reward_statistics(self, groups: Sequence[Group]) -> dict[str, float]:
         """`reward_stderr` and each `pass@K` of the scored `groups`, as far as they are defined."""
         metrics = {"reward_stderr": reward_stderr(groups)}
-        for k in sorted(self.pass_at or []):
-            metrics[f"pass@{k}"] = pass_at_k(groups, k, self.pass_reward, self.pass_threshold)
+        flags = self.builtin_flags
+        for k in sorted(flags.pass_at or []):
+            metrics[f"pass@{k}"] = pass_at_k(groups, k, flags.pass_reward, flags.pass_threshold)
         return {name: value for name, value in metrics.items() if value is not None}

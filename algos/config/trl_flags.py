@@ -57,9 +57,12 @@ _ADVICE = {
     ),
     "Use trackio's own environment variables.": "trackio_space_id trackio_bucket_id trackio_static_space_id",
     "Drop it: dropout and noise are always off.": "lora_dropout=0 disable_dropout=true neftune_noise_alpha",
+    "Drop it: the command decides whether the adapter is for a language model or a classifier.": (
+        "lora_task_type=task"
+    ),
     "Drop it: a sample is one turn, with no tool calls.": "max_tool_calling_iterations",
     "Make that adapter with peft, save it, and give its folder as --model.": (
-        "lora_target_parameters lora_modules_to_save lora_task_type=causal_lm use_rslora=false use_dora=false"
+        "lora_target_parameters lora_modules_to_save use_rslora=false use_dora=false"
     ),
     "Load the model as you want it, and pass the object to train() in Python.": (
         "model_init_kwargs model_revision=main trust_remote_code=false"
@@ -68,6 +71,12 @@ _ADVICE = {
         "average_tokens_across_devices=true label_smoothing_factor=0 alpha=0"
     ),
     "Use --loss_type simpo sft, and give this as the second of --loss_weights.": "cpo_alpha=0",
+    "Rows are always packed, and cut at --max_length. Split long texts into rows first.": "packing_strategy=bfd",
+    "A turn ends with the chat template's own token. Give another template with --chat_template.": "eos_token",
+    "To train on your own token ids, override `encode` (docs/custom-algorithm.md).": "dataset_kwargs",
+    "Load the teacher as you want it, and pass the object to Distill() in Python.": (
+        "teacher_model_revision=main teacher_model_init_kwargs"
+    ),
     "Use a decoder-only model.": "is_encoder_decoder=false",
     "Use a fixed --entropy_coef, with an algorithm that has that flag.": (
         "use_adaptive_entropy=false entropy_coef_min=0 entropy_coef_max=1 entropy_coef_delta=0.005 entropy_target=0.2"
@@ -80,7 +89,11 @@ _ADVICE = {
         "f_divergence_type=reverse_kl f_alpha_divergence_coef=0.5 use_weighting=false discopop_tau=0.05"
     ),
 }
-_SPELLINGS = {"false": ("false", "no", "off", "0"), "true": ("true", "yes", "on", "1")}
+_SPELLINGS = {
+    "false": ("false", "no", "off", "0"),
+    "true": ("true", "yes", "on", "1"),
+    "task": ("causal_lm", "seq_cls"),
+}
 _UNSET = ("none", "", "{}", "[]")
 
 

@@ -119,9 +119,8 @@ class DatasetStats:
 
         self.highest_token = max(self.highest_token, *map(max, sequences))
         self.columns.update(group.columns)
-        # A row that is trained on throughout has only its first token as a prompt, which says nothing about it.
-        prompt = group.prompt_ids if len(group.prompt_ids) > 1 else [*group.prompt_ids, *ascii(group.prompt).encode()]
-        self.prompt_hashes.append(hash(tuple(prompt)))  # the hash of integers is the same in every process
+        # The hash of integers is the same in every process.
+        self.prompt_hashes.append(hash(tuple(group.prompt_ids)) if group.prompt_hash is None else group.prompt_hash)
         self.prompt_lengths.append(len(group.prompt_ids))
         self.lengths.append(group.length)
         self.truncated_answers += sum(not completion.finished for completion in group.completions)

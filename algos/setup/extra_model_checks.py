@@ -35,7 +35,7 @@ def require_same_tokens(
 
     With `same_size`, it also needs just as many logits as the policy has.
     """
-    config = load_config(source, name if name.startswith("--") else f"the name of {name.lower()}")
+    config = load_config(source, name if name.startswith("--") else name.lower())
     size = config.get_text_config().vocab_size
     policy_size = policy_config.get_text_config().vocab_size
     policy_tokens = {index: token for token, index in data.encoder.tokenizer.get_vocab().items()}

@@ -14,7 +14,7 @@ from algos.trainer.frozen_models import LoadedFrozenModel
 from algos.trainer.lr_schedule import make_lr_schedule
 from rewards import TRAINED_PROMPT_FORMAT
 from rollout import LogProbPath, choose_logprob_path
-from sharding import PreparedModel, ScalarHeadOptions, make_sharder
+from sharding import PreparedModel, ScalarHeadOptions, UserError, make_sharder
 
 log = logging.getLogger("policy_zoo")
 
@@ -28,7 +28,9 @@ def policy_head(run: Run, inputs: Inputs) -> ScalarHeadOptions | None:
     tokenizer = inputs.data.encoder.tokenizer
     config = {"pad_token_id": inputs.data.encoder.pad_id, TRAINED_PROMPT_FORMAT: run.settings.data.prompt_format}
     tokenizer.pad_token_id = config["pad_token_id"]  # it is saved with the model, whose users pad with it
-    return ScalarHeadOptions(seed=run.settings.sharder.seed, config=config)
+    # An adapter would stay in the layers of a language model object, which would not know of it.
+    has_lora = run.settings.sharder.lora is not None
+    return ScalarHeadOptions(seed=run.settings.sharder.seed, config=config, copies_source=has_lora)
 
 
 def critic_head(run: Run) -> ScalarHeadOptions:
@@ -50,8 +52,13 @@ def load_critic(run: Run, inputs: Inputs) -> TrainedCritic | None:
     log.info("Loading the critic.")
     sharder = run.cleanup.enter_context(closing(make_sharder(run.settings.sharder, run.ranks)))
     sharder.recompute = inputs.sharder.recompute
-    sharder.load_policy(critic_source(run, critic), scalar_head=critic_head(run))
-    path = _choose_path(run, inputs, sharder.policy)
+    try:
+        sharder.load_policy(critic_source(run, critic), scalar_head=critic_head(run))
+        path = _choose_path(run, inputs, sharder.policy)
+    except UserError as error:
+        origin = ", which starts from the policy" if critic.source is None else ""
+        error.args = (f"Cannot load the critic{origin}. {error}",)  # the same object, which all ranks know of
+        raise
 
     training = run.settings.training
     if critic.learning_rate is not None:

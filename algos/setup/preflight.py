@@ -20,6 +20,7 @@ from algos.outputs.run_directory import RunDirectory, default_output_dir
 from algos.report import hub
 from algos.report.trackers import require_trackers_installed
 from algos.setup import dry_run
+from algos.setup.extra_model_checks import check_extra_models
 from algos.setup.memory_budget import MemoryBudget
 from algos.setup.pass_at_checks import check_pass_at
 from algos.setup.reference_checks import check_reference
@@ -68,7 +69,9 @@ def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: Ex
         training=_with_prompts_per_step(settings.training, algorithm, ranks.size),
     )
 
-    sources = (settings.run.model_name_or_path, model_config, settings.reference.ref_model)
+    sources = [settings.run.model_name_or_path, model_config, settings.reference.ref_model]
+    sources += [model.source for model in algorithm.extra_models]
+    sources += settings.rewards.reward_funcs or []
     directory = RunDirectory(
         settled.output,
         RunConfig.of(algorithm, settled.flag_values()),
@@ -128,11 +131,15 @@ def prepare_inputs(run: Run) -> Inputs:
     if settings.training.router_aux_loss_coef and not has_router:
         raise UserError(f"A {run.model_config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
 
+    if settings.training.router_aux_loss_coef and run.algorithm.scalar_head:
+        raise UserError("transformers' classifiers compute no router loss. Drop --router_aux_loss_coef.")
+
     data = _load_data(run, scorer)
+    check_extra_models(run.algorithm, data, run.model_config)
     check_reference(run.algorithm, settings.reference, data, run.model_config)
     if settings.checkpoints.metric_for_best_model and not data.held_out:
         raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
-    check_pass_at(run.algorithm, scorer.names, evaluates=bool(data.held_out) or not run.algorithm.trains)
+    check_pass_at(run.algorithm.builtin_flags, scorer.names, evaluates=bool(data.held_out) or not run.algorithm.trains)
 
     schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations)
     check_sample_counts(run.algorithm, schedule.prompts_per_step, len(data.held_out))

@@ -7,14 +7,13 @@ from typing import Any
 
 from algos.base.algorithm import Algorithm
 from algos.data.splits import DatasetSplits
-from algos.setup.extra_model_checks import check_extra_models, require_same_tokens
+from algos.setup.extra_model_checks import require_same_tokens
 from algos.trainer.options import ReferenceOptions
 from sharding import UserError
 
 
 def check_reference(algorithm: Algorithm, options: ReferenceOptions, data: DatasetSplits, policy_config: Any) -> None:
     """Check the reference's flags, and the vocabulary and context length of a `--ref_model`."""
-    check_extra_models(algorithm, data, policy_config)
     if not algorithm.needs_reference:
         if options.ref_model is not None or options.sync_ref_model:
             reason = f"as {type(algorithm).__name__} uses no reference" if algorithm.beta else "with --beta 0"

@@ -97,6 +97,7 @@ class StepContext(Step):
         return self._learner.forward(groups, self._chunk_rows)
 
     def measure(self, groups: list[Group]) -> dict[str, float]:
+        self._collector.rollout.sleep()
         return self._learner.run(groups, self._chunk_rows)
 
     def describe(self, groups: list[Group]) -> dict[str, float]:

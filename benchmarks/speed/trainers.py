@@ -11,8 +11,7 @@ from benchmarks.speed.workloads import Job, Peer, Row
 
 
 def run_ours(job: Job, folder: str, callbacks: Sequence[Any] = ()) -> list[Row]:
-    from algos import DPO, GRPO, ReMax, train
-    from algos.sft import SFT
+    from algos import DPO, GRPO, SFT, ReMax, train
 
     class ShortWarmUp(GRPO):
         def collect(self, step: Any) -> Any:

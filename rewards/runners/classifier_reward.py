@@ -92,8 +92,9 @@ class ClassifierReward:
         has_template = bool(self._tokenizer.chat_template)
         trained_format = getattr(self._config, TRAINED_PROMPT_FORMAT, None)
         if isinstance(prompt, str) and trained_format and (trained_format == "plain" or not has_template):
-            ids = [*self._tokenizer.encode(prompt + completion), self._tokenizer.eos_token_id]
-            return ids[-self._context_length :]
+            has_bos = bool(self._tokenizer.bos_token) and prompt.startswith(self._tokenizer.bos_token)
+            ids = self._tokenizer.encode(prompt + completion, add_special_tokens=not has_bos)
+            return [*ids, self._tokenizer.eos_token_id][-self._context_length :]
         if has_template:
             text = self._apply_chat_template(prompt, completion)
         elif isinstance(prompt, str):

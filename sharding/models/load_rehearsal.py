@@ -32,6 +32,7 @@ from sharding.models.sequence_classifier import (
     ScalarHeadOptions,
     adapt_to_classifier,
     describes_classifier,
+    require_language_model,
     with_scalar_head,
 )
 from sharding.models.unsharded_model import meta_copy
@@ -90,6 +91,8 @@ def _build_on_meta(name: str, world_size: int, load_in_4bit: bool, head: ScalarH
         require_shardable_base(adapter_config)
     adapter = SavedAdapter(name, adapter_config) if adapter_config else None
     kind = AutoModelForImageTextToText if adapter and adapter.needs_wrapper(config) else AutoModelForCausalLM
+    if not head:
+        require_language_model(config, name)
     if head and describes_classifier(config):
         kind = AutoModelForSequenceClassification
     with torch.device("meta"):

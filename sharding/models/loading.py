@@ -41,6 +41,7 @@ from sharding.models.sequence_classifier import (
     ScalarHeadOptions,
     adapt_to_classifier,
     describes_classifier,
+    require_language_model,
     with_scalar_head,
 )
 from sharding.models.unsharded_model import Fetchers, UnshardedModel, fetchers_from, meta_copy, sharded_loading
@@ -162,6 +163,8 @@ def load_trainable(
         bf16: Whether an adapter's base is loaded in bf16. Trainable weights are always float32.
         head: What replaces its LM head, if anything.
     """
+    if head and options.load_in_4bit and not isinstance(source, str):
+        raise UserError("With --load_in_4bit, a critic or a reward model cannot be a model object. Give its folder.")
     torch.manual_seed(options.seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
     bf16_base = bf16 and bool(options.lora or adapter_of(source))
     model, fetchers, changed_base_names = _load_model(
@@ -268,6 +271,8 @@ def _from_pretrained(
         raise UserError(ALREADY_QUANTIZED)
 
     adapter = SavedAdapter(name, adapter_config) if adapter_config else None
+    if kind is AutoModelForCausalLM and not head:
+        require_language_model(config, name)
     if head and describes_classifier(config):
         kind = AutoModelForSequenceClassification
     if adapter and kind is AutoModelForCausalLM and adapter.needs_wrapper(config):

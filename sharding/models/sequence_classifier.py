@@ -43,6 +43,12 @@ def describes_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
+def require_language_model(config: Any, name: str) -> None:
+    """Refuse the files of a classifier, to which transformers would add an LM head that was never trained."""
+    if describes_classifier(config):
+        raise UserError(f"{name} is a sequence classifier, such as a reward model. Give a language model here.")
+
+
 def with_scalar_head(model: Any, options: ScalarHeadOptions) -> Any:
     """A classifier that has the layers of `model`, not copies of them. They share the config too."""
     if not is_classifier(model):

@@ -37,6 +37,7 @@ def streamed_config(lm: Any) -> Any:
     """A copy of the config of `lm` that describes the weights as they are streamed."""
     config = copy.deepcopy(lm.config)
     config.architectures = [type(lm).__name__]
+    vars(config).pop("quantization_config", None)  # 4-bit weights are streamed dequantized
     text_config = config.get_text_config()
     says_tied = getattr(config, "tie_word_embeddings", False) or getattr(text_config, "tie_word_embeddings", False)
     if says_tied and not streams_tied(lm):

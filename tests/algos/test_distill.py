@@ -5,8 +5,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
-from algos import UserError
-from algos.distill import Distill
+from algos import Distill, UserError
 from rollout.logprobs import chunked_head
 from tests import plain, tiny
 from tests.algos.test_against_trl import RATE, STEPS, assert_same_run, in_trl, trl

@@ -13,12 +13,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from algos import DPO, GRPO, Callback, UserError, train
+from algos import DPO, GRPO, Callback, Distill, Evaluate, RewardModel, UserError, train
 from algos.base.reward_statistics import pass_at_k, reward_stderr
-from algos.distill import Distill
-from algos.evaluate import Evaluate
 from algos.export import export
-from algos.reward_model import RewardModel
 from rollout import Completion, Group
 from sharding import Sharder
 from tests import plain, tiny

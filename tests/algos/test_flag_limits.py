@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from algos import DPO, GRPO, ReMax
+from algos import DPO, GRPO, KTO, PPO, RLOO, SFT, Distill, Evaluate, ReMax, RewardModel
 from algos.config.settings import Settings
 from sharding import Flag, UserError, launcher_settings
 
@@ -14,7 +14,7 @@ UNBOUNDED = {
     *("save_steps", "save_total_limit", "logging_steps", "log_completions_steps", "eval_steps", "eval_chunk_size"),
     *("ref_model_sync_steps", "max_prompt_length", "max_length", "max_sampling_logp_difference"),
 }
-OWNERS = [GRPO, ReMax, DPO, *Settings.groups().values()]
+OWNERS = [GRPO, ReMax, DPO, KTO, PPO, RLOO, SFT, Distill, Evaluate, RewardModel, *Settings.groups().values()]
 
 
 def numeric_flags(owner):
@@ -22,7 +22,7 @@ def numeric_flags(owner):
 
 
 def make(owner, **values):
-    required = {"model_name_or_path": "m", "dataset_name": "d"}
+    required = {"model_name_or_path": "m", "dataset_name": "d", "teacher_model_name_or_path": "t"}
     return owner(**{item.name: required[item.name] for item in fields(owner) if item.name in required}, **values)
 
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 
-from algos import UserError
-from algos.kto import KTO
+from algos import KTO, UserError
 from tests import plain, tiny
 from tests.algos.test_against_trl import RATE, STEPS, assert_same_run, in_trl
 

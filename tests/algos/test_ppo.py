@@ -10,8 +10,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
-from algos import UserError
-from algos.ppo import PPO
+from algos import PPO, UserError
 from tests import plain, tiny
 from tests.sharding.layouts import SPLIT, Outcome, job
 

@@ -6,9 +6,8 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from algos import GRPO, UserError
+from algos import DPO, GRPO, PPO, Distill, RewardModel, UserError
 from algos.export import export
-from algos.reward_model import RewardModel
 from tests import plain, tiny
 from tests.algos.test_against_trl import RATE, STEPS, in_trl, trl
 from tests.sharding.layouts import SPLIT, Outcome, job
@@ -136,3 +135,26 @@ def test_long_pairs_are_counted_and_a_bad_margin_is_named(run, model_dir, caplog
     assert "longer than --max_length 28" in caplog.text
     with pytest.raises(UserError, match="'wide' as its 'margin'"):
         run(RewardModel(), dataset=[tiny.PAIRS[0] | {"margin": "wide"}])
+
+
+def test_a_4_bit_base_is_saved_as_an_ordinary_model(run, model_dir):
+    ours = run(RewardModel(), model=model_dir, load_in_4bit=True, eval_dataset=tiny.PAIRS, learning_rate=0.05)
+    assert mean_margin(ours.output_dir, tiny.PAIRS) == pytest.approx(ours.metrics[-1]["eval_margin"], abs=0.05)
+
+
+def test_lora_leaves_a_language_model_object_as_it_is(run):
+    ours = run(RewardModel(), lora_r=2)
+    assert torch.equal(ours.weights, plain.weights(tiny.make_model()))
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_it_is_not_taken_for_a_language_model_or_overwritten_while_in_use(run, saved_model, check):
+    folder = str(run(RewardModel()).output_dir)
+    for algorithm, settings in ((DPO(), {"model": folder}), (Distill(teacher_model_name_or_path=folder), {})):
+        with pytest.raises(UserError, match="is a sequence classifier"):
+            run(algorithm, check=check, **settings)
+    for algorithm, settings in ((GRPO(), {"reward_funcs": [folder]}), (PPO(value_model=folder), {})):
+        with pytest.raises(UserError, match="would replace"):
+            run(algorithm, output_dir=folder, overwrite_output_dir=True, check=check, **settings)
+    with pytest.raises(UserError, match="no router loss"):
+        run(RewardModel(), model=saved_model("mixtral"), router_aux_loss_coef=0.1, check=check)

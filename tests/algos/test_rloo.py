@@ -3,9 +3,8 @@
 import pytest
 from datasets import Dataset
 
-from algos import UserError
+from algos import RLOO, UserError
 from algos.config.command_line import parse
-from algos.rloo import RLOO
 from examples.rloo import RLOO as ExampleRLOO
 from tests import tiny
 from tests.algos.test_against_trl import RATE, STEPS, assert_same_run, in_trl

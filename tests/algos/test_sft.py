@@ -7,9 +7,8 @@ import pytest
 import torch
 from datasets import Dataset
 
-from algos import UserError
+from algos import SFT, UserError
 from algos.config.command_line import parse
-from algos.sft import SFT
 from rollout import ColumnLayout, Completion, Encoder, Group, Row, completions_of, share_trained_prefixes
 from tests import plain, tiny
 from tests.algos.test_against_trl import RATE, STEPS, assert_same_run, in_trl, trl
@@ -259,3 +258,33 @@ def test_check_shows_the_trained_tokens(model_dir, jsonl, tmp_path, capsys, flag
 def test_packing_is_accepted_with_a_word_on_the_steps_size():
     with pytest.warns(UserWarning, match="raise --prompts_per_step"):
         assert SFT(**parse(SFT, ["--packing", "--loss_type", "chunked_nll"])).loss_type == "nll"
+
+
+def test_a_subclass_with_its_own_loss_sees_every_rows_tokens(run):
+    class Own(SFT):
+        def loss(self, batch):
+            return {"loss": batch.token_mean(-batch.logps)}
+
+    rows = [{"text": "q" * 40 + str(number)} for number in range(3)]
+    own, built_in = (run(algorithm, dataset=rows) for algorithm in (Own(), SFT()))
+    assert own.metrics[0]["loss"] == pytest.approx(built_in.metrics[0]["loss"], rel=1e-5)
+
+
+def test_a_prompt_is_held_out_in_all_its_forms(run):
+    seen = {}
+
+    class Watched(SFT):
+        def collect(self, step):
+            texts = {row.prompt if isinstance(row.prompt, str) else row.prompt[0]["content"] for row in step.rows}
+            seen["training" if step.number else "held out"] = texts
+            return super().collect(step)
+
+    answers = [{"prompt": f"q{number}", "completion": "a"} for number in range(10)]
+    conversations = [
+        {"messages": [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": "b"}]}
+        for row in answers
+    ]
+    mixture = [{"path": answers}, {"path": conversations}]
+    run(Watched(), dataset=None, datasets=mixture, eval_fraction=0.3, prompts_per_step=20)
+    assert len(seen["held out"]) == 3
+    assert not seen["held out"] & seen["training"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import pytest
 
-from algos import DPO, GRPO, UserError, flag, losses
+from algos import DPO, GRPO, KTO, RLOO, SFT, Distill, RewardModel, UserError, flag, losses
 from algos.config.command_line import parse
 from algos.config.flag_schema import FlagSchema
 from algos.config.trl_flags import TRL_ONLY_FLAGS
@@ -19,11 +19,12 @@ def test_a_mistyped_flag_or_key_is_refused_with_the_nearest_name_and_a_lora_flag
     assert '"r": 8' in (run(DPO(), lora_r=8).output_dir / "adapter_config.json").read_text()
 
 
-@pytest.mark.parametrize("algorithm", [GRPO, DPO])
+@pytest.mark.parametrize("algorithm", [GRPO, DPO, SFT, KTO, RLOO, Distill, RewardModel])
 def test_each_of_trls_flags_is_known(algorithm):
     import trl as peer
 
-    classes = (getattr(peer, f"{algorithm.__name__}Config"), peer.ModelConfig, peer.ScriptArguments)
+    name = {Distill: "Distillation", RewardModel: "Reward"}.get(algorithm, algorithm.__name__)
+    classes = (getattr(peer, f"{name}Config"), peer.ModelConfig, peer.ScriptArguments)
     theirs = {item.name for cls in classes for item in fields(cls) if item.init}
     flags = FlagSchema(algorithm, {}).flags_by_owner.values()
     ours = {name for group in flags for item in group for name in (item.name, item.alias)}
@@ -118,7 +119,34 @@ def test_a_harmless_one_is_accepted_from_flags_files_and_python(run, tmp_path):
 def test_an_algorithms_own_flag_of_that_name_wins():
     @dataclass(kw_only=True)
     class Bonus(GRPO):
-        entropy_target: float = flag(0.0, "The entropy to reach")
+        entropy_coef: float = flag(0.0, "Its weight")
         project: bool = flag(False, "Whether to project the gradient")
 
-    assert Bonus(**parse(Bonus, ["--entropy_target", "0.5", "--project"])) == Bonus(entropy_target=0.5, project=True)
+    assert Bonus(**parse(Bonus, ["--entropy_coef", "0.5", "--project"])) == Bonus(entropy_coef=0.5, project=True)
+
+
+def test_a_later_built_in_flag_stays_off_for_a_subclass_that_has_its_own_of_that_name(run):
+    @dataclass(kw_only=True)
+    class Own(GRPO):
+        entropy_coef: float = flag(0.5, "Weight of this class's own term")
+        delta: float = flag(0.1, "Something else")
+        pass_at: int = flag(4, "Something else")
+
+        def loss(self, batch):
+            own = {name: batch.token_mean(batch.mask * value) for name, value in [("own", self.entropy_coef)]}
+            return super().loss(batch) | own | {"more": own["own"] * self.delta * self.pass_at}
+
+    @dataclass(kw_only=True)
+    class OtherDefault(GRPO):
+        entropy_coef: float = flag(0.5, "Weight of the entropy bonus")
+
+        def advantages(self, group):
+            return super().advantages(group)
+
+    own, without, other_default, with_bonus = (
+        run(algorithm, eval_fraction=0.3) for algorithm in (Own(), GRPO(), OtherDefault(), GRPO(entropy_coef=0.5))
+    )
+    assert own.metrics[1]["own"] > 0
+    assert own.weights.allclose(without.weights, atol=1e-6)
+    assert other_default.weights.equal(with_bonus.weights)
+    assert not other_default.weights.allclose(without.weights, atol=1e-3)

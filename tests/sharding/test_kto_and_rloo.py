@@ -5,10 +5,9 @@ from dataclasses import fields
 import pytest
 import torch
 
+from algos import KTO, RLOO
 from algos.config.flag_schema import FlagSchema
 from algos.config.trl_flags import TRL_ONLY_FLAGS
-from algos.kto import KTO
-from algos.rloo import RLOO
 from tests import tiny
 from tests.checkpoints.tools import outcome, trained
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from algos.sft import SFT
+from algos import SFT
 from tests import tiny
 from tests.sharding.layouts import SPLIT
 

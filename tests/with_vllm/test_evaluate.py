@@ -2,8 +2,7 @@
 
 import pytest
 
-from algos import DPO, train
-from algos.evaluate import Evaluate
+from algos import DPO, Evaluate, train
 from tests import plain, tiny
 from tests.with_vllm.conftest import ON_CPU
 

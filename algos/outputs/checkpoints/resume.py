@@ -35,7 +35,7 @@ _CHANGES_THE_RESULT = (
     *("max_steps", "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "router_aux_loss_coef"),
     *("model_name_or_path", "reward_funcs", "reward_weights", "reward_kwargs"),
-    *("ref_model_sync_steps", "ref_model_mixup_alpha"),
+    *("ref_model_sync_steps", "ref_model_mixup_alpha", "critic_learning_rate"),
 )
 # The algorithm's flags that change no sample and no update.
 _MAY_CHANGE = ("precompute_ref_log_probs", "pass_at", "pass_reward", "pass_threshold")
@@ -129,15 +129,18 @@ def require_same_model(checkpoint: Checkpoint, shapes: dict[str, list[int]], fro
     require_same_shapes(checkpoint, shapes)
     if frozen_fingerprint != checkpoint.frozen_fingerprint:
         raise UserError(
-            f"The reference or the adapter's base is not the one that {checkpoint.folder} was trained with. Give "
-            "--model and --ref_model as they were when the run began; a model object has been trained in place."
+            f"A frozen model, such as the reference, a teacher or an adapter's base, is not the one that "
+            f"{checkpoint.folder} was trained with. Give --model, --ref_model and any other as they were when the run "
+            "began; a model object has been trained in place."
         )
 
 
 def _fixed_flags(config: RunConfig) -> list[str]:
     """A flag that names a column is left out, as the data's fingerprint covers it. So is one for evaluation alone."""
     of_algorithm = [
-        name for name in config.algorithm_flags if not name.endswith(("_column", "_eval")) and name not in _MAY_CHANGE
+        name
+        for name in config.algorithm_flags
+        if not name.endswith(("_column", "_eval")) and name not in (*_MAY_CHANGE, *_CHANGES_THE_RESULT)
     ]
     return [*of_algorithm, *_MUST_NOT_CHANGE]
 
@@ -155,5 +158,5 @@ def _changes(path: Path, config: RunConfig, names: Iterable[str]) -> list[str]:
     now = config.values
     if algorithm_of(before) != algorithm_of(now):
         return [f"the algorithm was {algorithm_of(before)} and is now {algorithm_of(now)}"]
-    changed = [name for name in names if name in before and before[name] != now[name]]
+    changed = [name for name in names if name in before and name in now and before[name] != now[name]]
     return [f"--{name} was {before[name]} and is now {now[name]}" for name in changed]
