@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from algos import GRPO, ReMax, RunError
+from algos import GRPO, PPO, Distill, ReMax, RunError
 from rollout.conformance import check
 from rollout.engines.vllm.colocated_rollout import ColocatedVllmRollout
 from rollout.options import RolloutOptions
@@ -240,3 +240,12 @@ def test_torch_keeps_its_threads_and_vllm_its_warnings(run, model_dir, monkeypat
     finally:
         torch.set_num_threads(1)
     assert os.environ["VLLM_LOGGING_LEVEL"] == "WARNING"
+
+
+def test_a_critic_and_a_teacher_train_beside_the_engine(run, model_dir, make_model_dir):
+    settings = {"model": model_dir, "rollout": "vllm", "max_steps": 2, "learning_rate": 0.05, "dataset": tiny.QUESTIONS}
+    teacher = str(make_model_dir(intermediate_size=64))
+    for algorithm in (PPO(), Distill(teacher_model_name_or_path=teacher, max_completion_length=8)):
+        last = run(algorithm, **settings).metrics[-1]
+        assert last["grad_norm"] > 0
+        assert last[MAX] < 1e-3  # so the engine has the policy's new weights, and no other model's
