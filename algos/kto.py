@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from algos import Algorithm, Batch, Step, UserError, flag
-from rollout import BadRow, Completion, DropRow, Encoder, Group, Row
+from algos import Algorithm, Batch, Step, UserError, flag, losses
+from rollout import BadRow, Completion, Encoder, Group, Row
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,11 +45,10 @@ class KTO(Algorithm):
         if not is_pair and row.layout.prompt is None and isinstance(prompt, str):
             raise BadRow(row.where, "has no prompt. Name its column with --prompt_column.")
         prompt_ids, answers = encoder.completions(prompt, texts)
-        if self.max_length and len(prompt_ids) >= self.max_length:
-            raise DropRow(f"the prompt alone fills --max_length {self.max_length}")
+        room = losses.room_for_answer(prompt_ids, self.max_length)
         groups = []
         for answer, label in zip(answers, labels, strict=True):
-            answer = _cut(answer, self.max_length - len(prompt_ids) if self.max_length else len(answer.ids))
+            answer = losses.cut_answer(answer, room)
             answer.advantage = 1.0 if label else -1.0
             groups.append(Group(prompt_ids, [answer], prompt=prompt, columns={"label": label}))
         return groups
@@ -82,16 +81,17 @@ class KTO(Algorithm):
             warnings.warn("In a step of one row, z is that row's own log-ratio. See --prompts_per_step.", stacklevel=1)
         mismatched = []
         for index, group in enumerate(groups):
-            answer = _cut(groups[index - 1].completions[0], self.recombined_length - len(group.prompt_ids))
-            mismatched.append(replace(group, completions=[answer]))
+            answer = losses.cut_answer(groups[index - 1].completions[0], self.recombined_length - len(group.prompt_ids))
+            # A new Completion, as log-probs are kept on one, and hold only for its own prompt.
+            mismatched.append(replace(group, completions=[Completion(answer.ids, answer.mask)]))
         batch = forward(mismatched)
         return {"kl": (batch.logps - batch.ref_logps).sum(-1).mean().clamp(min=0).item()}
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         signs = batch.advantages[:, 0]  # [rows]: 1 if desirable, and otherwise -1
         log_ratios = (batch.logps - batch.ref_logps).sum(-1)  # [rows]
-        losses = 1 - (self.beta * signs * (log_ratios - batch.statistics.get("kl", 0.0))).sigmoid()
-        weighted = (self.desirable_weight * losses).where(signs > 0, self.undesirable_weight * losses)
+        row_losses = 1 - (self.beta * signs * (log_ratios - batch.statistics.get("kl", 0.0))).sigmoid()
+        weighted = (self.desirable_weight * row_losses).where(signs > 0, self.undesirable_weight * row_losses)
         shares = {"loss": weighted.sum() / batch.totals["groups"]}
         for kind, of_kind in (("chosen", signs > 0), ("rejected", signs < 0)):
             if kind in batch.totals:  # a step that has no row of this kind logs nothing for it
@@ -109,11 +109,6 @@ class KTO(Algorithm):
             seen[tuple(row.prompt_ids)] += 1
             turns[row] = seen[tuple(row.prompt_ids)]
         return step.measure(sorted(step.rows, key=turns.__getitem__))
-
-
-def _cut(answer: Completion, length: int) -> Completion:
-    """Always a new Completion, as log-probs are kept on one, and hold only for its own prompt."""
-    return Completion(answer.ids[:length], answer.mask[:length], finished=answer.finished and len(answer.ids) <= length)
 
 
 if __name__ == "__main__":
