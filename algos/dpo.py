@@ -29,12 +29,12 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.builtin_flags.check_loss_flags()
-        if self.precompute_ref_log_probs and self.is_reference_free:
+        if self.precompute_ref_log_probs and self.builtin_flags.is_reference_free:
             warnings.warn("--precompute_ref_log_probs has no effect, as this loss needs no reference.", stacklevel=3)
 
     @property
     def needs_reference(self) -> bool:
-        return not self.is_reference_free
+        return self.beta != 0 and not self.builtin_flags.is_reference_free
 
     @property
     def needs_logits(self) -> bool:
@@ -44,7 +44,7 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
         return losses.encode_pair(row, encoder, self.chosen_column, self.rejected_column, self.max_length)
 
     def collect(self, step: Step) -> list[Group]:
-        if "orpo" in self.loss_type:
+        if "orpo" in self.builtin_flags.loss_type:
             return [losses.with_prompt_in_answers(pair) for pair in step.rows]
         return step.rows
 
@@ -52,7 +52,7 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
         return super().normalizers(groups) | losses.pair_totals(groups)
 
     def step_statistics(self, groups: Sequence[Group], forward: Callable[[Sequence[Group]], Batch]) -> dict[str, float]:
-        if groups and self.sorts_pairs:
+        if groups and self.builtin_flags.sorts_pairs:
             losses.store_sorted_partners(losses.Pairs(forward(groups), self.builtin_flags))
         if groups and self.builtin_flags.use_weighting and "sft" in self.loss_type:
             return {"mean_pair_weight": float(losses.Pairs(forward(groups), self.builtin_flags).weights.mean())}
@@ -65,7 +65,7 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
         pairs = losses.Pairs(batch, self.builtin_flags)
         loss_weights = self.loss_weights or [1.0] * len(self.loss_type)
         loss = batch.logps.new_zeros(())
-        for name, loss_weight in zip(self.loss_type, loss_weights, strict=True):
+        for name, loss_weight in zip(pairs.flags.loss_type, loss_weights, strict=True):
             term = losses.PREFERENCE_LOSSES[name](pairs, pairs.flags)  # [pairs]
             if pairs.flags.use_weighting:
                 # The sft loss is one mean over tokens, which TRL scales as a whole.

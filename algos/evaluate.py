@@ -19,6 +19,7 @@ class Evaluate(SamplingAlgorithm):
 
     trains = False
     needs_rewards = True
+    redeclares = ("pass_at",)
     headline = ("reward", "completions/mean_length")
 
     temperature: float = flag(1.0, "Sampling temperature; 0 decodes each prompt once, greedily", minimum=0, maximum=1e6)

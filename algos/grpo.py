@@ -39,7 +39,9 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
         self.builtin_flags.check_loss_flags()
         if self.builtin_flags.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
             warnings.warn("--scale_rewards has no effect with normalize_then_sum.", stacklevel=3)
-        if self.loss_type == "vespo":  # its logged weight is a mean over all samples, so none may be skipped
+        if (
+            self.builtin_flags.loss_type == "vespo"
+        ):  # its logged weight is a mean over all samples, so none may be skipped
             self.loss_scales_with_advantage = False  # type: ignore[misc]
 
     @property
@@ -88,7 +90,7 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         flags = self.builtin_flags
         # A subclass may add a loss type that only averages the clipped loss in its own way.
-        policy_loss = losses.POLICY_LOSSES.get(self.loss_type, losses.POLICY_LOSSES["dapo"])
+        policy_loss = losses.POLICY_LOSSES.get(flags.loss_type, losses.POLICY_LOSSES["dapo"])
         token_loss, metrics = policy_loss(batch, flags)
         shares = self.with_kl(batch, token_loss.where(losses.selected_tokens(batch, flags), 0.0))
         if flags.entropy_coef:
@@ -101,11 +103,12 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
         return batch.kl if self.builtin_flags.use_bias_correction_kl else log_ratio.expm1() - log_ratio
 
     def reduce(self, batch: Batch, values: Tensor) -> Tensor:
-        if self.loss_type in ("grpo", "sapo"):
+        loss_type = self.builtin_flags.loss_type
+        if loss_type in ("grpo", "sapo"):
             return batch.sequence_mean(values)
-        if self.loss_type == "dr_grpo":
+        if loss_type == "dr_grpo":
             return values.where(batch.mask, 0.0).sum() / (batch.totals["sequences"] * self.max_completion_length)
-        if self.loss_type == "luspo":
+        if loss_type == "luspo":
             return values.where(batch.mask, 0.0).sum() / batch.totals["sequences"]
         return batch.token_mean(values)
 

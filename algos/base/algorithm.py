@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from algos.base.batch import Batch
 from algos.base.extra_models import Critic, FrozenModel
-from algos.base.hidden_flags import without_own_flags
+from algos.base.hidden_flags import settle_own_flags, without_own_flags
 from algos.base.step import Step
 from rollout import Encoder, Group, Row, Sampling, completions_of
 from sharding import validate_flags
@@ -37,6 +37,7 @@ class Algorithm(ABC):
             `batch.values` then has its outputs, and the log-probs are 0.
         whole_groups: Keep each group in one micro-batch and in its order, for a loss that relates its completions.
         flag_defaults: Other defaults for shared flags, by name, such as `learning_rate`.
+        redeclares: The flags, such as `entropy_coef`, that this class declares again with their built-in meaning.
         headline: The metrics to show in the terminal.
         loss_scales_with_advantage: A promise that with `beta` 0, a completion whose advantage is 0 adds nothing to the
             loss. Such completions are then skipped. Overriding `loss` resets it to False.
@@ -59,6 +60,7 @@ class Algorithm(ABC):
     scalar_head: ClassVar[bool] = False
     whole_groups: ClassVar[bool] = False
     flag_defaults: ClassVar[Mapping[str, Any]] = {}
+    redeclares: ClassVar[tuple[str, ...]] = ()
     headline: ClassVar[tuple[str, ...]] = ("loss",)
     loss_scales_with_advantage: ClassVar[bool] = False
     config_id: ClassVar[str | None] = None
@@ -78,6 +80,7 @@ class Algorithm(ABC):
 
     def __post_init__(self) -> None:
         validate_flags(self)
+        settle_own_flags(self)
 
     @property
     def builtin_flags(self) -> Self:

@@ -134,8 +134,8 @@ class Batch:
             completion.advantage = sum(row) / max(1, sum(completion.mask))  # for the logs
 
     def store(self, name: str, values: Tensor) -> None:
-        """Keep `values` of [completions, tokens] with the completions, under `name`. It is for `Step.forward`."""
-        for completion, row in zip(self.completions, self._unpadded(values.float()), strict=True):
+        """Keep `values`, [completions, tokens] or [completions, 1], under `name`. It is for `Step.forward`."""
+        for completion, row in zip(self.completions, self._unpadded(values.float().expand_as(self.mask)), strict=True):
             completion.token_data[name] = row
 
     def stored(self, name: str) -> Tensor:

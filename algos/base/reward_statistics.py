@@ -48,6 +48,11 @@ def pass_at_k(groups: Sequence[Group], k: int, judge: str | None, threshold: flo
     return fmean(chances) if chances else None
 
 
+def judged_prompts(groups: Sequence[Group], judge: str | None) -> int:
+    """How many of `groups` count in `pass_at_k`, as `judge` has scored at least one of their samples."""
+    return sum(any(_judged_score(sample, judge) is not None for sample in group.completions) for group in groups)
+
+
 def _judged_score(sample: Completion, judge: str | None) -> float | None:
     if judge is None:
         return next(iter(sample.scores.values()), None)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from algos.base.algorithm import Algorithm
-from algos.base.reward_statistics import pass_at_k, reward_stderr
+from algos.base.reward_statistics import judged_prompts, pass_at_k, reward_stderr
 from algos.base.step import Step
 from rollout import Group, Sampling
 from sharding import UserError, flag
@@ -83,4 +83,6 @@ class SamplingAlgorithm(Algorithm):
         flags = self.builtin_flags
         for k in sorted(flags.pass_at or []):
             metrics[f"pass@{k}"] = pass_at_k(groups, k, flags.pass_reward, flags.pass_threshold)
+        if flags.pass_at:
+            metrics["judged_rows"] = judged_prompts(groups, flags.pass_reward)
         return {name: value for name, value in metrics.items() if value is not None}

@@ -103,7 +103,7 @@ class Pairs:
 
     def store(self, name: str, values: Tensor) -> None:
         """Keep `values` of [pairs, 2] with the completions, under `name`, as `Batch.store` does for tokens."""
-        self.batch.store(name, values.reshape(-1, 1).expand_as(self.batch.mask))
+        self.batch.store(name, values.reshape(-1, 1))
 
     def stored(self, name: str) -> Tensor:
         """[pairs, 2]. What `store` has kept under `name`, for this batch's pairs."""

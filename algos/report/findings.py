@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -246,10 +247,13 @@ class FindingDetector:
 
     def _threshold_out_of_reach(self, evaluation: Line) -> str | None:
         chances = [value for name, value in evaluation.items() if name.startswith("eval_pass@")]
-        if not chances or any(chances) or not evaluation.get("eval_reward_std"):
+        judge = self.config.get("pass_reward")
+        deviations = [value for name, value in evaluation.items() if re.fullmatch(r"eval_rewards/.+/std", name)]
+        deviation = deviations[0] if deviations and not judge else evaluation.get("eval_reward_std")
+        if not chances or any(chances) or not evaluation.get(f"eval_rewards/{judge}/std", deviation):
             return None
         return (
-            f"the rewards differ, but pass@k is 0, as no score reached {self.config.get('pass_threshold')}. If a lower "
+            f"the scores differ, but pass@k is 0, as no score reached {self.config.get('pass_threshold')}. If a lower "
             "one is right, set --pass_threshold, or name another reward as --pass_reward."
         )
 

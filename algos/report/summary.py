@@ -77,13 +77,18 @@ def measurements(record: RunLog) -> list[Measurement]:
             found.append(Measurement(title, f"{value:.4g}{errors}", basis))
 
     rows = unscored_rows(evaluation) or f"{evaluation.get('eval_rows')} rows"
+    if evaluation.get("eval_dropped_rows"):
+        rows += f", and {evaluation['eval_dropped_rows']} more were dropped"
     has_error = bool(values([evaluation], "eval_reward_stderr"))
     add("reward", "Reward", f"{rows}; ± is the standard error" if has_error else rows)
     if not found:
         found.append(Measurement("Reward", "none", rows))
     judge = record.config.get("pass_reward") or "the first reward"
+    basis = f"right if {judge} is at least {record.config.get('pass_threshold')}"
+    if evaluation.get("eval_judged_rows", evaluation.get("eval_rows")) != evaluation.get("eval_rows"):
+        basis += f"; only {evaluation['eval_judged_rows']} rows, as it scored no others"
     for name in pass_at_names(evaluation):
-        add(name, name, f"right if {judge} is at least {record.config.get('pass_threshold')}")
+        add(name, name, basis)
     functions = [match[1] for name in evaluation if (match := re.fullmatch(r"eval_rewards/(.+)/mean", name))]
     for name in functions if len(functions) > 1 else []:
         add(f"rewards/{name}/mean", f"Reward from {name}", "before weighting")

@@ -56,6 +56,8 @@ def train(algorithm: Algorithm, *, callbacks: Sequence[Callback] = (), **setting
     algorithm_values = {name: values.pop(name) for name in schema.algorithm_flags & values.keys()}
     if algorithm_values:
         algorithm = replace(algorithm, **algorithm_values)
+    if not algorithm.trains and values.get("dataset_name") is None:
+        values["dataset_name"] = values.pop("eval_dataset", None)
     checked = settings_for_launch(values, schema.groups, algorithm.flag_defaults)
     has_rewards = bool(checked.rewards.reward_funcs)
     if algorithm.needs_rewards and not has_rewards:

@@ -99,7 +99,9 @@ def set_up_and_evaluate(
             chunk_rows=run.settings.evaluation.chunk_rows(ranks.size),
             scored_completions=inputs.schedule.prompts_per_step * algorithm.num_generations,
         )
-        ResumableEvaluation(inputs.data.held_out, collector, sizes, run.directory).run(algorithm, callback_list)
+        dropped_rows = sum(stats.rows_read - stats.rows_kept for stats in inputs.data.stats)
+        evaluation = ResumableEvaluation(inputs.data.held_out, collector, sizes, run.directory)
+        evaluation.run(algorithm, callback_list, dropped_rows)
     return run
 
 
@@ -180,7 +182,8 @@ def _with_evaluation_rows(run: EvaluationRun, inputs: Inputs) -> Inputs:
     check_sample_counts(run.algorithm, prompts_per_step=0, held_out_rows=len(rows))
     run.directory.require_same_data(data.fingerprint)
     samples = getattr(run.algorithm, "samples_in_evaluation", run.algorithm.num_generations)
-    log.info("Evaluating on %s: %d rows, with %d sample(s) each.", run.chosen_rows, len(rows), samples)
+    if not run.settings.run.check:  # which prints it with the rest
+        log.info("Evaluating on %s: %d rows, with %d sample(s) each.", run.chosen_rows, len(rows), samples)
     return replace(inputs, data=replace(data, train=rows, held_out=rows))
 
 

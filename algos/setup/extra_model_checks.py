@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from algos.base.algorithm import Algorithm
-from algos.base.extra_models import Critic, critic_of, frozen_models_of
+from algos.base.extra_models import Critic, FrozenModel, critic_of, frozen_models_of
 from algos.data.splits import DatasetSplits, context_length_of
 from sharding import UserError, load_config, load_tokenizer
 
 
-def check_extra_models(algorithm: Algorithm, data: DatasetSplits, policy_config: Any) -> None:
-    """Check what the algorithm declares, and each model's vocabulary and context length."""
+def check_declarations(algorithm: Algorithm) -> None:
+    """Refuse a mistake in an algorithm's `extra_models` or `scalar_head`."""
     name = type(algorithm).__name__
     declared = algorithm.extra_models
+    if not isinstance(declared, Sequence) or not all(isinstance(model, FrozenModel | Critic) for model in declared):
+        raise UserError(f"{name}.extra_models has to be a property that returns a list of FrozenModel and Critic.")
     frozen = frozen_models_of(declared)
     critic = critic_of(declared)
     if sum(isinstance(model, Critic) for model in declared) > 1 or len({model.name for model in frozen}) < len(frozen):
@@ -22,7 +25,11 @@ def check_extra_models(algorithm: Algorithm, data: DatasetSplits, policy_config:
     if algorithm.scalar_head and (needs_lm_head or critic):
         raise UserError(f"{name} sets scalar_head, so it can have no samples, logits, reference or critic. Drop one.")
 
-    for model in frozen:
+
+def check_extra_models(algorithm: Algorithm, data: DatasetSplits, policy_config: Any) -> None:
+    """Check each further model's vocabulary and context length."""
+    critic = critic_of(algorithm.extra_models)
+    for model in frozen_models_of(algorithm.extra_models):
         require_same_tokens(model.source, f"The {model.name}", algorithm, data, policy_config, model.gives_logits)
     if critic and critic.source is not None:
         require_same_tokens(critic.source, "The critic", algorithm, data, policy_config)

@@ -20,7 +20,7 @@ from algos.outputs.run_directory import RunDirectory, default_output_dir
 from algos.report import hub
 from algos.report.trackers import require_trackers_installed
 from algos.setup import dry_run
-from algos.setup.extra_model_checks import check_extra_models
+from algos.setup.extra_model_checks import check_declarations, check_extra_models
 from algos.setup.memory_budget import MemoryBudget
 from algos.setup.pass_at_checks import check_pass_at
 from algos.setup.reference_checks import check_reference
@@ -58,6 +58,7 @@ class Run:
 
 def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: ExitStack) -> Run:
     """Find the checkpoint to resume from, settle the output folder and the batch size, and check that folder."""
+    check_declarations(algorithm)
     ranks.on_first(lambda: require_trackers_installed(settings.report))
     model_config = load_config(settings.run.model_name_or_path)
     asked_to_resume = settings.checkpoints.resume_from_checkpoint

@@ -53,13 +53,17 @@ class ResumableEvaluation(StepContext):
         if directory.progress.counts:
             self._restore_counts(directory.progress.counts)
 
-    def run(self, algorithm: Algorithm, callbacks: CallbackList) -> None:
-        """Call the `evaluate` of `algorithm`, and write its metrics. Every rank calls this."""
+    def run(self, algorithm: Algorithm, callbacks: CallbackList, dropped_rows: int) -> None:
+        """Call the `evaluate` of `algorithm`, and write its metrics with `dropped_rows`. Every rank calls this."""
         directory = self._directory
-        metrics = self._evaluate(algorithm) | {"runtime": time.perf_counter() - self._started}
+        metrics = self._evaluate(algorithm) | {
+            "dropped_rows": dropped_rows,
+            "runtime": time.perf_counter() - self._started,
+        }
         row = {"step": 0} | {f"eval_{name}": value for name, value in metrics.items()}
         directory.logs.add_metrics(row)
-        main_names = ["reward", "reward_stderr", *(f"pass@{k}" for k in getattr(algorithm, "pass_at", None) or [])]
+        tries = getattr(algorithm.builtin_flags, "pass_at", None) or []
+        main_names = ["reward", "reward_stderr", *(f"pass@{k}" for k in tries)]
         directory.write_results(dict.fromkeys(main_names) | metrics)  # these are null if they are not defined
         callbacks.call(Callback.on_evaluate, row)
         callbacks.call(Callback.on_end, directory.folder)

@@ -377,3 +377,16 @@ def test_an_engine_with_its_own_weights_gets_those_of_the_frozen_model(evaluate,
     greedy = {"model": checkpoints[lora], "temperature": 0, "num_generations": 1, "offload_frozen_models": True}
     copied = evaluate("copied", rollout=ENGINE, **greedy)
     assert tokens_in(copied) == tokens_in(evaluate(**greedy))
+
+
+def test_rows_that_are_dropped_or_not_judged_are_counted(evaluate, caplog):
+    def only_some(completions, answer):
+        return [None if gold < 4 else 0.0 for gold in answer]
+
+    rows = [*tiny.QUESTIONS[:4], {"prompt": "long " * 50, "answer": 0}]
+    rewards = [only_some, tiny.spread_reward]
+    results = results_in(evaluate(dataset=None, eval_dataset=rows, reward_funcs=rewards, max_prompt_length=60))
+    assert (results["rows"], results["dropped_rows"], results["judged_rows"], results["pass@1"]) == (4, 1, 2, 0)
+    assert "and 1 more were dropped" in caplog.text
+    assert "only 2 rows, as it scored no others" in caplog.text
+    assert "No sample counts as right" not in caplog.text  # no threshold would tell the judge's scores apart

@@ -37,6 +37,8 @@ class Everything(Algorithm):
         batch = step.forward(step.rows)
         batch.set_advantages(batch.logps - batch.frozen_logps["judge"])
         batch.store("entropy", batch.entropy)
+        batch.store("lengths", batch.lengths)
+        assert torch.equal(batch.stored("lengths"), (batch.lengths * batch.mask).float())
         return step.rows
 
     def step_statistics(self, groups, forward):
@@ -152,6 +154,7 @@ def test_a_completion_is_skipped_only_if_all_its_token_advantages_are_zero(run):
         ({"loss": lambda self, batch: batch.columns}, "batch.columns.*needs_columns"),
         ({"reduce_logits": lambda self, logits: {"all": logits}}, "one value for each token"),
         ({"extra_models": [Critic(), Critic()]}, "can have one Critic"),
+        ({"extra_models": Critic()}, "has to be a property that returns a list"),
         ({"scalar_head": True}, "sets scalar_head, so it can have no samples"),
     ],
 )

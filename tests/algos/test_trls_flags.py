@@ -9,6 +9,7 @@ from algos.config.command_line import parse
 from algos.config.flag_schema import FlagSchema
 from algos.config.trl_flags import TRL_ONLY_FLAGS
 from sharding import Flag
+from tests import tiny
 
 
 def test_a_mistyped_flag_or_key_is_refused_with_the_nearest_name_and_a_lora_flag_switches_lora_on(run, tmp_path):
@@ -129,24 +130,47 @@ def test_a_later_built_in_flag_stays_off_for_a_subclass_that_has_its_own_of_that
     @dataclass(kw_only=True)
     class Own(GRPO):
         entropy_coef: float = flag(0.5, "Weight of this class's own term")
-        delta: float = flag(0.1, "Something else")
         pass_at: int = flag(4, "Something else")
+        loss_type: str = flag("sapo", "Its own loss of that name")
+        delta = 0.25
 
         def loss(self, batch):
-            own = {name: batch.token_mean(batch.mask * value) for name, value in [("own", self.entropy_coef)]}
-            return super().loss(batch) | own | {"more": own["own"] * self.delta * self.pass_at}
+            own = self.entropy_coef * self.delta * self.pass_at
+            return super().loss(batch) | {"own": batch.token_mean(batch.mask * own)}
 
     @dataclass(kw_only=True)
     class OtherDefault(GRPO):
         entropy_coef: float = flag(0.5, "Weight of the entropy bonus")
 
+    @dataclass(kw_only=True)
+    class OtherDefaultAndCode(GRPO):
+        entropy_coef: float = flag(0.5, "Weight of the entropy bonus")
+        redeclares = ("entropy_coef",)
+
         def advantages(self, group):
             return super().advantages(group)
 
-    own, without, other_default, with_bonus = (
-        run(algorithm, eval_fraction=0.3) for algorithm in (Own(), GRPO(), OtherDefault(), GRPO(entropy_coef=0.5))
-    )
-    assert own.metrics[1]["own"] > 0
-    assert own.weights.allclose(without.weights, atol=1e-6)
-    assert other_default.weights.equal(with_bonus.weights)
-    assert not other_default.weights.allclose(without.weights, atol=1e-3)
+    with pytest.warns(UserWarning, match="Own has its own `(entropy_coef|pass_at|loss_type|delta)`"):
+        own = run(Own(), eval_fraction=0.3)
+    without = run(GRPO(), eval_fraction=0.3)
+    assert own.metrics[1]["own"] == pytest.approx(0.5)
+    assert own.weights.allclose(without.weights, atol=1e-5)
+
+    with_bonus = run(GRPO(entropy_coef=0.5), eval_fraction=0.3)
+    assert not with_bonus.weights.allclose(without.weights, atol=1e-3)
+    for algorithm in (OtherDefault(), OtherDefaultAndCode()):
+        assert run(algorithm, eval_fraction=0.3).weights.equal(with_bonus.weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*has its own")
+@pytest.mark.parametrize("name", ["orpo", "simpo"])
+def test_a_subclasss_own_loss_gets_the_same_batch_under_a_later_built_in_name(run, name):
+    @dataclass(kw_only=True)
+    class Own(DPO):
+        loss_type: list[str] = flag(["mine"], "Its own loss")
+
+        def loss(self, batch):
+            return {"loss": batch.token_mean((batch.logps - batch.ref_logps).square())}
+
+    named, unnamed = (run(algorithm, ref_model=tiny.make_model(seed=1)) for algorithm in (Own(loss_type=[name]), Own()))
+    assert named.metrics[0]["loss"] == unnamed.metrics[0]["loss"] > 0
