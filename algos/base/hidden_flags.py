@@ -67,7 +67,7 @@ def _hidden_values(algorithm: Any) -> dict[str, Any]:
 @cache
 def _taken_over(cls: type) -> dict[str, Any]:
     """The built-in default of each flag that is declared again by a subclass with code that could read it."""
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for name in [*_LATER_FLAGS.split(), "loss_type"]:
         declaring = _declaring(cls, name)
         if len(declaring) < 2 or name in vars(declaring[0]).get("redeclares", ()):
