@@ -164,7 +164,7 @@ class RunDirectory:
         for source, path in self._source_models.items():
             if path in replaced:
                 raise UserError(
-                    f"--output_dir {folder} would replace {source}, a model that the run loads. Give another."
+                    f"--output_dir {folder} would replace {source}, a model that the run starts from. Give another."
                 )
         if self.resume_from and self._resumes_in_place:
             self._check_resume_in_place(self.resume_from)

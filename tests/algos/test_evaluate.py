@@ -138,7 +138,7 @@ def test_checkpoints_and_final_models_give_what_training_measured(run, evaluate,
 
     for row, model in zip(during, [model_dir, trained.output_dir / "checkpoint-1", trained.output_dir], strict=True):
         folder = evaluate(f"at{row.pop('step')}", model, **shared)
-        assert {f"eval_{name}": value for name, value in results_in(folder).items()} == row
+        assert {f"eval_{name}": value for name, value in results_in(folder).items()} == row | {"eval_dropped_rows": 0}
 
 
 @pytest.mark.parametrize("name", ["lora", "reused_samples"])
