@@ -65,9 +65,10 @@ def test_flash_attention_gives_the_plain_log_probs_and_gradients_in_bf16(kind, f
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_cuda_graphs_give_the_eager_samples_in_float32(kind):
-    rollout, found = sample(make_model(kind), use_cpu=False, max_sequences_in_flight=11)
+    """With these seeds, each draw is over 1e-5 from the CDF's nearest step, so rounding cannot pick the next token."""
+    rollout, found = sample(make_model(kind), use_cpu=False, first_seed=33, max_sequences_in_flight=11)
     assert rollout.decoding.use_graphs
-    assert_same_samples(found, sample(make_model(kind), fast_kernels=False)[1])
+    assert_same_samples(found, sample(make_model(kind), first_seed=33, fast_kernels=False)[1])
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])

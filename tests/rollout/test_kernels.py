@@ -121,11 +121,12 @@ def test_a_run_leaves_the_callers_model_as_it_was_built(run):
     assert not any("forward" in vars(module) for module in run(GRPO()).model.modules())
 
 
-def sample(model, use_cpu=True, sampling=None, end_tokens=tiny.END_TOKENS[:9], bf16=False, **options):
+def sample(model, use_cpu=True, sampling=None, end_tokens=tiny.END_TOKENS[:9], bf16=False, first_seed=1, **options):
     policy = tiny.prepared(model, use_cpu, bf16=bf16)
+    seeds = [first_seed, None, first_seed + 1, first_seed + 2]
     limits = (40, 3, 25, 33)  # the first prompt's samples can fill a context of 73 tokens
-    requests = [Request(g.prompt_ids, [1, None, 2, 3], n) for g, n in zip(with_a_common_start(), limits, strict=True)]
-    requests.append(Request(START * 3 + START[:11], [4], 2))
+    requests = [Request(g.prompt_ids, seeds, n) for g, n in zip(with_a_common_start(), limits, strict=True)]
+    requests.append(Request(START * 3 + START[:11], [first_seed + 3], 2))
     with choose_logprob_path(policy, 73):
         rollout = TorchRollout(tiny.setup_of(policy, end_tokens, **options))
         results = rollout.generate(requests, sampling or Sampling())
