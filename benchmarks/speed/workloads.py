@@ -99,12 +99,13 @@ class Workload:
 
 
 PACKED = Peer(1, pack_length=1024)  # TRL's default length
+PADDING_FREE = Peer(2, padding_free=True)
 WORKLOADS = {
     "grpo-short": Workload("grpo", 4, SAMPLING, microbatches=(4, 8, 16), peer=Peer(4, "vllm")),
     "grpo-long": Workload("grpo", 2, SAMPLING, solved=3, microbatches=(4, 2, 1), peer=Peer(2, "vllm")),
     "dpo": Workload("dpo", 8, microbatches=(1, 2, 4), peer=Peer(1)),
     "sft": Workload("sft", 16, SUPERVISED, microbatches=(1, 2, 4), peer=Peer(1), packed_peer=PACKED, system_tokens=300),
-    "sft-unshared": Workload("sft", 16, SUPERVISED, microbatches=(2, 4, 8), peer=Peer(4), packed_peer=PACKED),
+    "sft-unshared": Workload("sft", 16, SUPERVISED, microbatches=(2, 4, 8), peer=Peer(2), packed_peer=PADDING_FREE),
 }
 
 
