@@ -39,9 +39,7 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
         self.builtin_flags.check_loss_flags()
         if self.builtin_flags.multi_objective_aggregation == "normalize_then_sum" and self.scale_rewards != "group":
             warnings.warn("--scale_rewards has no effect with normalize_then_sum.", stacklevel=3)
-        if (
-            self.builtin_flags.loss_type == "vespo"
-        ):  # its logged weight is a mean over all samples, so none may be skipped
+        if self.builtin_flags.loss_type == "vespo":  # it logs a mean over all samples, so none may be skipped
             self.loss_scales_with_advantage = False  # type: ignore[misc]
 
     @property
@@ -99,8 +97,10 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
         return shares | metrics
 
     def token_kl(self, batch: Batch) -> Tensor:
+        if self.builtin_flags.use_bias_correction_kl:
+            return batch.kl
         log_ratio = batch.ref_logps - batch.logps
-        return batch.kl if self.builtin_flags.use_bias_correction_kl else log_ratio.expm1() - log_ratio
+        return log_ratio.expm1() - log_ratio
 
     def reduce(self, batch: Batch, values: Tensor) -> Tensor:
         loss_type = self.builtin_flags.loss_type

@@ -17,7 +17,7 @@ CASES = [("grpo", 100_000), ("grpo", 1_000_000), ("dpo", 100_000)]
 
 
 def numbered(row: dict, number: int) -> dict:
-    """No two rows are the same, so no cache helps."""
+    """No two rows are the same. Their words do repeat, which helps the cache of each word's tokens."""
     if "question" in row:
         return row | {"question": f"{number}. {row['question']}"}
     return row | {"prompt": [{"role": "user", "content": f"{number}. {row['prompt'][0]['content']}"}]}

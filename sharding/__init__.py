@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from sharding.models.loading import adapter_of, load_config, load_tokenizer
     from sharding.models.placement import Piece, Placement
     from sharding.models.prepared_model import PreparedModel
-    from sharding.models.sequence_classifier import ScalarHeadOptions
+    from sharding.models.sequence_classifier import ScalarHeadOptions, describes_classifier
     from sharding.models.unsharded_model import UnshardedModel
     from sharding.sharder import Sharder
     from sharding.state.checkpoint_export import export_checkpoint
@@ -52,6 +52,7 @@ __all__ = [
     "UnshardedModel",
     "UserError",
     "adapter_of",
+    "describes_classifier",
     "download",
     "escape_python_output",
     "estimate_memory",
@@ -89,7 +90,7 @@ __getattr__ = lazy_exports(
         "sharding.models.loading": ["adapter_of", "load_config", "load_tokenizer"],
         "sharding.models.placement": ["Piece", "Placement"],
         "sharding.models.prepared_model": ["PreparedModel"],
-        "sharding.models.sequence_classifier": ["ScalarHeadOptions"],
+        "sharding.models.sequence_classifier": ["ScalarHeadOptions", "describes_classifier"],
         "sharding.models.unsharded_model": ["UnshardedModel"],
         "sharding.sharder": ["Sharder"],
         "sharding.state.checkpoint_export": ["export_checkpoint"],

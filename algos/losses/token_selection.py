@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from algos.base.batch import Batch
 from algos.losses.policy_flags import PolicyLossFlags
-from rollout import Group
+from rollout import Group, common_prefix_length
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -81,7 +81,4 @@ def _equal_after_equal_text(groups: Sequence[Group], whole_step: Batch) -> Tenso
 
 def _tokens_after_equal_text(first: Sequence[int], second: Sequence[int]) -> int:
     """The common start, and the first token that differs."""
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return index + 1
-    return min(len(first), len(second))
+    return min(common_prefix_length(first, second) + 1, len(first), len(second))

@@ -133,6 +133,19 @@ def _with_reference_logps(run: Run, data: DatasetSplits, learner: Learner, refer
     return replace(data, train=train, held_out=held_out)
 
 
+def make_collector(run: Run, inputs: Inputs, rollout: RolloutManager) -> Collector:
+    """What samples with `rollout`, and scores with the run's rewards."""
+    return Collector(
+        rollout=rollout,
+        scorer=inputs.scorer,
+        encoder=inputs.data.encoder,
+        ranks=run.ranks,
+        seed=run.settings.sharder.seed,
+        max_completion_length=run.algorithm.max_completion_length,
+        context_length=inputs.data.context_length,
+    )
+
+
 def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[Callback]) -> Trainer:
     """Load the checkpoint to resume from, take over the output folder, and put the Trainer together."""
     settings = run.settings
@@ -147,15 +160,7 @@ def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[
         open_callbacks(callbacks, settings.report, directory, schedule.steps, run.ranks)
     )
 
-    collector = Collector(
-        rollout=models.rollout,
-        scorer=inputs.scorer,
-        encoder=models.data.encoder,
-        ranks=run.ranks,
-        seed=seed,
-        max_completion_length=run.algorithm.max_completion_length,
-        context_length=models.data.context_length,
-    )
+    collector = make_collector(run, inputs, models.rollout)
     evaluator = Evaluator(
         options=settings.evaluation,
         algorithm=run.algorithm,

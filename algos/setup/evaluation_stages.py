@@ -24,6 +24,7 @@ from algos.outputs.evaluation_directory import EvaluationDirectory
 from algos.outputs.run_directory import default_output_dir
 from algos.report.trackers import require_trackers_installed
 from algos.setup import dry_run
+from algos.setup.build_trainer import make_collector
 from algos.setup.checkpoint_as_model import ExportedCheckpoint, checkpoint_in
 from algos.setup.evaluation_settings import choose_rows, folder_to_resume, without_training_flags
 from algos.setup.memory_budget import MemoryBudget
@@ -33,10 +34,10 @@ from algos.setup.preflight import Inputs, Plan, Run, plan_run, prepare_inputs
 from algos.setup.stop_tokens import declare_stop_tokens
 from algos.trainer.callback_list import open_callbacks
 from algos.trainer.collector import Collector
+from algos.trainer.evaluator import evaluation_sizes
 from algos.trainer.resumable_evaluation import ResumableEvaluation
-from algos.trainer.step_context import EvaluationSizes
 from rollout import RolloutManager, choose_logprob_path
-from sharding import Ranks, ShardedState, UserError, load_config, rehearse_loading, tuned_malloc
+from sharding import Ranks, ShardedState, UserError, describes_classifier, load_config, rehearse_loading, tuned_malloc
 
 log = logging.getLogger("policy_zoo")
 
@@ -95,10 +96,7 @@ def set_up_and_evaluate(
         sharder = inputs.sharder
         run.directory.start(ShardedState(sharder).fingerprint(fixed_reference=sharder.policy))
         callback_list = cleanup.enter_context(open_callbacks(callbacks, run.settings.report, run.directory, 0, ranks))
-        sizes = EvaluationSizes(
-            chunk_rows=run.settings.evaluation.chunk_rows(ranks.size),
-            scored_completions=inputs.schedule.prompts_per_step * algorithm.num_generations,
-        )
+        sizes = evaluation_sizes(run.settings.evaluation, inputs.schedule, algorithm, ranks.size)
         dropped_rows = sum(stats.rows_read - stats.rows_kept for stats in inputs.data.stats)
         evaluation = ResumableEvaluation(inputs.data.held_out, collector, sizes, run.directory)
         evaluation.run(algorithm, callback_list, dropped_rows)
@@ -159,19 +157,12 @@ def load_frozen_policy(run: EvaluationRun, inputs: Inputs, plan: Plan) -> Collec
     request = run.settings.memory.logprob_path
     run.cleanup.enter_context(choose_logprob_path(sharder.policy, inputs.data.longest, request, fast_kernels=False))
     setup = replace(plan.rollout_setup, end_tokens=declare_stop_tokens(run, sharder.policy.lm, inputs.data.encoder))
-    return Collector(
-        rollout=run.cleanup.enter_context(RolloutManager(plan.budget.rollout_class, setup)),
-        scorer=inputs.scorer,
-        encoder=inputs.data.encoder,
-        ranks=run.ranks,
-        seed=run.settings.sharder.seed,
-        max_completion_length=run.algorithm.max_completion_length,
-        context_length=inputs.data.context_length,
-    )
+    rollout = run.cleanup.enter_context(RolloutManager(plan.budget.rollout_class, setup))
+    return make_collector(run, inputs, rollout)
 
 
 def _refuse_classifier(config: Any) -> None:
-    if any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
+    if describes_classifier(config):
         raise UserError("--model is a classifier, which cannot sample. To score with it, give it as --reward_funcs.")
 
 

@@ -67,14 +67,21 @@ class Evaluator:
         """The metrics of the policy as it is now, without their `eval_` prefix."""
         started = time.perf_counter()
         stream = RowStream(self.rows, self.collector.seed, shuffle=False)
-        sizes = EvaluationSizes(
-            chunk_rows=self.options.chunk_rows(self.collector.ranks.size),
-            scored_completions=self.schedule.prompts_per_step * self.algorithm.num_generations,
-        )
+        sizes = evaluation_sizes(self.options, self.schedule, self.algorithm, self.collector.ranks.size)
         step = StepContext(0, stream, len(self.rows), self.collector, self.learner, progress, sizes)
         has_rewards = bool(self.collector.scorer.names)
         metrics = evaluation_metrics(self.algorithm, step, has_rewards, f"Step {progress.global_step}: ")
         return metrics | {"runtime": time.perf_counter() - started}
+
+
+def evaluation_sizes(
+    options: EvaluationOptions, schedule: Schedule, algorithm: Algorithm, world_size: int
+) -> EvaluationSizes:
+    """Chunks as `options` say, and no more completions for a reward at a time than a training step has."""
+    return EvaluationSizes(
+        chunk_rows=options.chunk_rows(world_size),
+        scored_completions=schedule.prompts_per_step * algorithm.num_generations,
+    )
 
 
 def evaluation_metrics(

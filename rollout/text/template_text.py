@@ -13,7 +13,7 @@ _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 def common_prefix_length(first: Sequence[Any], *others: Sequence[Any]) -> int:
-    """The length of the longest prefix that all of the sequences share."""
+    """The length of the longest prefix that `first` and all of `others` share."""
     length = len(first)
     for other in others:
         mismatches = compress(count(), map(ne, first, other))  # their indices, found without a Python loop
