@@ -3,6 +3,7 @@
 from rewards.builtin.accuracy import accuracy, exact_match
 from rewards.builtin.format_and_length import length_penalty, overlong_penalty, regex_format, think_format
 from rewards.builtin.golds import gold_of
+from rewards.builtin.open_r1_rewards import OPEN_R1_PARAMETERS
 from rewards.function_lookup import name_for_config
 from rewards.inputs import TRAINED_PROMPT_FORMAT, RewardInput, TrainingProgress
 from rewards.options import RewardOptions
@@ -10,6 +11,7 @@ from rewards.scorer import Score, Scorer, Scores
 from sharding._exports import keep_old_module
 
 __all__ = [
+    "OPEN_R1_PARAMETERS",
     "TRAINED_PROMPT_FORMAT",
     "RewardInput",
     "RewardOptions",

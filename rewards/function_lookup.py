@@ -12,15 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rewards.builtin.accuracy import accuracy, exact_match
-from rewards.builtin.format_and_length import length_penalty, overlong_penalty, regex_format, think_format
+from rewards.builtin.reward_names import BUILT_IN, OWN_REWARDS, find_built_in
 from sharding import UserError
 
-_FUNCTIONS = (accuracy, exact_match, regex_format, think_format, length_penalty, overlong_penalty)
-BUILT_IN: dict[str, Callable[..., Any]] = {function.__name__: function for function in _FUNCTIONS}
 ACCEPTED_FORMS = (
-    f"A reward is a built-in name ({', '.join(BUILT_IN)}), file.py:function, module.function, "
-    "or a reward model's id or folder."
+    f"A reward is a built-in name ({', '.join(OWN_REWARDS)}), one of TRL's or open-r1's (docs/rewards.md), "
+    "file.py:function, module.function, or a reward model's id or folder."
 )
 
 
@@ -50,8 +47,9 @@ def find_function(name: str, imported_files: dict[Path, ModuleType]) -> Callable
         name: A built-in name, `file.py:function` or `module.function`.
         imported_files: A cache that this adds to, so that functions from one file share that file's state.
     """
-    if name in BUILT_IN:
-        return BUILT_IN[name]
+    built_in = find_built_in(name)
+    if built_in:
+        return built_in
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if source == "rewards" and Path("rewards.py").is_file():  # the user's file, which this package would shadow
         source = "rewards.py"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from rewards.inputs import InputFormat
 from sharding import FlagGroup, flag
 
 DEFAULT_TIMEOUT = 300.0
@@ -21,6 +22,10 @@ class RewardOptions(FlagGroup):
     )
     reward_kwargs: dict[str, Any] | None = flag(
         None, 'Arguments for the functions that name them, such as {"pattern": "A.*"}'
+    )
+    reward_input_format: InputFormat = flag(
+        "auto",
+        "Whether functions get prompts and completions as text or as messages; with auto, as the row's prompt is",
     )
     reward_timeout: float | None = flag(
         None,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rewards.builtin.golds import gold_objection
 from rewards.failure_monitor import RewardFailureMonitor
 from rewards.function_lookup import is_model
-from rewards.inputs import RewardInput, TrainingProgress, trl_keywords
+from rewards.inputs import InputFormat, RewardInput, TrainingProgress, trl_keywords
 from rewards.options import DEFAULT_RETRY_SECONDS
 from rewards.runners.function_pool import FunctionPool, LoadedFunction
 from rewards.runners.results import RewardResults
@@ -79,6 +79,7 @@ class Scorer:
         max_completion_length: The limit on a completion's tokens, for functions with a parameter of this name.
         token_budget: The most tokens, padding included, in one micro-batch of a reward model.
         retry_seconds: How long to wait for a function that is down, such as a judge with a rate limit.
+        input_format: Whether functions get `text` or `messages`. With `auto`, they get the form of each row's prompt.
 
     Attributes:
         names: The name of each reward, in the order of `functions`. A repeated name gets `_2`, `_3` and so on.
@@ -98,10 +99,12 @@ class Scorer:
         max_completion_length: int | None = None,
         token_budget: int = 2048,
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
+        input_format: InputFormat = "auto",
     ) -> None:
         _check_arguments(functions, weights, timeout, workers)
         self._settings = {"max_completion_length": max_completion_length} if max_completion_length else {}
         self._settings |= kwargs or {}
+        self._input_format = input_format
         self._columns: set[str] = set()
         self._ranks: Ranks | None = None
         self._failure_monitor = RewardFailureMonitor()
@@ -245,7 +248,7 @@ class Scorer:
         """Each reward's results for `batch`. Every rank scores a shard of it, and the shards are gathered."""
         ranks = self._ranks
         own_rows = ranks.share(batch, [len(row.texts) for row in batch]) if ranks else batch
-        keywords_for = partial(trl_keywords, columns=self._columns, progress=progress)
+        keywords_for = partial(trl_keywords, columns=self._columns, progress=progress, input_format=self._input_format)
 
         # A sharded model runs collectives, which the work given to `ranks.together` must not do.
         model_results = {name: model.score(own_rows) for name, model in self._models.items() if model.is_loaded}

@@ -162,6 +162,7 @@ def _make_scorer(run: Run) -> Scorer:
         workers=options.reward_workers,
         retry_seconds=options.reward_retry_seconds,
         kwargs=options.reward_kwargs,
+        input_format=options.reward_input_format,
         model_label=options.reward_model_label,
         max_completion_length=run.algorithm.max_completion_length,
         token_budget=run.settings.memory.max_tokens_per_microbatch or RolloutOptions.max_tokens_per_microbatch,

@@ -131,7 +131,7 @@ def _is_equivalent(given: str, gold: str) -> bool:
         gold_value = _value(parsed_gold)
         if abs(gold_value - _value(parsed_given)) > _RELATIVE_TOLERANCE * abs(gold_value):
             return False
-    return bool(verify(parsed_gold, parsed_given, timeout_seconds=_time_limit()))
+    return bool(verify(parsed_gold, parsed_given, timeout_seconds=math_verify_time_limit()))
 
 
 def _is_set(readings: list[Any]) -> bool:
@@ -149,7 +149,7 @@ def _value(readings: list[Any]) -> Any:
         return readings[0].evalf(30)
 
     try:
-        return timeout(_time_limit())(evaluate)()
+        return timeout(math_verify_time_limit())(evaluate)()
     except (TimeoutException, MemoryError, RecursionError, ValueError) as error:  # as for a tower of powers
         raise OverflowError from error
 
@@ -160,7 +160,7 @@ def _parse(formula: str) -> list[Any]:
     from math_verify import parse
 
     boxed = r"\boxed{" + formula.replace("%", r"\%").replace("°", r"^\circ") + "}"
-    return parse(boxed, [_whole_box()], extraction_mode="first_match", parsing_timeout=_time_limit())
+    return parse(boxed, [_whole_box()], extraction_mode="first_match", parsing_timeout=math_verify_time_limit())
 
 
 @cache
@@ -180,9 +180,9 @@ def announced_letter(sentence: str, letter: str) -> bool:
     from math_verify import StringExtractionConfig, parse
 
     config = StringExtractionConfig(strings=(letter,), try_extract_without_anchor=False)
-    return bool(parse(sentence, [config], parsing_timeout=_time_limit()))
+    return bool(parse(sentence, [config], parsing_timeout=math_verify_time_limit()))
 
 
-def _time_limit() -> int | None:
+def math_verify_time_limit() -> int | None:
     """math-verify enforces its limit with a signal, which only the main thread can receive."""
     return _MATH_VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None

@@ -17,8 +17,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rewards.builtin.accuracy import accuracy, exact_match
+from rewards.builtin.reward_names import NEEDS_GOLD
 from rewards.function_lookup import find_function, users_traceback
+from rewards.inputs import input_format_advice
 from rewards.runners.outages import looks_like_outage
 from sharding import UserError
 
@@ -55,7 +56,7 @@ class RewardSignature:
             named=frozenset(parameter.name for parameter in named),
             required=frozenset(parameter.name for parameter in named if parameter.default is parameter.empty),
             takes_kwargs=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
-            needs_gold=unwrapped in (accuracy, exact_match),
+            needs_gold=unwrapped in NEEDS_GOLD,
         )
 
     def column_for(self, parameter: str, columns: Collection[str]) -> str | None:
@@ -153,7 +154,8 @@ class InProcessRunner:
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            return CallOutcome([None] * count, failure=users_traceback(error), is_outage=looks_like_outage(error))
+            failure = users_traceback(error) + input_format_advice(error, keywords["completions"])
+            return CallOutcome([None] * count, failure=failure, is_outage=looks_like_outage(error))
 
         outcome.scores = _validated_scores(signature.name, result, count)
         for column, values in outcome.extras.items():
