@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from algos.data.mixture_entries import parse_entries
+from algos.data.named_sets import parse_eval_dataset
 from sharding import FlagGroup, UserError, flag
 
 
@@ -15,11 +16,14 @@ class DataOptions(FlagGroup):
 
     dataset_name: Any = flag(None, "File, folder or Hub id of the data set", alias="dataset")
     datasets: Any = flag(None, 'Several data sets to mix, as JSON: [{"path": "a.jsonl", "weight": 2}, ...]')
+    mixture_seed: int | None = flag(
+        None, "Choose, order and hold out the rows of --datasets as `datasets` would with this seed", minimum=0
+    )
     dataset_config: str | None = flag(None, "The configuration of a Hub data set, or a sub-folder of a local one")
     dataset_train_split: str = flag("train", "The split to train on")
     dataset_test_split: str = flag("test", "The split to evaluate on")
     dataset_encoding: str | None = flag(None, "The encoding of text files; by default it is detected")
-    eval_dataset: Any = flag(None, "File, folder or Hub id to evaluate on")
+    eval_dataset: Any = flag(None, "File, folder or Hub id to evaluate on, or several as NAME=SOURCE ...")
     eval_fraction: float = flag(0.0, "The share of the training rows to hold out for evaluation", minimum=0, below=1)
     test_split_size: float | None = flag(
         None, "The rows to hold out for evaluation: a share of them, or from 1 on a number", above=0, maximum=10**12
@@ -50,6 +54,8 @@ class DataOptions(FlagGroup):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "datasets", parse_entries(self.datasets))
+        eval_dataset = parse_eval_dataset(self.eval_dataset, self.dataset_train_split, self.dataset_test_split)
+        object.__setattr__(self, "eval_dataset", eval_dataset)
         if self.dataset_name is None and not self.datasets:
             raise UserError("--dataset_name is missing. Give a path or a Hub id.")
         is_given = {

@@ -8,7 +8,7 @@ import sys
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate, chain
 from operator import sub
@@ -18,6 +18,7 @@ from algos.base.algorithm import Algorithm
 from algos.data.dataset_stats import DatasetStats
 from algos.data.held_out import hold_out
 from algos.data.mixture import MixedRows, Mixture
+from algos.data.named_sets import NamedSets
 from algos.data.options import DataOptions
 from algos.data.preprocessing import DatasetPreprocessor
 from algos.data.sources import DatasetReader, NoSuchSplit, RawRows
@@ -36,6 +37,7 @@ class DatasetSplits:
     Attributes:
         train: The rows to train on.
         held_out: The rows to evaluate on. There may be none.
+        set_sizes: If those rows are of named sets, one after the other, the number of rows in each.
         stats: Those of each source of training data, and then of the evaluation data if it has a source of its own.
         encoder: What tokenized them.
         context_length: The most tokens that the model takes.
@@ -47,6 +49,7 @@ class DatasetSplits:
 
     train: TokenizedDataset
     held_out: TokenizedDataset
+    set_sizes: dict[str, int]
     stats: list[DatasetStats]
     encoder: Encoder
     context_length: int
@@ -89,7 +92,7 @@ def load_splits(
     # All sources are opened first, so that a missing one shows before any time is spent on tokenizing.
     source = _open_training_data(options, known_columns)
     needs_eval_split = needs_eval_split and not options.test_split_size
-    eval_rows = _open_eval_split(options, known_columns) if needs_eval_split else None
+    eval_sources = _open_held_out_data(options, known_columns) if needs_eval_split else {}
 
     preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length)
     if isinstance(source, Mixture):
@@ -105,10 +108,12 @@ def load_splits(
     train = mixed.rows.select(train_indices)
     held_out = mixed.rows.select(held_indices)
     all_stats = list(mixed.stats)
-    if eval_rows is not None:
-        held_out, eval_stats = preprocessor.run(eval_rows, "evaluation")
-        scorer.expect(eval_stats.columns, held_out[0].prompt)
+    held_out_sets = {}
+    for name, eval_rows in eval_sources.items():
+        held_out_sets[name], eval_stats = _tokenize_held_out(name, eval_rows, preprocessor)
         all_stats.append(eval_stats)
+    if held_out_sets:
+        held_out = _joined(list(held_out_sets.values()))
 
     highest_token = max(stats.highest_token for stats in all_stats)
     if highest_token >= text_config.vocab_size:
@@ -131,6 +136,7 @@ def load_splits(
     return DatasetSplits(
         train=train,
         held_out=held_out,
+        set_sizes={name: len(rows) for name, rows in held_out_sets.items() if name},
         stats=all_stats,
         encoder=encoder,
         context_length=context_length,
@@ -139,6 +145,17 @@ def load_splits(
         fingerprint=_fingerprint(options, mixed, train_indices),
         source_reports=source_reports,
     )
+
+
+def by_set(held_out: TokenizedDataset, set_sizes: Mapping[str, int]) -> dict[str, TokenizedDataset]:
+    """The rows of each held-out set, by its name. A single set's name is empty."""
+    if not set_sizes:
+        return {"": held_out}
+    starts = accumulate(set_sizes.values(), initial=0)
+    return {
+        name: held_out.select(range(start, start + size))
+        for (name, size), start in zip(set_sizes.items(), starts, strict=False)
+    }
 
 
 def context_length_of(model_config: Any) -> int:
@@ -185,6 +202,53 @@ def _open_train_split(options: DataOptions, known_columns: frozenset[str]) -> Ra
         split, options.dataset_config, options.dataset_encoding, known_columns, unsplit_ok=split == "train"
     )
     return reader.read(options.dataset_name)
+
+
+def _open_held_out_data(options: DataOptions, known_columns: frozenset[str]) -> dict[str, RawRows]:
+    """The rows of each held-out set, by its name. A single set's name is empty."""
+    if isinstance(options.eval_dataset, NamedSets):
+        return {name: _open_named_set(name, options, known_columns) for name in options.eval_dataset}
+    return {"": _open_eval_split(options, known_columns)}
+
+
+def _open_named_set(name: str, options: DataOptions, known_columns: frozenset[str]) -> RawRows:
+    given = options.eval_dataset[name]
+    entry = given if isinstance(given, dict) and "path" in given else {"path": given}
+    source = entry["path"]
+    split = entry.get("split") or options.dataset_test_split
+    is_training_source = isinstance(source, str) and source == options.dataset_name
+    config = entry.get("name") or (options.dataset_config if is_training_source else None)
+    reader = DatasetReader(split, config, options.dataset_encoding, known_columns, unsplit_ok=True)
+    try:
+        return reader.read(source, name)
+    except NoSuchSplit as error:
+        raise UserError(
+            f"The held-out set {name} has no {split!r} split. Name one that it has, as in "
+            f'{{"{name}": {{"path": ..., "split": "validation"}}}}.'
+        ) from error
+
+
+def _tokenize_held_out(
+    name: str, raw_rows: RawRows, preprocessor: DatasetPreprocessor
+) -> tuple[TokenizedDataset, DatasetStats]:
+    try:
+        rows, stats = preprocessor.run(raw_rows, "evaluation", name and f"the held-out set {name}")
+        preprocessor.scorer.expect(stats.columns, rows[0].prompt)
+    except UserError as error:
+        if not name:
+            raise
+        raise UserError(f"In the held-out set {name}: {error}") from error
+    return rows, stats
+
+
+def _joined(parts: list[TokenizedDataset]) -> TokenizedDataset:
+    """One data set with the rows of all `parts`, which must not be read afterwards."""
+    if len(parts) == 1:
+        return parts[0]
+    joined = TokenizedDataset(chain.from_iterable(parts))
+    for part in parts:
+        part.close()
+    return joined
 
 
 def _open_eval_split(options: DataOptions, known_columns: frozenset[str]) -> RawRows:

@@ -1,4 +1,4 @@
-"""metrics.jsonl and the logs of completions. Their rows are in the order of their steps."""
+"""metrics.jsonl and the logs of samples. Their rows are in the order of their steps."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from algos.outputs.atomic_writes import writing
+from rewards import gold_of
 from rollout import Completion, Group
 
 if TYPE_CHECKING:  # a report is drawn without torch
@@ -24,11 +25,14 @@ log = logging.getLogger("policy_zoo")
 METRICS = "metrics.jsonl"
 COMPLETIONS = "completions.jsonl"
 FINAL_COMPLETIONS = "final_completions.jsonl"
-LOG_NAMES = (METRICS, COMPLETIONS, FINAL_COMPLETIONS)
+EVAL_COMPLETIONS = "eval_completions.jsonl"
+EVAL_SCORES = "eval_scores.jsonl"
+LOG_NAMES = (METRICS, COMPLETIONS, FINAL_COMPLETIONS, EVAL_COMPLETIONS, EVAL_SCORES)
 # A run that only evaluates writes these too.
 RESULTS = "results.json"
 PROGRESS = "evaluation_state.json"
 _MAX_NAMED_RANGES = 20
+_ID_COLUMNS = ("id", "uid", "uuid", "unique_id", "task_id")
 
 
 def read_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
@@ -80,11 +84,15 @@ class JsonlLogs:
             step: The step of its checkpoint.
             written: `checksums` as it was then. A step whose checksum is not known has None.
         """
+        # An evaluation that has no line in metrics.jsonl is run again, so any samples that it has written must go.
+        evaluated = [row["step"] for row, _ in read_rows(source / METRICS) if "eval_runtime" in row]
+        last_evaluated = max((number for number in evaluated if number <= step), default=-1)
         for name in LOG_NAMES:
             path = source / name
             if name == FINAL_COMPLETIONS and not any(read_rows(path)):
                 continue  # a user's own file of that name
-            end, checksums, lost_steps = _scan(path, step, written.get(name, {}))
+            last_step = last_evaluated if name in (EVAL_COMPLETIONS, EVAL_SCORES) else step
+            end, checksums, lost_steps = _scan(path, last_step, written.get(name, {}))
             if name in self.checksums:
                 self.checksums[name] = checksums
             if lost_steps:
@@ -114,10 +122,23 @@ class JsonlLogs:
         if rows:
             self._append(COMPLETIONS, rows)
 
+    def add_eval_completions(self, step: int, set_name: str, groups: Sequence[Group]) -> None:
+        """Append the samples for the held-out set `set_name`, which is empty for a set without a name."""
+        rows = (
+            {"step": step, "set": set_name, "row": group.position} | completion_row(step, group, completion)
+            for group in groups
+            for completion in samples_of(group)
+        )
+        self._append(EVAL_COMPLETIONS, rows)
+
+    def add_eval_scores(self, row: dict[str, Any]) -> None:
+        """Append a held-out set's scores for each prompt, by which two evaluations are compared."""
+        self._append(EVAL_SCORES, [row])
+
     def add_final_completions(self, step: int, groups: Sequence[Group]) -> None:
-        """Append the final model's samples, which have no rewards."""
+        """Append the final model's samples, which have no rewards. A group's columns are its `id` and its `gold`."""
         rows = [
-            {"step": step, "prompt": group.prompt, "completion": completion.text}
+            {"step": step, **group.columns, "prompt": group.prompt, "completion": completion.text}
             for group in groups
             for completion in group.completions
         ]
@@ -173,10 +194,17 @@ def encode_row(row: dict[str, Any]) -> bytes:
     return (json.dumps(_without_nan(row), default=str) + "\n").encode()
 
 
+def samples_of(group: Group) -> list[Completion]:
+    """The completions of `group`, or the greedy one if that is all that it has."""
+    return group.completions or ([group.greedy] if group.greedy else [])
+
+
 def completion_row(step: int, group: Group, completion: Completion) -> dict[str, Any]:
     """The row in completions.jsonl of one `completion` of `group`, which was sampled in `step`."""
     row = {
         "step": step,
+        "id": _row_id(group),
+        "gold": gold_of(group.columns),
         "prompt": group.prompt,
         "completion": completion.text,  # the report searches the file for these two keys side by side
         "prompt_ids": group.prompt_ids,
@@ -188,6 +216,12 @@ def completion_row(step: int, group: Group, completion: Completion) -> dict[str,
     if completion.extras:
         row["extras"] = _without_nan(completion.extras)
     return row
+
+
+def _row_id(group: Group) -> Any:
+    """The value in the row's id column, or else its file and line."""
+    given = (group.columns.get(name) for name in _ID_COLUMNS)
+    return next((value for value in given if isinstance(value, str | int)), group.where)
 
 
 def _without_nan(row: dict[str, Any]) -> dict[str, Any]:

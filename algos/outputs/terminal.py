@@ -12,6 +12,8 @@ from typing import Any
 from tqdm import tqdm
 from transformers.utils import logging as transformers_logging
 
+from algos.base.reward_statistics import stderr_metric
+from algos.outputs.held_out_sets import split_by_set, unscored_rows
 from sharding import printable
 
 log = logging.getLogger("policy_zoo")
@@ -61,7 +63,21 @@ def format_metrics(metrics: Mapping[str, Any], names: Sequence[str]) -> str:
     parts = []
     for name in dict.fromkeys([*names, *(name for name in metrics if name.startswith("pass@"))]):
         if name in metrics:
-            error = metrics.get(f"{name}_stderr")
-            short_name = _PLAIN_PREFIX.sub("", name)
-            parts.append(f"{short_name} {metrics[name]:.4g}" + ("" if error is None else f" ± {error:.2g}"))
+            error = metrics.get(stderr_metric(name))
+            short_name = _PLAIN_PREFIX.sub("", name).removesuffix("/mean")
+            parts.append(f"{short_name} {metrics[name]:.4g}" + ("" if error is None else f" ± {round(error, 12):.2g}"))
     return ", ".join(parts)
+
+
+def log_evaluation(row: dict[str, Any], headline: Sequence[str]) -> None:
+    """A line for each held-out set in the evaluation `row`, with its `headline` metrics and each of several rewards."""
+    for set_name, line in split_by_set(row).items():
+        metrics = {name.removeprefix("eval_"): value for name, value in line.items()}
+        rewards = [name for name in metrics if re.fullmatch(r"rewards/.+/mean", name)]
+        figures = format_metrics(metrics, [*headline[:1], *(rewards if len(rewards) > 1 else []), *headline[1:]])
+        subject = f"Evaluation on {set_name}" if set_name else "Evaluation"
+        unscored = unscored_rows(line)
+        if unscored:
+            log.warning("%s at step %d: %s (%s)", subject, row["step"], figures, unscored)
+        else:
+            log.info("%s at step %d: %s", subject, row["step"], figures)

@@ -16,8 +16,9 @@ from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
 from algos.base.extra_models import frozen_models_of
 from algos.base.step import Step
-from algos.data.splits import DatasetSplits
+from algos.data.splits import DatasetSplits, by_set
 from algos.outputs.checkpoints.best_model import evaluation_metric
+from algos.outputs.held_out_sets import metric_prefix
 from algos.trainer.model_outputs import ModelOutputs, make_batch
 from algos.trainer.sample_metrics import describe_samples
 from rewards import RewardInput, Scorer
@@ -39,23 +40,25 @@ def require_evaluation_metric(
 
     The user's own code may give a metric only for some samples. Then it warns, unless `name` looks like a typo.
     """
-    step = _TrialStep(algorithm, data, scorer, has_router_loss)
+    names = {"runtime"}
     methods = (algorithm.evaluate, algorithm.collect, algorithm.loss)
     is_built_in = all(Path(inspect.getfile(method)).is_relative_to(_PACKAGE) for method in methods)
     try:
-        with torch.no_grad():
-            metrics = algorithm.evaluate(step)
+        for set_name, rows in by_set(data.held_out, data.set_sizes).items():
+            step = _TrialStep(algorithm, replace(data, held_out=rows), scorer, has_router_loss)
+            with torch.no_grad():
+                of_set = [*algorithm.evaluate(step), *step.metrics, *step.reward_metrics, "runtime"]
+            names |= {metric_prefix(set_name) + metric for metric in of_set}
     except Exception as error:
         if is_built_in or isinstance(error, UserError):
             raise
         log.warning("--metric_for_best_model is not checked, as made-up samples gave: %s", first_line(error))
         return
 
-    names = sorted({*metrics, *step.metrics, *step.reward_metrics, "runtime"})
     wanted = name.removeprefix("eval_")
     if wanted in names:
         return
-    listed = ", ".join(map(evaluation_metric, names))
+    listed = ", ".join(map(evaluation_metric, sorted(names)))
     may_come_later = scorer.logs_own_metrics or not is_built_in
     if not may_come_later or get_close_matches(wanted, names, cutoff=_TYPO_SIMILARITY):
         raise UserError(f"--metric_for_best_model must be one of: {listed}.")

@@ -4,36 +4,58 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+import zlib
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from algos.base.algorithm import Algorithm
+from algos.base.reward_statistics import means_by_reward
 from algos.data.row_stream import RowStream
+from algos.data.splits import by_set
+from algos.data.tokenized_dataset import TokenizedDataset
+from algos.outputs.held_out_sets import metric_prefix
+from algos.outputs.jsonl_logs import samples_of
+from algos.outputs.run_directory import RunDirectory
 from algos.trainer.collector import Collector
 from algos.trainer.learner import Learner
 from algos.trainer.options import EvaluationOptions
 from algos.trainer.step_context import EvaluationSizes, StepContext
 from algos.trainer.step_schedule import Schedule
 from rewards import TrainingProgress
-from rollout import Group
+from rollout import Group, Sampling
 
 log = logging.getLogger("policy_zoo")
+
+
+class _RecordingStep(StepContext):
+    """It keeps the groups that it has `sampled`, whatever the algorithm does with them."""
+
+    sampled: Sequence[Group] = ()
+
+    def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
+        groups = super().sample(rows, sampling, count, greedy)
+        self.sampled = [*self.sampled, *groups]
+        return groups
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluator:
     """Says when an evaluation is due, and runs it.
 
-    The algorithm's `evaluate` is called once with all rows, so its metrics are exact over the whole set. The work that
-    it asks for is done in chunks, which bounds the sampler's memory. A reward gets no more completions at a time
+    The algorithm's `evaluate` is called once with all rows of a set, so its metrics are exact over that set. The work
+    that it asks for is done in chunks, which bounds the sampler's memory. A reward gets no more completions at a time
     than in a training step, so a time limit or a rate limit that suits training suits evaluation too.
 
     Attributes:
         options: The evaluation flags.
         algorithm: Its `evaluate` gives the metrics.
         rows: The held-out rows. With none, no evaluation is ever due.
+        set_sizes: If those rows are of named sets, the number of rows in each.
+        directory: Its logs get the samples and their scores.
         collector: What samples and scores.
         learner: What computes the loss.
         schedule: The run's length.
@@ -42,7 +64,9 @@ class Evaluator:
 
     options: EvaluationOptions
     algorithm: Algorithm
-    rows: Sequence[Group]
+    rows: TokenizedDataset
+    set_sizes: Mapping[str, int] = field(default_factory=dict)
+    directory: RunDirectory | None = None
     collector: Collector
     learner: Learner
     schedule: Schedule
@@ -64,14 +88,43 @@ class Evaluator:
 
     @torch.no_grad()
     def run(self, progress: TrainingProgress) -> dict[str, float]:
-        """The metrics of the policy as it is now, without their `eval_` prefix."""
+        """The metrics of the policy as it is now, without their `eval_` prefix. A named set's start with its name."""
         started = time.perf_counter()
-        stream = RowStream(self.rows, self.collector.seed, shuffle=False)
+        metrics = {}
+        for set_name, rows in by_set(self.rows, self.set_sizes).items():
+            of_set = self._run_set(set_name, rows, progress)
+            metrics |= {metric_prefix(set_name) + name: value for name, value in of_set.items()}
+        return metrics | {"runtime": time.perf_counter() - started}
+
+    def _run_set(self, set_name: str, rows: Sequence[Group], progress: TrainingProgress) -> dict[str, float]:
+        started = time.perf_counter()
+        stream = RowStream(rows, self.collector.seed, shuffle=False)
         sizes = evaluation_sizes(self.options, self.schedule, self.algorithm, self.collector.ranks.size)
-        step = StepContext(0, stream, len(self.rows), self.collector, self.learner, progress, sizes)
+        step = _RecordingStep(0, stream, len(rows), self.collector, self.learner, progress, sizes)
         has_rewards = bool(self.collector.scorer.names)
         metrics = evaluation_metrics(self.algorithm, step, has_rewards, f"Step {progress.global_step}: ")
+
+        if self.directory and step.sampled and self.directory.options.log_completions:
+            self.directory.logs.add_eval_completions(progress.global_step, set_name, step.sampled)
+        if self.directory and step.sampled and has_rewards:
+            self.directory.logs.add_eval_scores({"step": progress.global_step, "set": set_name} | self._scores(step))
         return metrics | {"runtime": time.perf_counter() - started}
+
+    def _scores(self, step: _RecordingStep) -> dict[str, Any]:
+        """Each prompt's scores, and what they depend on besides the policy, which a resume may have changed."""
+        prompts = 0
+        for group in step.sampled:
+            prompts = zlib.crc32(array("q", group.prompt_ids), prompts)
+        sampling, count, _ = step.asked[0]
+        means = means_by_reward([samples_of(group) for group in step.sampled])
+        return {
+            "prompts": f"{prompts:08x}",
+            "temperature": sampling.temperature if count else 0,
+            "max_completion_length": self.collector.max_completion_length,
+            "reward_weights": step.reward_weights,
+            # A prompt's index, and the sum and the number of its scores.
+            "scores": {name: [[index, *sums] for index, sums in mean.clusters.items()] for name, mean in means.items()},
+        }
 
 
 def evaluation_sizes(

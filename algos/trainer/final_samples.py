@@ -18,7 +18,10 @@ def log_final_samples(collector: Collector, directory: RunDirectory, sampling: S
     logged = ranks.on_first(lambda: [samples[0] for samples in first_samples(directory.folder)])
     if not logged:
         return
-    rows = [Group(row["prompt_ids"], prompt=row["prompt"], position=index) for index, row in enumerate(logged)]
+    rows = []
+    for index, sample in enumerate(logged):
+        columns = {name: sample.get(name) for name in ("id", "gold")}  # the first release logged neither
+        rows.append(Group(sample["prompt_ids"], prompt=sample["prompt"], columns=columns, position=index))
     try:
         groups = collector.generate(0, rows, sampling, SHOWN_SAMPLES, greedy=False)
         directory.logs.add_final_completions(step, groups)
