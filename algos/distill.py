@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from algos import Batch, FrozenModel, SamplingAlgorithm, Step, UserError, flag
+from sharding import checked_init_kwargs, model_source
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +25,8 @@ class Distill(SamplingAlgorithm):
     teacher_model_name_or_path: Any = flag(
         None, "Hub id or folder of the teacher, which needs the student's vocabulary", alias="teacher"
     )
+    teacher_model_revision: str | None = flag(None, "The teacher's branch, tag or commit on the Hub")
+    teacher_model_init_kwargs: dict[str, Any] | None = flag(None, "As --model_init_kwargs, for the teacher")
     beta: float = flag(
         1.0, "1 is KL(student, teacher), 0 is KL(teacher, student), and between is Jensen-Shannon", minimum=0, maximum=1
     )
@@ -33,6 +36,8 @@ class Distill(SamplingAlgorithm):
         super().__post_init__()
         if self.teacher_model_name_or_path is None:
             raise UserError("--teacher_model_name_or_path is missing. Give a path or a Hub id.")
+        init_kwargs = checked_init_kwargs(self.teacher_model_init_kwargs, "--teacher_model_init_kwargs")
+        self.teacher_model_init_kwargs = init_kwargs
 
     @property
     def needs_reference(self) -> bool:
@@ -40,7 +45,10 @@ class Distill(SamplingAlgorithm):
 
     @property
     def extra_models(self) -> Sequence[FrozenModel]:
-        return [FrozenModel("teacher", self.teacher_model_name_or_path, gives_logits=True)]
+        teacher = model_source(
+            self.teacher_model_name_or_path, self.teacher_model_revision, self.teacher_model_init_kwargs, "teacher_"
+        )
+        return [FrozenModel("teacher", teacher, gives_logits=True)]
 
     def reduce_logits(self, logits: Tensor, **frozen: Tensor) -> dict[str, Tensor]:
         student = logits.log_softmax(-1).clamp(min=_LOWEST_LOGP)  # [tokens, vocabulary]

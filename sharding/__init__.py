@@ -13,6 +13,7 @@ from sharding.errors import RunError, UserError, first_line, report_error
 from sharding.flags import Flag, FlagGroup, flag, validate_flags
 from sharding.hub_outage import explain_hub_outage
 from sharding.options import Lora, LoraOptions, SharderOptions
+from sharding.source_arguments import checked_init_kwargs, model_source, trusting_remote_code
 from sharding.terminal_text import escape_python_output, printable
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from sharding.distributed.ranks import Ranks
     from sharding.memory_estimate import MemoryEstimate, ModelSize, RankLoad, ShardingLayout, estimate_memory
     from sharding.models.load_rehearsal import rehearse_loading
-    from sharding.models.loading import adapter_of, load_config, load_tokenizer
+    from sharding.models.metadata import adapter_of, load_config, load_tokenizer
     from sharding.models.placement import Piece, Placement
     from sharding.models.prepared_model import PreparedModel
     from sharding.models.sequence_classifier import ScalarHeadOptions, describes_classifier
@@ -52,6 +53,7 @@ __all__ = [
     "UnshardedModel",
     "UserError",
     "adapter_of",
+    "checked_init_kwargs",
     "describes_classifier",
     "download",
     "escape_python_output",
@@ -68,11 +70,13 @@ __all__ = [
     "load_tokenizer",
     "make_sharder",
     "matmul_rate",
+    "model_source",
     "peak_memory",
     "printable",
     "rehearse_loading",
     "report_error",
     "sharder_options_class",
+    "trusting_remote_code",
     "tuned_malloc",
     "upload",
     "validate_flags",
@@ -87,7 +91,7 @@ __getattr__ = lazy_exports(
         "sharding.distributed.ranks": ["Ranks"],
         "sharding.memory_estimate": ["MemoryEstimate", "ModelSize", "RankLoad", "ShardingLayout", "estimate_memory"],
         "sharding.models.load_rehearsal": ["rehearse_loading"],
-        "sharding.models.loading": ["adapter_of", "load_config", "load_tokenizer"],
+        "sharding.models.metadata": ["adapter_of", "load_config", "load_tokenizer"],
         "sharding.models.placement": ["Piece", "Placement"],
         "sharding.models.prepared_model": ["PreparedModel"],
         "sharding.models.sequence_classifier": ["ScalarHeadOptions", "describes_classifier"],

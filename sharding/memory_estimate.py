@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 _FLOAT32_BYTES = 4
 _BF16_BYTES = 2
 _NF4_BYTES = 0.5625  # 4 bits, and a float32 scale for each 64 weights
+_NESTED_NF4_BYTES = 0.516  # the same with 8-bit scales
+_8BIT_MOMENT_BYTES = 1 + 4 / 256  # 8 bits, and a float32 scale for each 256 values
 
 
 @dataclass(frozen=True)
@@ -134,8 +136,8 @@ def estimate_memory(
     """
     gradient_bytes = _FLOAT32_BYTES * model.trained * layout.share("gradients")
     optimizer_bytes: float = 0
-    if layout.options.optim == "adamw":  # two moments
-        optimizer_bytes = 2 * _FLOAT32_BYTES * model.trained * layout.share("optimizer")
+    if layout.options.optim != "sgd":
+        optimizer_bytes = _moment_bytes(model, layout.options) * layout.share("optimizer")
     activation_bytes = _activation_bytes(model, layout, load) + _temporary_weight_bytes(model, layout, load)
     reference_bytes = _frozen_weight_bytes(reference, layout) if reference else 0
     if layout.options.offload_frozen_models and layout.on_gpu:
@@ -155,8 +157,16 @@ def estimate_memory(
     )
 
 
+def _moment_bytes(model: ModelSize, options: SharderOptions) -> float:
+    """AdamW's two moments. Paged ones count in full, as they leave the GPU only at a cost in speed."""
+    quantized = model.trained - model.trained_embeddings if options.has_8bit_moments else 0
+    return 2 * (_8BIT_MOMENT_BYTES * quantized + _FLOAT32_BYTES * (model.trained - quantized))
+
+
 def _frozen_weight_bytes(model: ModelSize, layout: ShardingLayout) -> float:
-    bytes_per_layer_weight = _NF4_BYTES if layout.options.load_in_4bit else layout.frozen_bytes
+    bytes_per_layer_weight: float = layout.frozen_bytes
+    if layout.options.load_in_4bit:
+        bytes_per_layer_weight = _NESTED_NF4_BYTES if layout.options.use_bnb_nested_quant else _NF4_BYTES
     outside_layers = model.weights - model.in_layers
     total = bytes_per_layer_weight * model.in_layers + layout.frozen_bytes * outside_layers
     return total * layout.share("weights")
@@ -177,8 +187,10 @@ def _temporary_weight_bytes(model: ModelSize, layout: ShardingLayout, load: Rank
     outside_layers = model.weights - model.in_layers
     per_layer = model.in_layers / model.layers
     total = 0.0
-    if not model.has_adapter:
+    if not model.has_adapter or model.adapter_trains_head:
         total += value_bytes * model.vocabulary * model.width  # the head's gradient
+    # peft adds the adapter to a copy of each targeted parameter, which is saved for the backward pass.
+    total += value_bytes * model.targeted_parameters / (model.layers if load.checkpointing else 1)
     if layout.is_split:
         gathered = 2 * per_layer  # the running layer and the next
         if layout.options.reshard_after_forward is False:
@@ -220,14 +232,16 @@ def _layer_bytes_per_token(model: ModelSize, layout: ShardingLayout, load: RankL
     all_activations = value_bytes * (norm_inputs + 2 * model.width + attention_values + 4 * model.mlp_width)
     if not (layout.on_gpu and fast_kernels):  # a norm that is not fused also saves a float32 copy
         all_activations += _FLOAT32_BYTES * norm_inputs
-    all_activations += score_bytes
+    dora_bytes = 2 * value_bytes * model.dora_width  # it saves the base's output and the adapter's
+    all_activations += score_bytes + dora_bytes
     mlp_gradients = 2 * value_bytes * model.mlp_width
 
     if load.checkpointing:  # only the layer's input is saved, and the backward pass recomputes the rest
         return value_bytes * model.width, mlp_gradients + all_activations
     checkpoints_selectively = fast_kernels and not (layout.on_gpu or layout.bf16 or layout.is_split)
     if checkpoints_selectively:
-        return value_bytes * (norm_inputs + attention_values + 2 * model.mlp_width) + score_bytes, mlp_gradients
+        saved_values = norm_inputs + attention_values + 2 * model.mlp_width
+        return value_bytes * saved_values + score_bytes + dora_bytes, mlp_gradients
     return all_activations, mlp_gradients
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,20 @@ from sharding.options import SharderOptions
 MOMENTS = ("exp_avg", "exp_avg_sq")  # the keys of AdamW's state
 
 
-def make_optimizer(weights: Sequence[torch.nn.Parameter], options: SharderOptions) -> torch.optim.Optimizer:
-    """Build AdamW or SGD, with no weight decay on biases and norm scales. The learning rate is set at each step."""
+def make_optimizer(
+    weights: Sequence[torch.nn.Parameter],
+    options: SharderOptions,
+    embeddings: Collection[torch.Tensor] = (),
+    can_page: bool = False,
+) -> torch.optim.Optimizer:
+    """Build AdamW or SGD, with no weight decay on biases and norm scales. The learning rate is set at each step.
+
+    Args:
+        weights: The weights to train.
+        options: The optimizer's flags.
+        embeddings: Those of `weights` whose moments are never quantized.
+        can_page: Whether the weights are unsharded on a GPU. Without that, a paged optimizer is the one without pages.
+    """
     groups = [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": options.weight_decay},
         {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
@@ -21,6 +33,14 @@ def make_optimizer(weights: Sequence[torch.nn.Parameter], options: SharderOption
     if options.optim == "sgd":
         return torch.optim.SGD(groups)
     betas = (options.adam_beta1, options.adam_beta2)
+    is_paged = options.asks_for_paging and can_page
+    if options.has_8bit_moments or is_paged:
+        from sharding.bnb_optimizer import BitsAndBytesAdamW  # bitsandbytes is optional
+
+        bits = 8 if options.has_8bit_moments else 32
+        return BitsAndBytesAdamW(
+            groups, embeddings, betas=betas, eps=options.adam_epsilon, optim_bits=bits, is_paged=is_paged
+        )
     return torch.optim.AdamW(groups, betas=betas, eps=options.adam_epsilon, fused=True)
 
 

@@ -25,7 +25,7 @@ from sharding.models.prepared_model import PreparedModel
 from sharding.models.sequence_classifier import ScalarHeadOptions
 from sharding.models.unsharded_model import UnshardedModel, meta_copy
 from sharding.optimizer import adam_state, make_optimizer, optimized_weights
-from sharding.options import SharderOptions
+from sharding.options import BNB_OPTIMIZERS, SharderOptions
 from sharding.state.save_pretrained import save_model
 from sharding.state.weight_stream import cast_matrices, stream_weights
 
@@ -43,7 +43,8 @@ class Sharder(ABC):
         ranks: The run's processes, already entered as a context.
 
     Attributes:
-        supports: Which of the flags in `sharding.options.OPTIONAL` the back end accepts.
+        supports: Which of the flags in `sharding.options.OPTIONAL` the back end accepts. With "bnb_optimizers"
+            among them, it accepts 8-bit and paged AdamW, which need unsharded weights.
         splits: Which of "weights", "gradients" and "optimizer" it shards. The memory estimate reads this.
         separate_masters: Whether the optimizer has its own copy of the weights. The memory estimate reads this.
         lockstep: Whether forward and backward passes involve other ranks, so that all must make the same number.
@@ -114,7 +115,10 @@ class Sharder(ABC):
 
     def make_optimizer(self, root: torch.nn.Module) -> torch.optim.Optimizer:
         """Build the optimizer that the options ask for, over the trainable weights of `root`."""
-        return make_optimizer([weight for weight in root.parameters() if weight.requires_grad], self.options)
+        weights = [weight for weight in root.parameters() if weight.requires_grad]
+        embeddings = [module.weight for module in root.modules() if isinstance(module, torch.nn.Embedding)]
+        can_page = BNB_OPTIMIZERS in self.supports and self.ranks.device.type == "cuda"
+        return make_optimizer(weights, self.options, embeddings, can_page)
 
     def moments(self, name: str) -> dict[torch.nn.Parameter, Piece]:
         """This rank's shard of the AdamW moment `name` ("exp_avg" or "exp_avg_sq"), for each trained weight.
@@ -131,8 +135,10 @@ class Sharder(ABC):
     def restored(self, updates: int) -> None:
         """Finish a resume: the weights and moments now hold a checkpoint made after `updates` optimizer steps."""
         for state in self.optimizer.state.values():
-            if "step" in state:
+            if isinstance(state.get("step"), Tensor):
                 state["step"].fill_(updates)
+            elif "step" in state:  # bitsandbytes counts on the host
+                state["step"] = updates
 
     def load_policy(self, source: Any, scalar_head: ScalarHeadOptions | None = None) -> None:
         """Set `self.policy` and `self.optimizer`.
@@ -143,7 +149,7 @@ class Sharder(ABC):
         """
         loaded = load_trainable(source, self.options, self.ranks, self.holds_bf16, scalar_head)
         model = loaded.model
-        self._has_new_adapter = loaded.has_new_adapter
+        self._starts_as_its_base = loaded.starts_as_its_base
         is_object = not isinstance(source, str) and not (scalar_head and scalar_head.copies_source)
         if is_object and not self.in_place:
             model = self._callers_model.copy_for_training(model.module)
@@ -193,7 +199,7 @@ class Sharder(ABC):
         """
         policy = self.policy
         is_snapshot = source is None
-        if is_snapshot and self._has_new_adapter and not moving:
+        if is_snapshot and self._starts_as_its_base and not moving:
             return replace(policy, adapter_off=True)  # a new adapter changes nothing, so the base is the snapshot
         if is_snapshot and policy.has_adapter:
             adapter = {name: shard.clone() for name, shard in policy.parts(trainable=True).items()}

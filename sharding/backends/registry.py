@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from sharding.errors import UserError
-from sharding.options import OPTIONAL, SharderOptions
+from sharding.options import BNB_OPTIMIZERS, OPTIONAL, SharderOptions
 from sharding.plugins import Registry
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def make_sharder(options: SharderOptions, ranks: Ranks) -> Sharder:
     """
     optional_flags = [name for name in OPTIONAL if getattr(options, name) is not getattr(SharderOptions, name)]
     is_automatic = options.sharding == "auto"
-    name = _choose(optional_flags, ranks.size) if is_automatic else options.sharding
+    name = _choose(optional_flags, options, ranks.size) if is_automatic else options.sharding
     if name == "none" and ranks.size > 1:
         raise UserError(f"--sharding none is one process, but this launch has {ranks.size} ranks. Use ddp or fsdp2.")
     sharder_class = SHARDERS.find(name)
@@ -58,13 +58,34 @@ def make_sharder(options: SharderOptions, ranks: Ranks) -> Sharder:
         log.warning("--torch_compile has no effect with --sharding %s, which gathers inside a layer. Use fsdp2.", name)
     if options.load_in_4bit and find_spec("bitsandbytes") is None:
         raise UserError("--load_in_4bit needs bitsandbytes. Install the extra: pip install '.[bitsandbytes]'")
+    _check_optimizer(options, name, BNB_OPTIMIZERS in sharder_class.supports, ranks.device.type == "cuda")
+    if options.lora and options.lora.settings:
+        from sharding.models.new_adapter import check_new_adapter  # it imports torch
+
+        check_new_adapter(options.lora, ranks.size, options.load_in_4bit)
 
     sharder = sharder_class(SHARDERS.options_for(sharder_class, options), ranks)
     log.info("Sharding: %s on %d rank(s)%s.", name, ranks.size, ", chosen automatically" if is_automatic else "")
     return sharder
 
 
-def _choose(optional_flags: list[str], world_size: int) -> str:
+def _check_optimizer(options: SharderOptions, name: str, takes_bnb: bool, on_gpu: bool) -> None:
+    """Refuse an optimizer that the Sharder `name` cannot have. Paging changes no result, so it is only warned of."""
+    if options.has_8bit_moments and not takes_bnb:
+        raise UserError(
+            f"--optim {options.optim} does not work with --sharding {name}: its blocks of 256 values would be cut "
+            "differently in each layout. Use --optim adamw, whose state is sharded there, or --sharding ddp."
+        )
+    is_paged = options.asks_for_paging and takes_bnb and on_gpu
+    if options.asks_for_paging and not is_paged:
+        where = f"with --sharding {name}, where --cpu_offload moves the state to the host" if on_gpu else "on a CPU"
+        unpaged = "adamw_8bit" if options.has_8bit_moments else "adamw"
+        log.warning("Paging has no effect %s, so --optim %s runs as %s.", where, options.optim, unpaged)
+    if (options.has_8bit_moments or is_paged) and find_spec("bitsandbytes") is None:
+        raise UserError(f"--optim {options.optim} needs bitsandbytes. Install the extra: pip install '.[bitsandbytes]'")
+
+
+def _choose(optional_flags: list[str], options: SharderOptions, world_size: int) -> str:
     if world_size == 1 and set(optional_flags) <= {"load_in_4bit"}:
         return "none"
-    return "ddp" if "load_in_4bit" in optional_flags else "fsdp2"
+    return "ddp" if options.load_in_4bit or options.has_8bit_moments else "fsdp2"

@@ -9,6 +9,7 @@ from sharding.cpu.embedding_gradient import patch_embedding_gradient
 from sharding.models.placement import Placement
 from sharding.models.unsharded_model import UnshardedModel
 from sharding.optimizer import all_gradients, apply_gradients
+from sharding.options import BNB_OPTIMIZERS
 from sharding.sharder import Sharder
 
 
@@ -18,7 +19,7 @@ class Replicated(Sharder):
     torch's DistributedDataParallel is not used because it reduces in a backward pass, which a rank may not have.
     """
 
-    supports = frozenset({"load_in_4bit"})
+    supports = frozenset({"load_in_4bit", BNB_OPTIMIZERS})
     lockstep = False
     in_place = True
     takes_bf16_weights = True

@@ -10,6 +10,7 @@ from typing import Any
 
 from sharding.models.lora import PEFT_PREFIX, absolute_if_local, unwrap_peft
 from sharding.models.multimodal import MultimodalWrapper, source_config
+from sharding.models.new_adapter import reads_base
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,16 @@ class AdapterLayout:
 
     config: Any
     names: dict[str, str]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only pairs of matrices with one scale, on an unchanged base. vLLM loads no other adapter."""
+        extras = (
+            *("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "lora_bias"),
+            *("rank_pattern", "alpha_pattern", "use_bdlora", "layer_replication"),
+        )
+        has_extras = any(getattr(self.config, name, None) for name in extras)
+        return not has_extras and self.config.bias == "none" and not reads_base(self.config)
 
     @classmethod
     def of(cls, model: Any, changed_base_names: Iterable[str] = (), is_new: bool = False) -> AdapterLayout:
@@ -41,7 +52,7 @@ class AdapterLayout:
         adapter_name = _active_adapter(model)
         config = copy.deepcopy(model.peft_config[adapter_name])
         base_name = config.base_model_name_or_path or lm.name_or_path
-        config.base_model_name_or_path = absolute_if_local(base_name) if base_name else None
+        config.base_model_name_or_path = str(absolute_if_local(base_name)) if base_name else None
         config.inference_mode = True
 
         base_config = source_config(lm)

@@ -11,22 +11,23 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
 )
 
 from sharding.errors import UserError
-from sharding.models.loading import ALREADY_QUANTIZED, explain_load_errors, require_shardable_base
+from sharding.models.loading import ALREADY_QUANTIZED, require_shardable_base
 from sharding.models.lora import (
-    add_adapter,
     base_model_name,
     continue_adapter,
     has_adapter,
     load_adapter_config,
     saved_weight_shapes,
 )
+from sharding.models.metadata import explain_load_errors
+from sharding.models.model_files import read_config
+from sharding.models.new_adapter import add_adapter_outline
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.sequence_classifier import (
     ScalarHeadOptions,
@@ -74,14 +75,13 @@ def rehearse_loading(
     if has_adapter(model) and is_trained:
         continue_adapter(model, lora)
     elif lora:
-        with torch.device("meta"):
-            model = add_adapter(model, lora)
+        model = add_adapter_outline(model, lora)
     return saved_weight_shapes(model)
 
 
 def _build_on_meta(name: str, world_size: int, load_in_4bit: bool, head: ScalarHeadOptions | None) -> Any:
     base_name = base_model_name(name)
-    config = AutoConfig.from_pretrained(base_name, trust_remote_code=False)
+    config = read_config(base_name)
     _refuse_quantized(config, load_in_4bit)
     if Path(base_name).is_dir():
         _require_weight_files(Path(base_name))

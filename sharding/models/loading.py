@@ -1,41 +1,37 @@
-"""Loading configs, tokenizers and models from a Hub id, a folder or an object, ready for a Sharder to place."""
+"""Loading models from a Hub id, a folder or an object, ready for a Sharder to place."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import patch_environment
-from safetensors import SafetensorError
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
-    AutoTokenizer,
-    PreTrainedModel,
 )
 
 from sharding.distributed.ranks import Ranks
-from sharding.errors import UserError, first_line
-from sharding.hub_outage import explain_hub_outage
+from sharding.errors import UserError
 from sharding.models import qlora
 from sharding.models.adapter_layout import AdapterLayout, embedding_layers
 from sharding.models.lora import (
     absolute_if_local,
-    add_adapter,
     base_model_name,
     continue_adapter,
     has_adapter,
     load_adapter_config,
     untie_head_lora,
+    untie_head_lora_to_train,
     unwrap_peft,
 )
-from sharding.models.multimodal import find_file, read_processor_files, source_config
+from sharding.models.metadata import adapter_of, explain_load_errors, load_processor_files
+from sharding.models.model_files import read_config
+from sharding.models.new_adapter import add_adapter, check_new_adapter, lora_config, reads_base, starts_as_its_base
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.sequence_classifier import (
     ScalarHeadOptions,
@@ -45,7 +41,8 @@ from sharding.models.sequence_classifier import (
     with_scalar_head,
 )
 from sharding.models.unsharded_model import Fetchers, UnshardedModel, fetchers_from, meta_copy, sharded_loading
-from sharding.options import Lora, SharderOptions
+from sharding.options import SharderOptions
+from sharding.source_arguments import config_changes, loading_arguments
 
 log = logging.getLogger("policy_zoo")
 
@@ -55,10 +52,10 @@ ALREADY_QUANTIZED = (
 
 
 class LoadedPolicy(NamedTuple):
-    """The `model` to train, whether it `has_new_adapter`, and what saving it needs beside its weights."""
+    """The `model` to train, whether with its adapter off it `starts_as_its_base`, and what saving it needs."""
 
     model: UnshardedModel
-    has_new_adapter: bool
+    starts_as_its_base: bool
     adapter_layout: AdapterLayout | None
     processor_files: dict[str, bytes]
 
@@ -69,86 +66,6 @@ class _LoadedModel(NamedTuple):
     module: Any
     fetchers: Fetchers
     changed_base_names: list[str]
-
-
-def load_config(source: Any, flag: str = "--model_name_or_path") -> Any:
-    """Load a model's Hugging Face config, without its weights.
-
-    For an adapter, this is the config of its base, with the adapter's vocabulary size.
-
-    Args:
-        source: A Hub id, a folder or a model object.
-        flag: The flag that gave `source`, to name in an error.
-    """
-    if not isinstance(source, str):
-        if not isinstance(source, PreTrainedModel) and not hasattr(source, "get_base_model"):
-            raise UserError(f"{flag} must be a name, a folder or a Hugging Face model, not {type(source).__name__}.")
-        return source.config
-    if (Path(source) / "policy_zoo.json").exists():
-        raise UserError(
-            f"{flag} {source} is a checkpoint. Continue its run with --resume_from_checkpoint, or make it a model with "
-            "python -m algos.export."
-        )
-    with explain_load_errors("a model", source, check=flag):
-        config = AutoConfig.from_pretrained(base_model_name(source), trust_remote_code=False)
-        adapter_config = load_adapter_config(source)
-        vocab_size = adapter_config and SavedAdapter(source, adapter_config).resized_vocabulary(config)
-    if vocab_size:
-        config.get_text_config().vocab_size = vocab_size
-    return config
-
-
-def load_tokenizer(source: Any, model: Any) -> Any:
-    """Load a tokenizer.
-
-    Args:
-        source: A Hub id, a folder, a tokenizer object, which is returned as it is, or None for the model's tokenizer.
-        model: The model's Hub id, folder or object. It is used only if `source` is None.
-    """
-    if source is not None and not isinstance(source, str):
-        return source
-    name = source
-    if not name:
-        name = model if isinstance(model, str) else model.name_or_path
-    if not name:
-        raise UserError("The model was built in memory, so it has no tokenizer to load. Pass tokenizer=...")
-    with explain_load_errors("a tokenizer", name, check="--tokenizer_name_or_path"):
-        if load_adapter_config(name) and not find_file(name, "tokenizer_config.json"):
-            name = base_model_name(name)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        # For a folder without a tokenizer, transformers returns one that has only special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it holds no vocabulary.")
-        return tokenizer
-
-
-def adapter_of(source: Any) -> Lora | None:
-    """The adapter that a model already has, which training would continue, or None. Only its rank `r` is filled in.
-
-    Args:
-        source: A Hub id, a folder or a model object.
-    """
-    if isinstance(source, str):
-        with explain_load_errors("a model", source, check="--model_name_or_path"):
-            config = load_adapter_config(source)
-    else:
-        configs = getattr(source, "peft_config", {})
-        config = next(iter(configs.values()), None)
-    if config is None:
-        return None
-    return Lora(r=getattr(config, "r", None))
-
-
-def load_processor_files(source: Any, lm: Any) -> dict[str, bytes]:
-    """The files of the processor that comes with `source`, or else with its base. `lm` was loaded from `source`."""
-    is_name = isinstance(source, str)
-    names = [name for name in (source if is_name else None, lm.name_or_path) if name]
-    if not names:
-        return {}
-    with explain_load_errors("a processor", names[0], check="that its files are complete"):
-        # Only a model that has a config for each modality is worth the requests to the Hub.
-        is_multimodal = bool((source_config(lm) or lm.config).sub_configs)
-        return read_processor_files(list(dict.fromkeys(names)), download=is_name and is_multimodal)
 
 
 def load_trainable(
@@ -165,18 +82,20 @@ def load_trainable(
     """
     if head and options.load_in_4bit and not isinstance(source, str):
         raise UserError("With --load_in_4bit, a critic or a reward model cannot be a model object. Give its folder.")
+    if options.lora and options.lora.settings:
+        check_new_adapter(options.lora, ranks.size, options.load_in_4bit)
     torch.manual_seed(options.seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
     bf16_base = bf16 and bool(options.lora or adapter_of(source))
-    model, fetchers, changed_base_names = _load_model(
-        source, ranks, options.load_in_4bit, AutoModelForCausalLM, bf16_base, head
-    )
+    casts_on_load = bf16_base and not (options.lora and _needs_unrounded_base(lora_config(options.lora)))
+    model, fetchers, changed_base_names = _load_model(source, ranks, options, AutoModelForCausalLM, casts_on_load, head)
     _prepare_weights(model, options.load_in_4bit, bf16_base)
 
     has_new_adapter = False
     if has_adapter(model):
         continue_adapter(model, options.lora)
     elif options.lora:
-        model = add_adapter(model, options.lora)
+        model = add_adapter(model, options.lora, fetchers)
+        untie_head_lora_to_train(model)
         has_new_adapter = True
         if not isinstance(source, str) and head is None:
             log.warning("Only the adapter is saved. If the model was changed in memory, save it as the base first.")
@@ -194,7 +113,8 @@ def load_trainable(
             changed_base_names = _adapted_embedding_names(model)
         adapter_layout = AdapterLayout.of(model, changed_base_names, has_new_adapter and head is None)
     processor_files = {} if head else load_processor_files(source, unwrap_peft(model))
-    return LoadedPolicy(UnshardedModel(model, fetchers), has_new_adapter, adapter_layout, processor_files)
+    is_base = has_new_adapter and starts_as_its_base(model.active_peft_config)
+    return LoadedPolicy(UnshardedModel(model, fetchers), is_base, adapter_layout, processor_files)
 
 
 def load_frozen(
@@ -213,24 +133,11 @@ def load_frozen(
     torch.manual_seed(options.seed)
     is_object = not isinstance(source, str)
     load_in_4bit = options.load_in_4bit and not is_object
-    model, fetchers, _ = _load_model(source, ranks, load_in_4bit, kind, bf16, head)
+    model, fetchers, _ = _load_model(source, ranks, replace(options, load_in_4bit=load_in_4bit), kind, bf16, head)
     untie_head_lora(model)
     unsharded = UnshardedModel.copy_of(model, model.get_parameter) if is_object else UnshardedModel(model, fetchers)
     _prepare_weights(unsharded.module, load_in_4bit, bf16)
     return unsharded
-
-
-@contextmanager
-def explain_load_errors(what: str, name: str, check: str) -> Iterator[None]:
-    """Turn a library's failure to load `what` from `name` into an error that names an outage, or what to `check`."""
-    no_folder = "" if Path(name).is_dir() else f"If you meant a folder, there is none at {Path(name).absolute()}."
-    try:
-        with explain_hub_outage(f"Cannot load {what} from {name!r}", no_folder):
-            yield
-    except UserError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"Cannot load {what} from {name!r}: {first_line(error)}\nCheck {check}.") from error
 
 
 def _adapted_embedding_names(model: Any) -> list[str]:
@@ -241,14 +148,14 @@ def _adapted_embedding_names(model: Any) -> list[str]:
 
 
 def _load_model(
-    source: Any, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool, head: ScalarHeadOptions | None
+    source: Any, ranks: Ranks, options: SharderOptions, kind: Any, bf16: bool, head: ScalarHeadOptions | None
 ) -> _LoadedModel:
     """The model, the same in every rank."""
     if isinstance(source, str):
         what = "a causal language model" if kind is AutoModelForCausalLM else "a model"
         with explain_load_errors(what, source, check="that its files are complete"):
-            return _from_pretrained(source, ranks, load_in_4bit, kind, bf16, head)
-    if getattr(source, "is_quantized", False) and not load_in_4bit:
+            return _from_pretrained(source, ranks, options, kind, bf16, head)
+    if getattr(source, "is_quantized", False) and not options.load_in_4bit:
         raise UserError(ALREADY_QUANTIZED)
     for tensor in (*source.parameters(), *source.buffers()):
         ranks.adopt_first(tensor)  # each rank may have drawn its own random weights
@@ -261,12 +168,13 @@ def _load_model(
 
 
 def _from_pretrained(
-    name: str, ranks: Ranks, load_in_4bit: bool, kind: Any, bf16: bool, head: ScalarHeadOptions | None
+    name: str, ranks: Ranks, options: SharderOptions, kind: Any, bf16: bool, head: ScalarHeadOptions | None
 ) -> _LoadedModel:
     """Load a model, or an adapter with its base. With `bf16`, for frozen weights, each matrix is cast as it is read."""
     adapter_config = load_adapter_config(name)
     base_name = absolute_if_local(base_model_name(name))
-    config = AutoConfig.from_pretrained(base_name, trust_remote_code=False)
+    config = read_config(base_name)
+    load_in_4bit = options.load_in_4bit
     if getattr(config, "quantization_config", None) and not load_in_4bit:
         raise UserError(ALREADY_QUANTIZED)
 
@@ -279,10 +187,13 @@ def _from_pretrained(
         kind = AutoModelForImageTextToText
 
     weight_reading = _weight_reading(config, adapter_config, ranks, load_in_4bit, bf16)
-    quantization = qlora.quantization_arguments(ranks.device) if load_in_4bit else {}
+    arguments = loading_arguments(base_name) | config_changes(base_name)
+    if load_in_4bit:
+        arguments |= qlora.quantization_arguments(options, ranks.device)
     # If accelerate's config has set this variable, transformers would leave all ranks but rank 0 with zeros.
     with weight_reading as fetchers, patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
-        model = kind.from_pretrained(base_name, dtype=torch.float32, trust_remote_code=False, **quantization)
+        model = kind.from_pretrained(base_name, dtype=torch.float32, **arguments)
+    model.name_or_path = base_name  # so that its other files are read at the same revision
     if head:
         model = with_scalar_head(model, head)
     if adapter is None:
@@ -295,13 +206,14 @@ def _from_pretrained(
 
 def require_shardable_base(adapter_config: Any) -> None:
     """Refuse an adapter that needs its base in full, for a run whose ranks each load a shard."""
-    if _rewrites_base(adapter_config):
+    if reads_base(adapter_config):
         kind = adapter_config.init_lora_weights
         raise UserError(f"A {kind} adapter rewrites its base, which no rank holds in full. Merge it first.")
 
 
-def _rewrites_base(adapter_config: Any) -> bool:
-    return getattr(adapter_config, "init_lora_weights", True) not in (True, False, "gaussian")  # as PiSSA does
+def _needs_unrounded_base(adapter_config: Any) -> bool:
+    """Whether some of the adapter's float32 weights start from its base's."""
+    return reads_base(adapter_config) or bool(getattr(adapter_config, "modules_to_save", None))
 
 
 def _weight_reading(
@@ -312,10 +224,7 @@ def _weight_reading(
     if shard_on_load:
         require_shardable_base(adapter_config)
 
-    needs_real_weights = (
-        load_in_4bit or _rewrites_base(adapter_config) or getattr(adapter_config, "modules_to_save", None)
-    )
-    cast_on_load = bf16 and not needs_real_weights
+    cast_on_load = bf16 and not load_in_4bit and not _needs_unrounded_base(adapter_config)
     if not shard_on_load and not cast_on_load:
         return nullcontext({})
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)

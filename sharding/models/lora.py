@@ -1,4 +1,4 @@
-"""LoRA through peft: adding an adapter, continuing one, and telling an adapter's weights from its base's."""
+"""LoRA through peft: finding an adapter, continuing it, and telling an adapter's weights from its base's."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from transformers.utils import find_adapter_config_file
 
-from sharding.errors import UserError, first_line
-from sharding.options import DEFAULT_LORA_ALPHA, DEFAULT_LORA_RANK, Lora
+from sharding.errors import UserError
+from sharding.options import Lora
+from sharding.source_arguments import arguments_of, download_arguments, with_arguments
 
 log = logging.getLogger("policy_zoo")
 
@@ -20,22 +21,31 @@ PEFT_PREFIX = "base_model.model."  # peft's wrapper puts this before every name,
 
 def load_adapter_config(name: str) -> Any:
     """The peft config in the Hub repository or folder `name`, or None if it holds no adapter."""
-    if find_adapter_config_file(name) is None:
+    if find_adapter_config_file(name, **download_arguments(name)) is None:
         return None
     from peft import PeftConfig
 
-    return PeftConfig.from_pretrained(name)
+    return PeftConfig.from_pretrained(name, **download_arguments(name))
 
 
 def base_model_name(name: str) -> str:
     """The name of the base model if `name` holds an adapter, and otherwise `name` itself."""
     adapter_config = load_adapter_config(name)
-    return getattr(adapter_config, "base_model_name_or_path", None) or name
+    base_name = getattr(adapter_config, "base_model_name_or_path", None)
+    if not base_name:
+        return name
+    # The revision that `name` carries is the adapter's. Its config has the base's.
+    arguments = {key: value for key, value in arguments_of(name).items() if key != "revision"}
+    if adapter_config.revision not in (None, "main", "unsloth"):  # Unsloth wrote its name there, as a mark
+        arguments["revision"] = adapter_config.revision
+    return with_arguments(base_name, arguments)
 
 
 def absolute_if_local(name: str) -> str:
     """A folder's absolute path, or a Hub id as it is, so that an adapter's base is found from any folder."""
-    return str(Path(name).resolve()) if Path(name).exists() else name
+    if not Path(name).exists():
+        return name
+    return with_arguments(str(Path(name).resolve()), arguments_of(name))
 
 
 def has_adapter(model: Any) -> bool:
@@ -43,37 +53,16 @@ def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def add_adapter(model: Any, lora: Lora) -> Any:
-    """Add a new LoRA adapter to `model` in place, and return the peft wrapper around it."""
-    from peft import LoraConfig, get_peft_model
-
-    targets = lora.target_modules or []
-    if targets == ["all-linear"]:
-        targets = []
-    for target in targets:  # peft would accept the list if just one of them matches
-        if not any(f".{name}".endswith(f".{target}") for name, _ in model.named_modules()):
-            raise UserError(f"Cannot add LoRA: the model has no module {target!r}. Check --lora_target_modules.")
-    config = LoraConfig(
-        task_type="SEQ_CLS" if is_classifier(model) else "CAUSAL_LM",  # the first trains the head too
-        r=lora.r or DEFAULT_LORA_RANK,
-        lora_alpha=lora.alpha or DEFAULT_LORA_ALPHA,
-        target_modules=targets or "all-linear",
-    )
-    try:
-        return get_peft_model(model, config)
-    except ValueError as error:
-        raise UserError(f"Cannot add LoRA: {first_line(error)}\nSet --lora_target_modules.") from error
-
-
 def continue_adapter(model: Any, lora: Lora | None) -> None:
-    """Make the adapter that `model` already has trainable. `lora` must not ask for a rank, alpha or targets."""
+    """Make the adapter that `model` already has trainable. `lora` must not ask for any setting."""
     for config in model.peft_config.values():
         if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
             raise UserError("The model has an adapter that is not plain LoRA. Merge it into the model first.")
     if lora not in (None, Lora()):
         raise UserError(
-            "The model already has an adapter, which training continues, so --lora_r, --lora_alpha and "
-            "--lora_target_modules do not apply. Drop them, or merge the adapter first to train a new one."
+            "The model already has an adapter, which training continues, so --lora_r, --lora_alpha, "
+            "--lora_target_modules and the other LoRA settings do not apply. Drop them, or merge the adapter first to "
+            "train a new one."
         )
     # Adapters are loaded frozen by default, and selecting one makes it trainable.
     if hasattr(model, "get_base_model"):
@@ -82,6 +71,11 @@ def continue_adapter(model: Any, lora: Lora | None) -> None:
         model._hf_peft_config_loaded = True  # transformers is not told when peft adds an adapter in place
         model.set_adapter(model.active_adapters())
     log.info("Training continues the model's LoRA adapter.")
+    untie_head_lora_to_train(model)
+
+
+def untie_head_lora_to_train(model: Any) -> None:
+    """`untie_head_lora`, with a warning if it has changed anything."""
     if untie_head_lora(model):
         log.warning("The LoRA on the head is no longer tied to that on the embeddings: each is trained on its own.")
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from sharding.errors import UserError, first_line
 from sharding.models.layers import find_layers
-from sharding.models.lora import add_adapter
+from sharding.models.new_adapter import add_adapter_outline
 from sharding.options import Lora
 
 
@@ -32,6 +32,10 @@ class ModelSize:
         query_width: The number of attention heads times the head dimension.
         key_width: The number of key-value heads times the head dimension.
         has_qk_norm: Whether attention normalizes its queries and keys.
+        trained_embeddings: How many of `trained` are in embeddings.
+        adapter_trains_head: Whether the adapter has a copy of the LM head, which is trained in full.
+        dora_width: The summed output widths of one layer's modules that have DoRA.
+        targeted_parameters: How many of `weights` get an adapter through `target_parameters`.
     """
 
     weights: int
@@ -46,6 +50,10 @@ class ModelSize:
     query_width: int
     key_width: int
     has_qk_norm: bool
+    trained_embeddings: int = 0
+    adapter_trains_head: bool = False
+    dora_width: int = 0
+    targeted_parameters: int = 0
 
     @classmethod
     def of(cls, config: Any, lora: Lora | None = None) -> ModelSize:
@@ -57,7 +65,7 @@ class ModelSize:
         """
         try:
             with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+                model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
         except ValueError as error:
             raise UserError(f"That is no causal language model: {first_line(error)}\nCheck --model.") from error
         text_config = config.get_text_config()
@@ -72,14 +80,17 @@ class ModelSize:
         layer_weights = {weight for layer in find_layers(model) for weight in layer.parameters()}
         has_qk_norm = any(name.endswith("q_norm") for name, _ in model.named_modules())
         if lora:
-            with torch.device("meta"):
-                model = add_adapter(model, lora)
+            model = add_adapter_outline(model, lora)
+        layers = getattr(text_config, "num_hidden_layers", 1)
+        embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+        magnitudes = [weight for name, weight in model.named_parameters() if ".lora_magnitude_vector." in name]
+        targeted = [module.get_param() for module in model.modules() if hasattr(module, "parameter_name")]
         return cls(
             weights=base_weight_count,
             trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             has_adapter=bool(lora),
             in_layers=sum(weight.numel() for weight in layer_weights),
-            layers=getattr(text_config, "num_hidden_layers", 1),
+            layers=layers,
             vocabulary=text_config.vocab_size,
             width=text_config.hidden_size,
             mlp_width=_mlp_width(text_config),
@@ -87,6 +98,10 @@ class ModelSize:
             query_width=heads * head_dim,
             key_width=key_value_heads * head_dim,
             has_qk_norm=has_qk_norm,
+            trained_embeddings=sum(weight.numel() for weight in embeddings if weight.requires_grad),
+            adapter_trains_head=hasattr(model.get_output_embeddings(), "modules_to_save"),
+            dora_width=sum(weight.numel() for weight in magnitudes) // layers,
+            targeted_parameters=sum(weight.numel() for weight in targeted),
         )
 
 

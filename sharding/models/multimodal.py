@@ -7,21 +7,18 @@ TRL and vLLM load, is a `...ForConditionalGeneration` wrapper in which the same 
 from __future__ import annotations
 
 import copy
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+
+from sharding.models.model_files import find_file, read_config
 
 PROCESSOR_FILES = (
     "processor_config.json",
@@ -90,7 +87,7 @@ def source_config(lm: Any) -> Any:
     if not lm.name_or_path:
         return None
     try:
-        return AutoConfig.from_pretrained(lm.name_or_path, local_files_only=True, trust_remote_code=False)
+        return read_config(lm.name_or_path, download=False)
     except (OSError, ValueError):
         return None
 
@@ -110,16 +107,6 @@ def read_processor_files(names: list[str], download: bool) -> dict[str, bytes]:
         if files:
             return files
     return {}
-
-
-def find_file(name: str, file_name: str, download: bool = True) -> Path | None:
-    """The file `file_name` of the folder or Hub repository `name`, or None if it has none."""
-    if Path(name).is_dir():
-        path = Path(name, file_name)
-        return path if path.is_file() else None
-    with suppress(EntryNotFoundError, HFValidationError):
-        return Path(hf_hub_download(name, file_name, local_files_only=not download))
-    return None
 
 
 def _decoder_path(model: Any) -> str:

@@ -10,11 +10,17 @@ from transformers import BitsAndBytesConfig
 
 from sharding.errors import UserError
 from sharding.models.forward_patch import ForwardPatch, is_patched, patched_forward
+from sharding.options import SharderOptions
 
 
-def quantization_arguments(device: torch.device) -> dict[str, Any]:
+def quantization_arguments(options: SharderOptions, device: torch.device) -> dict[str, Any]:
     """The keyword arguments that make `from_pretrained` quantize each weight on `device` as it reads it."""
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
+        bnb_4bit_compute_dtype=torch.float32,
+    )
     return {"quantization_config": config, "device_map": {"": device}}
 
 

@@ -16,8 +16,10 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from sharding.errors import UserError, first_line
-from sharding.models.lora import PEFT_PREFIX, is_adapter_weight
-from sharding.models.multimodal import MultimodalWrapper, find_file, module_path
+from sharding.models.lora import PEFT_PREFIX, base_model_name, is_adapter_weight
+from sharding.models.model_files import find_file
+from sharding.models.multimodal import MultimodalWrapper, module_path
+from sharding.source_arguments import download_arguments, loading_arguments
 
 log = logging.getLogger("policy_zoo")
 
@@ -41,7 +43,7 @@ class SavedAdapter:
         if folder.is_dir() and not any((folder / name).exists() for name in _WEIGHT_FILES):  # peft would try the Hub
             raise FileNotFoundError(f"it has no {_WEIGHT_FILES[0]}.")
         try:
-            return load_peft_weights(self.name, device="cpu")
+            return load_peft_weights(self.name, device="cpu", **download_arguments(self.name))
         except (RuntimeError, EOFError, UnpicklingError) as error:  # as torch reports a damaged .bin file
             raise ValueError(f"its weights are damaged: {first_line(error)}") from error
 
@@ -72,7 +74,7 @@ class SavedAdapter:
         if tokenizer_size <= base_size:
             return None
         # Some bases have a tokenizer with more tokens than they have embeddings.
-        return tokenizer_size if tokenizer_size > _tokenizer_size(self.config.base_model_name_or_path) else None
+        return tokenizer_size if tokenizer_size > _tokenizer_size(base_model_name(self.name)) else None
 
     def load_onto(self, base: Any, base_config: Any) -> tuple[Any, list[str]]:
         """Add the adapter to `base` in place. Every key in its file has to match, and every weight has to be there.
@@ -87,7 +89,7 @@ class SavedAdapter:
         if vocab_size:
             _resize_vocabulary(base, vocab_size)
         if find_file(self.name, "generation_config.json"):
-            base.generation_config = GenerationConfig.from_pretrained(self.name)
+            base.generation_config = GenerationConfig.from_pretrained(self.name, **download_arguments(self.name))
 
         config = copy.deepcopy(self.config)
         config.inference_mode = False
@@ -140,7 +142,7 @@ def _tokenizer_size(name: str) -> int:
     """The number of tokens of the tokenizer in `name`, or 0 if it has none that loads."""
     with suppress(OSError, ValueError):
         if find_file(name, "tokenizer_config.json"):
-            return len(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+            return len(AutoTokenizer.from_pretrained(name, **loading_arguments(name)))
     return 0
 
 

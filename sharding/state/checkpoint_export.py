@@ -18,11 +18,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from sharding.distributed.ranks import Ranks
 from sharding.models.adapter_layout import AdapterLayout
-from sharding.models.loading import load_config
 from sharding.models.lora import PEFT_PREFIX, load_adapter_config
+from sharding.models.metadata import explain_load_errors, load_config
+from sharding.models.model_files import read_config
 from sharding.models.placement import Piece, Placement
 from sharding.models.prepared_model import PreparedModel
 from sharding.models.sequence_classifier import describes_classifier
+from sharding.source_arguments import with_arguments
 from sharding.state.model_export import merge_adapter
 from sharding.state.save_pretrained import INFERENCE_FILES, SOURCE_MODEL, save_unsharded, write_adapter_weights
 from sharding.state.sharded_state import ADAPTER_KEYS, adapter_keys
@@ -81,14 +83,18 @@ def _read_weight(stored: TensorFiles, name: str, shape: Any, dtype: torch.dtype 
 
 def _export_model(checkpoint: Path, stored: TensorFiles, folder: Path, dtype: str) -> None:
     """Write a fully trained model, holding only one output file's weights in memory at a time."""
+    with explain_load_errors("a config", str(checkpoint), check="that its files are complete"):
+        config = read_config(str(checkpoint))
     with torch.device("meta"):
-        config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
         if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not describes_classifier(config):
             lm = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         else:  # the auto class knows some language models only by the config of their multimodal wrapper
             lm = getattr(transformers, config.architectures[0])(config)
     if (checkpoint / SOURCE_MODEL).exists():
-        lm.name_or_path = json.loads((checkpoint / SOURCE_MODEL).read_bytes())
+        source = json.loads((checkpoint / SOURCE_MODEL).read_bytes())
+        if isinstance(source, dict):
+            source = with_arguments(source["name"], {"revision": source["revision"]})
+        lm.name_or_path = source
     for name, buffer in list(lm.named_buffers()):
         if f"weights/{name}" in stored:
             module_name, _, attribute = name.rpartition(".")

@@ -16,8 +16,10 @@ from transformers import AutoModelForCausalLM
 from sharding.backends.replicated import Replicated
 from sharding.distributed.ranks import Ranks
 from sharding.errors import UserError, first_line
-from sharding.models.loading import load_config, load_frozen, load_processor_files, load_tokenizer
+from sharding.models.loading import load_frozen
 from sharding.models.lora import load_adapter_config
+from sharding.models.metadata import load_config, load_processor_files, load_tokenizer
+from sharding.models.model_files import save_config
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.sequence_classifier import ScalarHeadOptions
 from sharding.options import SharderOptions
@@ -101,7 +103,7 @@ def _copy_model(source: Path, destination: Path, dtype: str) -> None:
 
     write_weights(((name, cast(name, tensor)) for name, tensor in _read_weights(source)), destination)
     config.dtype = dtype
-    config.save_pretrained(destination)
+    save_config(outline, config, destination)
 
 
 def _read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from sharding.models.adapter_layout import AdapterLayout
 from sharding.models.lora import absolute_if_local, is_classifier, unwrap_peft
+from sharding.models.model_files import save_config
 from sharding.models.multimodal import PROCESSOR_FILES, MultimodalWrapper, source_config
 from sharding.models.prepared_model import PreparedModel
+from sharding.source_arguments import arguments_of
 from sharding.state.left_out_weights import LeftOutWeights
 from sharding.state.weight_stream import stream_weights, streamed_config
 
@@ -41,7 +43,9 @@ def save_configs(model: PreparedModel, folder: Path) -> None:
     elif not model.adapter_layout:
         _save_model_config(model, folder, "float32")
         if MultimodalWrapper.around(model.lm, source_config(model.lm)):
-            (folder / SOURCE_MODEL).write_text(json.dumps(absolute_if_local(model.lm.name_or_path)))
+            name = absolute_if_local(model.lm.name_or_path)
+            revision = arguments_of(name).get("revision")
+            (folder / SOURCE_MODEL).write_text(json.dumps({"name": name, "revision": revision} if revision else name))
 
 
 def save_inference_files(model: PreparedModel, folder: Path) -> None:
@@ -126,7 +130,7 @@ def _save_model_config(model: PreparedModel, folder: Path, dtype: str, left_out:
     if left_out:
         config = left_out.config_around(config)
         config.dtype = dtype
-    config.save_pretrained(folder)
+    save_config(model.lm, config, folder)
 
 
 def _save_adapter(model: PreparedModel, layout: AdapterLayout, folder: Path, dtype: str) -> None:

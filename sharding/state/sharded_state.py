@@ -150,15 +150,25 @@ class ShardedState:
         shards: dict[str, Piece] = {}
         if self.moving_reference:
             shards |= _with_checkpoint_keys("reference", self.moving_reference.pieces())
-        if self.sharder.options.optim == "adamw":
-            names = {weight: name for name, weight in self.sharder.policy.weights.items()}
-            for moment in MOMENTS:
-                moment_shards = {names[weight]: shard for weight, shard in self.sharder.moments(moment).items()}
-                shards |= _with_checkpoint_keys(moment, moment_shards)
+        names = {weight: name for name, weight in self.sharder.policy.weights.items()}
+        for section, by_weight in self._optimizer_shards().items():
+            shards |= _with_checkpoint_keys(section, {names[weight]: shard for weight, shard in by_weight.items()})
         if self.critic:
             critic = ShardedState(self.critic)
             shards |= _with_checkpoint_keys("critic", critic._policy_shards() | critic._training_shards())
         return shards
+
+    def _optimizer_shards(self) -> dict[str, dict[Any, Piece]]:
+        """This rank's shards of the optimizer's state, by their section in a checkpoint and by their weight."""
+        if self.sharder.options.optim == "sgd":
+            return {}
+        optimizer = getattr(self.sharder, "optimizer", None)
+        if optimizer is not None and hasattr(optimizer, "stored_tensors"):  # bitsandbytes', which is never sharded
+            return {
+                section: {weight: Piece(0, tensor) for weight, tensor in by_weight.items()}
+                for section, by_weight in optimizer.stored_tensors().items()
+            }
+        return {moment: self.sharder.moments(moment) for moment in MOMENTS}
 
     def _unsaved_weights(self, reference: PreparedModel | None) -> tuple[dict[str, Piece], dict[str, int]]:
         """This rank's shards of the base and the fixed reference, and the checksums that were taken as they loaded.

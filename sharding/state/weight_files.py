@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from sharding.models.multimodal import find_file
+from sharding.models.model_files import find_file
 
 
 def weight_files(name: str) -> list[Path]:

@@ -144,8 +144,19 @@ def _merge_adapter(module: Any) -> dict[str, Tensor]:
     base = module.get_base_layer()
     if not is_4bit(base):
         module.merge()
-    elif module.lora_variant:
-        raise UserError("Only plain LoRA can be merged into a 4-bit model. Drop --load_in_4bit.")
     else:  # peft's `merge` would round the sum to 4 bits again
-        base.weight += sum(module.get_delta_weight(adapter) for adapter in module.active_adapters)
+        _merge_into_dequantized(module, base)
     return {name: tensor.detach() for name, tensor in (*base.named_parameters(), *base.named_buffers())}
+
+
+def _merge_into_dequantized(module: Any, base: Any) -> None:
+    for adapter in module.active_adapters:
+        is_dora = module.use_dora[adapter]
+        if adapter in module.lora_variant and not is_dora:
+            raise UserError("Only LoRA and DoRA can be merged into a 4-bit model. Drop --load_in_4bit.")
+        base.weight += module.get_delta_weight(adapter)
+        if is_dora:
+            magnitudes = module.lora_magnitude_vector[adapter].weight
+            base.weight *= (magnitudes / base.weight.norm(dim=1)).unsqueeze(1)
+        if module.lora_bias[adapter]:
+            base.bias += module.lora_B[adapter].bias * module.scaling[adapter]
