@@ -31,6 +31,7 @@ class DatasetStats:
         rendered_prompts: Plain-text prompts that hold the chat template's markup already.
         highest_token: The highest token id.
         columns: The names of all columns.
+        row_numbers: For each group, how many rows were read before its own.
         prompt_hashes: For each group, a hash of its prompt.
         prompt_lengths: For each group, its prompt's tokens.
         lengths: For each group, the tokens of its prompt and its longest answer.
@@ -49,6 +50,7 @@ class DatasetStats:
         self.rendered_prompts = 0
         self.highest_token = 0
         self.columns: set[str] = set()
+        self.row_numbers = array("q")
         self.prompt_hashes = array("q")
         self.prompt_lengths = array("i")
         self.lengths = array("i")
@@ -119,6 +121,7 @@ class DatasetStats:
 
         self.highest_token = max(self.highest_token, *map(max, sequences))
         self.columns.update(group.columns)
+        self.row_numbers.append(self.rows_read - 1)
         # The hash of integers is the same in every process.
         self.prompt_hashes.append(hash(tuple(group.prompt_ids)) if group.prompt_hash is None else group.prompt_hash)
         self.prompt_lengths.append(len(group.prompt_ids))

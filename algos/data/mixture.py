@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, compress, islice
+
+import numpy as np
 
 from algos.data.dataset_stats import DatasetStats
 from algos.data.mixture_entries import MixtureEntry
 from algos.data.preprocessing import DatasetPreprocessor
 from algos.data.raw_rows import RawRow
+from algos.data.seeded_order import groups_of, shuffled, train_and_test
 from algos.data.sources import DatasetReader, NoSuchSplit, RawRows
 from algos.data.tokenized_dataset import TokenizedDataset
 from rollout import BadRow
 from sharding import UserError
+
+log = logging.getLogger("policy_zoo")
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,13 @@ class MixedRows:
         rows: Each row once, source after source.
         epoch: The indices of the `rows` that make an epoch. A `weight` repeats some, or leaves some out.
         stats: Those of each source that has rows in `rows`, in that order.
+        split: The indices to train on and those to evaluate on, if `--mixture_seed` has divided the epoch already.
     """
 
     rows: TokenizedDataset
     epoch: Sequence[int]
     stats: list[DatasetStats]
+    split: tuple[Sequence[int], Sequence[int]] | None = None
 
 
 class Mixture:
@@ -54,45 +62,95 @@ class Mixture:
         """What messages call the sources."""
         return list(self._entries)
 
+    @property
+    def has_test_splits(self) -> bool:
+        """Whether any source has a `test_split`."""
+        return any(entry.test_split for entry in self._entries.values())
+
     def load(self, preprocessor: DatasetPreprocessor, seed: int) -> MixedRows:
         """Tokenize each source with its own column layout. `seed` chooses the rows that a part of a `weight` takes."""
-        limits = self._limits_by_fraction()
+        limits = self._limits_by_fraction() | self._limits_by_head()
+        if preprocessor.options.mixture_seed is not None:
+            return self._load_in_seeded_order(preprocessor, preprocessor.options.mixture_seed, limits)
         parts: list[TokenizedDataset] = []
         all_stats = []
         epoch = array("q")
         for number, (title, entry) in enumerate(self._entries.items()):
             if entry.weight == 0 or limits.get(title) == 0:
                 continue
-            options = replace(
-                preprocessor.options,
-                prompt_column=entry.prompt_column or preprocessor.options.prompt_column,
-                answer_column=entry.answer_column or preprocessor.options.answer_column,
-            )
-            raw_rows: RawRows = islice(self._opened[title], limits.get(title))
-            if entry.columns is not None:
-                raw_rows = _select_columns(raw_rows, entry.columns)
-            with _naming(title):
-                part, stats = replace(preprocessor, options=options).run(raw_rows, preprocessor.purpose, title)
+            raw_rows = islice(self._opened[title], limits.get(title))
+            part, stats = self._tokenize(title, raw_rows, preprocessor, preprocessor.purpose)
             start = sum(map(len, parts))
             stream = random.Random(f"mixture {seed} {number}")
             epoch.extend(_repeated(range(start, start + len(part)), entry.weight or 1, stream))
             parts.append(part)
             all_stats.append(stats)
+        return MixedRows(_joined(parts), epoch, all_stats)
 
-        rows = TokenizedDataset(chain.from_iterable(parts))
-        for part in parts:
-            part.close()
-        return MixedRows(rows, epoch, all_stats)
+    def load_test_splits(self, preprocessor: DatasetPreprocessor) -> tuple[TokenizedDataset, list[DatasetStats]]:
+        """All rows of each source's `test_split`, source after source, and the stats of each."""
+        opened = {title: self._open(title, "test_split") for title, entry in self._entries.items() if entry.test_split}
+        loaded = [self._tokenize(title, raw_rows, preprocessor, "evaluation") for title, raw_rows in opened.items()]
+        return _joined([part for part, _ in loaded]), [stats for _, stats in loaded]
 
-    def _open(self, title: str) -> RawRows:
+    def _load_in_seeded_order(self, preprocessor: DatasetPreprocessor, seed: int, limits: dict[str, int]) -> MixedRows:
+        """Choose, shuffle and divide the raw rows as `datasets` would, so that dropping a row moves no other."""
+        parts = []
+        all_stats: list[DatasetStats] = []
+        rows_by_source = []  # numbers of raw rows, which count those that are tokenized, over all sources
+        groups_by_source = []  # for each group, such a number
+        for title, entry in self._entries.items():
+            count = limits[title] if title in limits else self._count(title)
+            taken = np.arange(count)
+            if entry.weight is not None:
+                taken = np.resize(shuffled(count, seed), int(entry.weight * count))
+            if not len(taken):
+                continue
+            raw_rows = compress(self._opened[title], np.bincount(taken))
+            part, stats = self._tokenize(title, raw_rows, preprocessor, preprocessor.purpose)
+            start = sum(earlier.rows_read for earlier in all_stats)
+            rows_by_source.append(start + np.unique(taken, return_inverse=True)[1])
+            groups_by_source.append(start + np.asarray(stats.row_numbers))
+            parts.append(part)
+            all_stats.append(stats)
+
+        rows = _joined(parts)
+        row_of_group = np.concatenate(groups_by_source)
+        mixed = np.concatenate(rows_by_source)
+        mixed = mixed[shuffled(len(mixed), seed)]
+        split = None
+        if preprocessor.options.test_split_size:
+            train, held = train_and_test(mixed, preprocessor.options.test_split_size, seed)
+            train = train[~np.isin(train, held)]  # a `weight` above 1 repeats rows
+            held = np.array(list(dict.fromkeys(held)))
+            split = (groups_of(train, row_of_group).tolist(), groups_of(held, row_of_group).tolist())
+            _check_split(*split, all_stats)
+        return MixedRows(rows, array("q", groups_of(mixed, row_of_group)), all_stats, split)
+
+    def _tokenize(
+        self, title: str, raw_rows: RawRows, preprocessor: DatasetPreprocessor, purpose: str
+    ) -> tuple[TokenizedDataset, DatasetStats]:
         entry = self._entries[title]
+        options = replace(
+            preprocessor.options,
+            prompt_column=entry.prompt_column or preprocessor.options.prompt_column,
+            answer_column=entry.answer_column or preprocessor.options.answer_column,
+        )
+        if entry.columns is not None:
+            raw_rows = _select_columns(raw_rows, entry.columns)
+        with _naming(title):
+            return replace(preprocessor, options=options).run(raw_rows, purpose, title)
+
+    def _open(self, title: str, split_key: str = "split") -> RawRows:
+        entry = self._entries[title]
+        split = getattr(entry, split_key)
         named = [*(entry.columns or []), entry.prompt_column, entry.answer_column]
         reader = DatasetReader(
-            entry.split,
+            split,
             entry.name,
             self._encoding,
             self._known_columns | {name.lower().partition(".")[0] for name in named if name},
-            unsplit_ok=entry.split == "train",
+            unsplit_ok=split == "train",
             data_dir=entry.data_dir,
             data_files=entry.data_files,
         )
@@ -100,7 +158,11 @@ class Mixture:
             try:
                 return reader.read(entry.path, title)
             except NoSuchSplit as error:
-                raise UserError(f"There is no {entry.split!r} split. Check its `split`.") from error
+                raise UserError(f"There is no {split!r} split. Check its `{split_key}`.") from error
+
+    def _limits_by_head(self) -> dict[str, int]:
+        heads = {title: entry.head for title, entry in self._entries.items() if entry.head is not None}
+        return {title: int(head * self._count(title)) for title, head in heads.items()}
 
     def _limits_by_fraction(self) -> dict[str, int]:
         """How many of its first rows each source gives to the largest mixture that has the shares and repeats none."""
@@ -126,6 +188,30 @@ def _naming(title: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"In {title}: {error}") from error
+
+
+def _joined(parts: list[TokenizedDataset]) -> TokenizedDataset:
+    """The rows of all `parts`, which are closed."""
+    if not parts:
+        raise UserError("The mixture has no rows, as each source's share of its rows rounds down to 0. Raise one.")
+    rows = TokenizedDataset(chain.from_iterable(parts))
+    for part in parts:
+        part.close()
+    return rows
+
+
+def _check_split(train: Sequence[int], held_out: Sequence[int], all_stats: list[DatasetStats]) -> None:
+    if not train or not held_out:
+        side = "evaluate" if train else "train"
+        raise UserError(f"No rows are left to {side} on. Change --test_split_size, or keep more of the rows.")
+    prompts = array("q", chain.from_iterable(stats.prompt_hashes for stats in all_stats))
+    trained = {prompts[index] for index in train}
+    seen = sum(prompts[index] in trained for index in held_out)
+    if seen:
+        log.warning(
+            "%d of the %d held-out rows have a prompt that is trained on too. --eval_fraction keeps the two apart.",
+            *(seen, len(held_out)),
+        )
 
 
 def _repeated(indices: range, weight: float, stream: random.Random) -> list[int]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
+from algos.data.split_slices import parse_split
 from sharding import FlagGroup, UserError, flag
 
 _EXAMPLE = '[{"path": "a.jsonl"}, {"path": "b.csv", "weight": 2}]'
@@ -22,10 +23,12 @@ class MixtureEntry(FlagGroup):
     name: str | None = flag(None, "The configuration of a Hub data set, or a sub-folder of a local one")
     data_dir: str | None = flag(None, "The folder inside `path` that has the files")
     data_files: Any = flag(None, "A file or a pattern, a list of them, or those of each split")
-    split: str = flag("train", "The split to read")
+    split: str = flag("train", "The split to read, or a slice of it such as train[:5%]")
     columns: list[str] | None = flag(None, "The columns to keep; by default all")
     fraction: float | None = flag(None, "Its share of the mixture, relative to the others'", minimum=0, maximum=1e12)
     weight: float | None = flag(None, "How many times its rows come in an epoch", minimum=0, maximum=1000)
+    head: float | None = flag(None, "Take only this share of its rows, from the first on", minimum=0, maximum=1)
+    test_split: str | None = flag(None, "Its split to evaluate on")
     prompt_column: str | None = flag(None, "In place of --prompt_column")
     answer_column: str | None = flag(None, "In place of --answer_column")
 
@@ -35,8 +38,10 @@ class MixtureEntry(FlagGroup):
             raise UserError("`path` is missing. Give a file, a folder or a Hub id.")
         if isinstance(self.path, int | float):
             raise UserError(f"`path` must be text, not {self.path}. Put it in quotes.")
-        if "[" in self.split or "+" in self.split:
-            raise UserError(f"`split` must name one whole split, not {self.split!r}. `weight` takes a part of it.")
+        for split in (self.split, self.test_split or "test"):
+            parse_split(split)
+        if self.head is not None and (self.weight is not None or self.fraction is not None):
+            raise UserError("`head` and `weight` or `fraction` both say how much to take. Use one, or slice `split`.")
         if isinstance(self.path, Iterator):  # `fraction` reads the rows twice
             object.__setattr__(self, "path", list(self.path))
         if isinstance(self.data_files, Mapping):
@@ -97,13 +102,17 @@ def _parse_entry(item: Any) -> MixtureEntry:
         return item
     if not isinstance(item, Mapping):
         return MixtureEntry(path=item)
-    keys = [key.name for key in fields(MixtureEntry)]
+    refuse_unknown_keys(item, [key.name for key in fields(MixtureEntry)])
+    return MixtureEntry(**item)
+
+
+def refuse_unknown_keys(item: Mapping[Any, Any], keys: Collection[str]) -> None:
+    """Raise for the first key of `item` that is not among `keys`, with a message that follows the item's name."""
     for key in item:
         if key not in keys:
             nearest = get_close_matches(str(key), keys, n=1)
             advice = f"Did you mean {nearest[0]}?" if nearest else f"The keys are: {', '.join(keys)}."
             raise UserError(f"there is no key {key!r}. {advice}")
-    return MixtureEntry(**item)
 
 
 def _patterns(files: Any) -> list[str]:
@@ -119,5 +128,5 @@ def _check_amounts(entries: list[MixtureEntry]) -> None:
         raise UserError("--datasets has both `fraction` and `weight`, which say the same in two ways. Use one.")
     if fractions and len(fractions) < len(entries):
         raise UserError("Some of --datasets have a `fraction`. Give one to all of them or to none.")
-    if entries and all(0 in (entry.fraction, entry.weight) for entry in entries):
-        raise UserError("Every `fraction` or `weight` in --datasets is 0, which leaves no rows. Raise one.")
+    if entries and all(0 in (entry.fraction, entry.weight, entry.head) for entry in entries):
+        raise UserError("Every `fraction`, `weight` or `head` in --datasets is 0, which leaves no rows. Raise one.")

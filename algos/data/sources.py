@@ -7,14 +7,15 @@ import logging
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from algos.data.csv_reader import read_table
 from algos.data.json_reader import read_json
 from algos.data.raw_rows import RawRow, to_raw_row
+from algos.data.split_slices import SplitSlice, parse_split
 from algos.data.text_encoding import open_text
 from rollout import BadRow
 from sharding import UserError, explain_hub_outage, first_line
@@ -48,7 +49,7 @@ class DatasetReader:
     """Reads one split of a data set, from any kind of source.
 
     Attributes:
-        split: The split to read, such as `train`.
+        split: The split to read, such as `train`, or slices of splits, such as `train[:5%]+test`.
         config: The Hub configuration, or the sub-folder of a local folder.
         encoding: The encoding of text files, or None to detect it for each file.
         known_columns: Column names in lower case, by which a table's header is told from title rows above it.
@@ -71,6 +72,30 @@ class DatasetReader:
         A missing source or split raises at once. A fault inside a file shows only when its rows are reached.
         `name` is what messages call a source that is an object.
         """
+        parts = parse_split(self.split)
+        if len(parts) == 1 and not parts[0].bounds:
+            return self._read_split(source, name)
+        if isinstance(source, Iterator):  # it is read more than once
+            source = list(source)
+        return chain.from_iterable([self._read_slice(source, name, part, len(parts) == 1) for part in parts])
+
+    def _read_slice(self, source: Any, name: str, part: SplitSlice, is_only_part: bool) -> RawRows:
+        """The rows of a source without splits are its `train` split, so that slices of one file can train and test."""
+        reader = replace(self, split=part.name, unsplit_ok=part.name == "train" or (self.unsplit_ok and is_only_part))
+        rows = reader.read(source, name)
+        if not part.bounds:
+            return rows
+
+        def sliced_rows() -> RawRows:
+            count = sum(1 for _ in rows)
+            indices = part.indices(count)
+            if not indices and is_only_part:
+                raise UserError(f"The slice {part} has none of the split's {count} rows. Widen it.")
+            yield from islice(reader.read(source, name), indices.start, indices.stop)
+
+        return sliced_rows()
+
+    def _read_split(self, source: Any, name: str) -> RawRows:
         if not isinstance(source, str):
             return self._read_object(name, source)
         if self.data_dir or self.data_files:
@@ -185,6 +210,8 @@ class DatasetReader:
         is_from_save_to_disk = (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
         if is_from_save_to_disk:
             return self._read_object(str(folder), _load_from_disk(folder))
+        if (folder / self.split / "state.json").exists():  # each split was saved by itself
+            return _numbered_rows(str(folder / self.split), _load_from_disk(folder / self.split), from_arrow=True)
 
         names = self._files_of_split(folder)
         _refuse_duplicate_rows(folder, names)
@@ -199,6 +226,9 @@ class DatasetReader:
         all_names = _data_files(folder)
         split_words = _words(self.split)
         names = [name for name in all_names if split_words <= _words(name)]
+        if len(split_words) > 1:  # `chat_think` must not take the files of `chat_no_think` too
+            exact = re.compile(rf"(^|/){re.escape(self.split)}([-_]\d+(-of-\d+.*)?)?(/|\.[^/_]+$)", re.IGNORECASE)
+            names = [name for name in names if exact.search(name)] or names
         if names:
             return names
         if not self.unsplit_ok or any(_names_a_split(name) for name in all_names):

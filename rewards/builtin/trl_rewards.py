@@ -69,7 +69,7 @@ def think_format_reward(completions: Sequence[Any], **_: Any) -> list[float]:
 def soft_overlong_punishment_reward(
     completion_ids: Sequence[Sequence[int]], max_completion_len: int = 1280, soft_punish_cache: int = 256, **_: Any
 ) -> list[float]:
-    """0, and then down to -1 over the last `soft_punish_cache` tokens. The defaults are those of `trl grpo`."""
+    """0, and then down to -1 over the last `soft_punish_cache` tokens. The defaults are those of TRL's CLI."""
     excesses = [len(ids) - (max_completion_len - soft_punish_cache) for ids in completion_ids]
     return [max(-1.0, -excess / max(1, soft_punish_cache)) if excess > 0 else 0.0 for excess in excesses]
 

@@ -179,7 +179,7 @@ ROWS = questions("a", 3)
         ([{"path": ROWS, "weight": 0}], "leaves no rows"),
         ([{"path": ROWS, "fraction": 1}, ROWS], "to all of them or to none"),
         ([{"path": ROWS, "fraction": 1, "weight": 2}], "both `fraction` and `weight`"),
-        ([{"path": ROWS, "split": "train[:2]"}], "one whole split"),
+        ([{"path": ROWS, "split": "train[2]"}], "Write a slice as"),
         ([{"path": ROWS, "split": "test"}], "In data set 1: There is no 'test' split"),
         ([ROWS, "absent.jsonl"], r"In data set 2 \(absent.jsonl\): There is no file"),
         ([{"path": "csv", "data_files": "absent-*.csv"}], r"In data set 1 \(csv, absent-\*.csv\): No file matches"),
