@@ -110,7 +110,7 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
             return values.where(batch.mask, 0.0).sum() / (batch.totals["sequences"] * self.max_completion_length)
         if loss_type == "luspo":
             return values.where(batch.mask, 0.0).sum() / batch.totals["sequences"]
-        return batch.token_mean(values)
+        return batch.token_mean(values) if loss_type == "bnpo" else batch.generation_mean(values)
 
 
 if __name__ == "__main__":

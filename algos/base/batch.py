@@ -13,6 +13,8 @@ from sharding import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
+GENERATION_WEIGHT = "_generation_weight"  # in `token_data`, where a step is not one whole generation
+
 _HOW_TO_ASK = {
     "entropy": "A model with a scalar head has none.",
     "values": "Declare a Critic in `extra_models`, or set `scalar_head`.",
@@ -31,7 +33,7 @@ class Batch:
 
     Attributes:
         logps: [completions, tokens]. The policy's log-probs, with their gradient.
-        old_logps: [completions, tokens]. The policy's at the first update on these completions, with no gradient.
+        old_logps: [completions, tokens]. The policy's as it was when these were collected, with no gradient.
         ref_logps: [completions, tokens]. The reference's, or `old_logps` if there is no reference.
         mask: [completions, tokens] of bool. True for the tokens that count in the loss, and False for padding.
         advantages: [completions, 1]. Each completion's advantage, or 0 if it has none. If any completion has
@@ -121,6 +123,15 @@ class Batch:
     def token_mean(self, values: Tensor) -> Tensor:
         """This batch's share of the mean of `values`, [completions, tokens], over the step's unmasked tokens."""
         return values.where(self.mask, 0.0).sum() / self.totals["tokens"]
+
+    def generation_mean(self, values: Tensor) -> Tensor:
+        """`token_mean` of `values`, but with one weight for all of a generation's tokens, whichever step has them.
+
+        It divides by the tokens that a step of this size has on average in that generation, as TRL's `dapo` does.
+        """
+        if self.completions and all(GENERATION_WEIGHT in completion.token_data for completion in self.completions):
+            values = values * self.stored(GENERATION_WEIGHT)
+        return self.token_mean(values)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """This batch's share of the mean, over the step's completions, of each one's own mean of `values`."""

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from transformers import set_seed
 
 from algos.base.callback import Callback
-from algos.data.row_stream import RowStream
+from algos.data.row_stream import RowStream, TrlOrder
 from algos.data.splits import DatasetSplits
 from algos.data.tokenized_dataset import TokenizedDataset
 from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
@@ -18,11 +18,13 @@ from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.setup.further_models import load_critic, load_frozen_models, policy_head
 from algos.setup.preflight import Inputs, Plan, Run
 from algos.setup.stop_tokens import declare_stop_tokens
+from algos.trainer.batch_feed import BatchFeed
 from algos.trainer.callback_list import open_callbacks
 from algos.trainer.collector import Collector
 from algos.trainer.critic_model import TrainedCritic
 from algos.trainer.evaluator import Evaluator
 from algos.trainer.importance_sampling import ImportanceSamplingCorrection
+from algos.trainer.intervals import Intervals
 from algos.trainer.learner import Learner
 from algos.trainer.model_set import ModelSet
 from algos.trainer.reference import Reference
@@ -146,18 +148,40 @@ def make_collector(run: Run, inputs: Inputs, rollout: RolloutManager) -> Collect
     )
 
 
+def _make_feed(run: Run, inputs: Inputs, models: Models, collector: Collector) -> BatchFeed:
+    settings = run.settings
+    schedule = inputs.schedule
+    data_seed = settings.training.data_seed
+    order = None if data_seed is None else TrlOrder(data_seed, samples=run.algorithm.max_completion_length > 0)
+    shuffle = settings.data.shuffle_dataset
+    if schedule.epoch_rows < schedule.rows:
+        log.warning(
+            "Each epoch skips its last %d of %d rows, which fill no batch. --dataloader_drop_last false keeps them.",
+            *(schedule.rows - schedule.epoch_rows, schedule.rows),
+        )
+    return BatchFeed(
+        algorithm=run.algorithm,
+        schedule=schedule,
+        stream=RowStream(models.data.train, settings.sharder.seed, shuffle, order, schedule.epoch_rows),
+        collector=collector,
+        learner=models.learner,
+        samples_ahead=settings.rollout.max_staleness > 0,
+    )
+
+
 def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[Callback]) -> Trainer:
     """Load the checkpoint to resume from, take over the output folder, and put the Trainer together."""
     settings = run.settings
-    seed = settings.sharder.seed
     schedule = inputs.schedule
+    intervals = Intervals(schedule, settings.output, settings.evaluation, settings.checkpoints)
     directory = run.directory
 
-    set_seed(seed % 2**32)
+    set_seed(settings.sharder.seed % 2**32)
     state = models.checkpoints.load(directory.resume_from) if directory.resume_from else TrainerState()
-    directory.begin(schedule.steps, needs_checkpoints=models.checkpoints.will_save(schedule.steps))
+    keeps_best = bool(settings.checkpoints.metric_for_best_model)
+    directory.begin(schedule.steps, needs_checkpoints=intervals.saves_at_all or keeps_best)
     callback_list = run.cleanup.enter_context(
-        open_callbacks(callbacks, settings.report, directory, schedule.steps, run.ranks)
+        open_callbacks(callbacks, settings.report, directory, schedule.steps, run.ranks, intervals.logging_steps)
     )
 
     collector = make_collector(run, inputs, models.rollout)
@@ -168,13 +192,14 @@ def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[
         collector=collector,
         learner=models.learner,
         schedule=schedule,
-        logging_steps=settings.output.logging_steps,
+        logging_steps=intervals.logging_steps,
     )
     return Trainer(
         algorithm=run.algorithm,
         sharder=inputs.sharder,
         schedule=schedule,
-        stream=RowStream(models.data.train, seed, settings.data.shuffle_dataset),
+        intervals=intervals,
+        feed=_make_feed(run, inputs, models, collector),
         collector=collector,
         learner=models.learner,
         evaluator=evaluator,
@@ -183,6 +208,5 @@ def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[
         directory=directory,
         callbacks=callback_list,
         state=state,
-        samples_ahead=settings.rollout.max_staleness > 0,
         writes_report=settings.report.write_report,
     )

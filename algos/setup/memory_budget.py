@@ -131,7 +131,7 @@ class MemoryBudget:
             samples_per_prompt += 1
         eval_chunk_rows = min(len(data.held_out), self.settings.evaluation.chunk_rows(world_size))
         return Workload(
-            prompts=math.ceil((self.settings.training.prompts_per_step or 1) / world_size),
+            prompts=math.ceil(self.settings.training.batch_rows(algorithm.num_generations) / world_size),
             group_size=max(samples_per_prompt, data.answers_per_row),
             prompt_tokens=data.longest_prompt,
             completion_tokens=max(min(algorithm.max_completion_length, data.longest), longest_answer),

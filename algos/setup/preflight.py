@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -24,15 +23,13 @@ from algos.setup.extra_model_checks import check_declarations, check_extra_model
 from algos.setup.memory_budget import MemoryBudget
 from algos.setup.pass_at_checks import check_pass_at
 from algos.setup.reference_checks import check_reference
-from algos.trainer.options import DEFAULT_PROMPTS_PER_STEP, TrainingOptions
+from algos.trainer.batch_sizes import settle_batch_sizes
 from algos.trainer.step_schedule import Schedule
 from rewards import Scorer
 from rollout import Encoder, Format1Encoder, RolloutOptions, Setup, find_rollout, with_chat_template
 from sharding import Ranks, Sharder, UserError, load_config, load_tokenizer, make_sharder
 
 log = logging.getLogger("policy_zoo")
-
-_TRL_DEFAULT_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +38,7 @@ class Run:
 
     Attributes:
         algorithm: What is trained.
-        settings: With `output_dir` and `prompts_per_step` set, so that they give the same run on any number of ranks.
+        settings: With `output_dir` and the batch sizes set, so that they give the same run on any number of ranks.
         ranks: The run's processes.
         model_config: The policy's.
         directory: The run's folder, which has been checked and not yet changed.
@@ -67,7 +64,7 @@ def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: Ex
     settled = replace(
         settings,
         output=replace(settings.output, output_dir=output_dir),
-        training=_with_prompts_per_step(settings.training, algorithm, ranks.size),
+        training=settle_batch_sizes(settings.training, algorithm, ranks.size),
     )
 
     sources = [settings.run.model_name_or_path, model_config, settings.reference.ref_model]
@@ -95,22 +92,6 @@ def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: Ex
 
 def _output_dir_for(algorithm: Algorithm, resume_from: Checkpoint | None) -> str:
     return str(resume_from.folder.absolute().parent) if resume_from else default_output_dir(type(algorithm).__name__)
-
-
-def _with_prompts_per_step(options: TrainingOptions, algorithm: Algorithm, world_size: int) -> TrainingOptions:
-    """TRL's batch size counts completions in one rank. Ours counts prompts in all of them."""
-    prompts = options.prompts_per_step or DEFAULT_PROMPTS_PER_STEP
-    if options.per_device_train_batch_size or options.gradient_accumulation_steps:
-        batch_size = options.per_device_train_batch_size or _TRL_DEFAULT_BATCH_SIZE
-        accumulation = options.gradient_accumulation_steps or 1
-        prompts = math.ceil(batch_size * accumulation * world_size / algorithm.num_generations)
-        log.info(
-            "A batch size of %d with %d accumulation steps on %d rank(s) is --prompts_per_step %d.",
-            *(batch_size, accumulation, world_size, prompts),
-        )
-    return replace(
-        options, prompts_per_step=prompts, per_device_train_batch_size=None, gradient_accumulation_steps=None
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +123,7 @@ def prepare_inputs(run: Run) -> Inputs:
         raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
     check_pass_at(run.algorithm.builtin_flags, scorer.names, evaluates=bool(data.held_out) or not run.algorithm.trains)
 
-    schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations)
+    schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations, run.algorithm.num_generations)
     check_sample_counts(run.algorithm, schedule.prompts_per_step, len(data.held_out))
     agreed = (schedule.steps, schedule.prompts_per_step, settings.sharder.seed, settings.checkpoints.save_steps)
     run.ranks.require_same(agreed, "settings", "Give every node the same flags.")

@@ -36,7 +36,12 @@ class CallbackList:
 
 @contextmanager
 def open_callbacks(
-    users_callbacks: Sequence[Callback], options: ReportOptions, directory: RunDirectory, steps: int, ranks: Ranks
+    users_callbacks: Sequence[Callback],
+    options: ReportOptions,
+    directory: RunDirectory,
+    steps: int,
+    ranks: Ranks,
+    logging_steps: int = 1,
 ) -> Iterator[CallbackList]:
     """Start the model card, the report and the trackers for a run of so many `steps`. The user's come after them."""
     callbacks: list[Callback] = []
@@ -45,7 +50,7 @@ def open_callbacks(
         reporter = Reporter(directory.folder, steps, options.write_report)
         callbacks.extend([ModelCard(directory.config.algorithm_flags), reporter])
         for name in dict.fromkeys(options.report_to or []):
-            tracker = Tracker(name, options, directory.folder, directory.options.logging_steps)
+            tracker = Tracker(name, options, directory.folder, logging_steps)
             callbacks.append(cleanup.enter_context(closing(tracker)))
         callbacks.extend(users_callbacks)
 

@@ -102,6 +102,29 @@ class Learner:
         whole_step = MicroBatch(list(groups), len(completions), self.path, torch.device("cpu"))
         return make_batch(self.algorithm, whole_step, outputs, self.algorithm.normalizers(groups), {})
 
+    @torch.no_grad()
+    def record_old_logps(self, groups: Sequence[Group]) -> None:
+        """Give the completions of `groups`, in every rank, what a first update with the present weights would."""
+        ranks = self.sharder.ranks
+        if not self.correction.sampler_has_own_weights:  # otherwise any sample may have to show the sampler's gap
+            groups = self.without_skipped(groups)
+        with ranks.clock.phase("forward_backward"):
+            microbatches = self.microbatches(groups)
+            self._score_with_reference(microbatches)
+            for microbatch in ranks.signals.checking(microbatches, self.sharder.lockstep):
+                scores = microbatch.score(self.sharder.policy, self.algorithm.temperature)
+                record_gaps(microbatch, scores)
+                for completion, logps in zip(microbatch.completions, microbatch.split(scores.logps), strict=True):
+                    if completion.old_logps is None:
+                        completion.old_logps = logps
+            move_scores_to_host(completions_of(microbatches))
+            self.share_old_logps(groups)
+
+    def share_old_logps(self, groups: Sequence[Group]) -> None:
+        """Give every rank the old and the reference log-probs, and the sampler's gaps, that any has for `groups`."""
+        for name in ("old_logps", "ref_logps", "gap"):
+            share_scores(completions_of(groups), name, self.sharder.ranks)
+
     def microbatches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         """This rank's share of `groups`."""
         return make_microbatches(groups, self.sharder, self.path, self.microbatch_tokens, self.algorithm.whole_groups)

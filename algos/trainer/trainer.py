@@ -13,25 +13,23 @@ from tqdm import tqdm
 
 from algos.base.algorithm import Algorithm
 from algos.base.callback import Callback
-from algos.data.row_stream import RowStream
 from algos.outputs.atomic_writes import WriteError
 from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
 from algos.outputs.checkpoints.rng_state import get_rng_states, set_rng_states
-from algos.outputs.checkpoints.state_schema import require_storable_columns
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.outputs.run_directory import RunDirectory
 from algos.outputs.terminal import format_metrics
 from algos.report.summary import unscored_rows
+from algos.trainer.batch_feed import BatchFeed, StepData
 from algos.trainer.callback_list import CallbackList
 from algos.trainer.collector import Collector
 from algos.trainer.divergence import PROBED_ROWS, DivergenceCheck
 from algos.trainer.evaluator import Evaluator
 from algos.trainer.final_samples import log_final_samples
+from algos.trainer.intervals import Intervals
 from algos.trainer.learner import Learner
-from algos.trainer.sample_metrics import describe_samples
-from algos.trainer.step_context import StepContext
 from algos.trainer.step_schedule import Schedule
-from algos.trainer.throughput import Throughput, count_tokens
+from algos.trainer.throughput import Throughput
 from rewards import TrainingProgress
 from rollout import Group, completions_of
 from sharding import Ranks, RunError, Sharder
@@ -47,7 +45,8 @@ class Trainer:
         algorithm: It chooses each step's groups.
         sharder: It holds the policy and the optimizer.
         schedule: The run's length and learning rates.
-        stream: The training rows.
+        intervals: When it logs, evaluates and saves.
+        feed: What gives each step its groups.
         collector: What samples and scores.
         learner: What computes the gradient.
         evaluator: What measures the policy on held-out rows.
@@ -56,14 +55,14 @@ class Trainer:
         directory: The run's folder, with its logs.
         callbacks: The report, the trackers and the user's callbacks.
         state: That of the last finished step. It is replaced only once a step is done, so it is true after an error.
-        samples_ahead: Whether the next batch is sampled while this one trains.
         writes_report: Whether there is a report, which shows samples from the final model.
     """
 
     algorithm: Algorithm
     sharder: Sharder
     schedule: Schedule
-    stream: RowStream
+    intervals: Intervals
+    feed: BatchFeed
     collector: Collector
     learner: Learner
     evaluator: Evaluator
@@ -72,7 +71,6 @@ class Trainer:
     directory: RunDirectory
     callbacks: CallbackList
     state: TrainerState
-    samples_ahead: bool
     writes_report: bool
     _weights_are_ahead_of_state: bool = field(default=False, init=False)
     _stop_requested: bool = field(default=False, init=False)  # by a callback
@@ -127,13 +125,13 @@ class Trainer:
                 signals.check()  # scoring is given up on a signal, which is then the real cause
             raise
         # A run that resumes from its last step has no groups.
-        groups = self._last_groups or self.stream.peek(min(PROBED_ROWS, self.schedule.rows))
+        groups = self._last_groups or self.feed.stream.peek(min(PROBED_ROWS, self.schedule.rows))
         divergence.before_final_model(self.state, groups)
 
     def _restore(self) -> None:
         """Go on from `state`, and log or evaluate whatever its step had not come to."""
         state = self.state
-        self.stream.position = state.rows_drawn
+        self.feed.stream.position = state.rows_drawn
         self.collector.rollout.prefetched = state.prefetched
         if state.rng_states:
             set_rng_states(state.rng_states, self.ranks.device)
@@ -150,76 +148,39 @@ class Trainer:
 
     def _step(self) -> None:
         self.ranks.clock.start()
-        state = self._collect(replace(self.state, step=self.state.step + 1))
-        self.collector.rollout.sleep()
+        data = self.feed.next_step(self.state, self._progress())
         self.ranks.signals.check()
 
-        metrics = self._compute_gradient(state)
+        metrics = self._compute_gradient(data)
         self._weights_are_ahead_of_state = True
-        state = self._apply_gradient(state, metrics)
+        state = self._apply_gradient(data, metrics)
 
-        row = self._metrics_row(state, metrics)
-        next_step_reuses_groups = self.schedule.new_rows(state.step + 1) == 0
-        self.state = replace(
-            state,
-            metrics=row,
-            groups=state.groups if next_step_reuses_groups else [],
-            rng_states=get_rng_states(self.ranks.device),
-        )
+        row = self._metrics_row(state, data.groups, metrics)
+        self.state = replace(state, metrics=row, rng_states=get_rng_states(self.ranks.device))
         self._weights_are_ahead_of_state = False
-        self._last_groups = state.groups
+        self._last_groups = data.groups
 
-        if self._logs_completions(state.step):
-            self.directory.logs.add_completions(state.step, state.groups)
+        options = self.directory.options
+        for number, groups in data.collected.items():
+            if options.log_completions and number % options.log_completions_steps == 0:
+                self.directory.logs.add_completions(state.step, groups)
         self.directory.logs.add_metrics(row)
 
-    def _collect(self, state: TrainerState) -> TrainerState:
-        """`state` with its step's groups. A step that reuses the last batch has them already."""
-        row_count = self.schedule.new_rows(state.step)
-        if not row_count:
-            return state
-        step = StepContext(state.step, self.stream, row_count, self.collector, self.learner, self._progress())
-        groups = self.algorithm.collect(step)
-        if self.algorithm.needs_columns and self.schedule.num_iterations > 1:
-            require_storable_columns(groups)
-        if self.samples_ahead and step.asked:
-            self._prefetch_next_batch(step, groups)
-        return replace(
-            state,
-            rows_drawn=self.stream.position,
-            num_tokens=state.num_tokens + count_tokens(groups),
-            groups=groups,
-            group_metrics=step.reward_metrics | describe_samples(groups) | step.metrics,
-            sampled_finite=step.sampled_finite,
-            prefetched=self.collector.rollout.prefetched,
-        )
-
-    def _prefetch_next_batch(self, step: StepContext, groups: list[Group]) -> None:
-        """Start on it, assuming that the algorithm will ask for it as it did for this one."""
-        next_step = self.schedule.next_batch_step(step.number)
-        if next_step is None:
-            return
-        rows = self.stream.peek(self.schedule.new_rows(next_step))
-        sampling, count, greedy = step.asked[0]
-        with self.ranks.clock.phase("sampling"):
-            # Such a batch differs from the policy by design, so a probe has to show that the weight sync worked.
-            probe = self.collector.probe((groups or rows)[0], sampling)
-            self.learner.check_sampler(probe)
-            self.collector.prefetch(next_step, rows, sampling, count, greedy)
-
-    def _compute_gradient(self, state: TrainerState) -> dict[str, float]:
-        if not state.sampled_finite:
+    def _compute_gradient(self, data: StepData) -> dict[str, float]:
+        if not data.is_finite:
             return {"loss": math.nan}
         with torch.enable_grad(), self.ranks.clock.phase("forward_backward"):
-            metrics = self.learner.run(state.groups)
-        if not any(completion.sampled_ahead for completion in completions_of(state.groups)):
+            metrics = self.learner.run(data.groups)
+            self.feed.after_update(data)
+        if not any(completion.sampled_ahead for completion in completions_of(data.groups)):
             self.learner.correction.require_small_difference(metrics)
         return metrics
 
-    def _apply_gradient(self, state: TrainerState, metrics: dict[str, float]) -> TrainerState:
+    def _apply_gradient(self, data: StepData, metrics: dict[str, float]) -> TrainerState:
         """Take the optimizer step, unless the gradient is not finite, and add `grad_norm` to `metrics`."""
+        state = data.state
         metrics["grad_norm"] = math.nan
-        if state.sampled_finite:
+        if data.is_finite:
             with self.ranks.clock.phase("optimizer"):
                 metrics["grad_norm"] = self.sharder.step(self.schedule.learning_rate(state.step))
                 state = self._step_critic(state, metrics)
@@ -229,7 +190,7 @@ class Trainer:
             self.collector.rollout.weights_changed()
         else:
             place = "gradient" if math.isfinite(metrics["loss"]) else "loss"
-            if not state.sampled_finite:
+            if not data.is_finite:
                 place = "logits"
             log.warning("Step %d: NaN or inf in the %s. The update was not applied.", state.step, place)
 
@@ -248,41 +209,38 @@ class Trainer:
         log.warning("Step %d: NaN or inf in the critic's gradient. Its update was not applied.", state.step)
         return state
 
-    def _metrics_row(self, state: TrainerState, metrics: dict[str, float]) -> dict[str, float]:
+    def _metrics_row(self, state: TrainerState, groups: list[Group], metrics: dict[str, float]) -> dict[str, float]:
         """The step's line in metrics.jsonl."""
         times = self.ranks.clock.metrics()
         row = {"step": state.step} | state.group_metrics | metrics
         row["step"] = state.step  # even if a reward or the loss has logged a metric of that name
         row["learning_rate"] = self.schedule.learning_rate(state.step)
-        row["epoch"] = state.rows_drawn / self.schedule.rows
+        row["epoch"] = self.schedule.epochs_at(state.rows_drawn)
         row["num_tokens"] = state.num_tokens
-        computed = self.learner.without_skipped(state.groups)
-        return row | times | self.throughput.metrics(state.groups, computed, times)
-
-    def _logs_completions(self, step: int) -> bool:
-        options = self.directory.options
-        interval = self.schedule.num_iterations * options.log_completions_steps
-        return options.log_completions and (step - 1) % interval == 0
+        computed = self.learner.without_skipped(groups)
+        return row | times | self.throughput.metrics(groups, computed, times)
 
     def _progress(self) -> TrainingProgress:
-        return TrainingProgress(self.state.step, self.schedule.steps, self.state.rows_drawn / self.schedule.rows)
+        return TrainingProgress(self.state.step, self.schedule.steps, self.schedule.epochs_at(self.state.rows_drawn))
 
     def _after_step(self, divergence: DivergenceCheck) -> None:
         step = self.state.step
-        if step % self.directory.options.logging_steps == 0:
+        if step % self.intervals.logging_steps == 0:
             shown = [*self.algorithm.headline, "grad_norm", "step_time", "perf/tokens_per_second"]
             log.info("Step %d: %s", step, format_metrics(self.state.metrics, shown))
         self._stop_requested = self.callbacks.call(Callback.on_step, self.state.metrics)
 
         divergence.after_step(self.state, self._last_groups)
         is_best = self._evaluate_if_due()
-        if is_best or self.checkpoints.is_due(step):
+        stops_early = self._stop_requested and step < self.schedule.steps and self.directory.is_shared
+        if is_best or stops_early or self.intervals.saves_after(step):
             self._save_checkpoint()
 
     def _evaluate_if_due(self) -> bool:
         """Returns whether there was an evaluation, and it was the best so far."""
         step = self.state.step
-        if not self.evaluator.is_due(self.schedule.steps if self._stop_requested else step):
+        is_due = self.intervals.evaluates_after(self.schedule.steps if self._stop_requested else step)
+        if not (is_due and self.evaluator.rows):
             return False
         metrics = self.evaluator.run(self._progress())
         row = {"step": step} | {f"eval_{name}": value for name, value in metrics.items()}

@@ -85,14 +85,6 @@ class CheckpointManager:
         self._last_saved_step: int | None = None
         self._saved_steps: set[int] = set()  # since this process started
 
-    def is_due(self, step: int) -> bool:
-        """Whether `--save_steps` asks for a checkpoint after `step`."""
-        return self.options.save_steps > 0 and step % self.options.save_steps == 0
-
-    def will_save(self, steps: int) -> bool:
-        """Whether a run of so many `steps` writes a checkpoint even if nothing goes wrong."""
-        return 0 < self.options.save_steps <= steps or self._metric is not None
-
     def save(self, state: TrainerState, prune: bool = True) -> Path:
         """Write the checkpoint of `state`, unless it exists, and return its folder. With `prune`, remove old ones."""
         if self._last_saved_step != state.step:

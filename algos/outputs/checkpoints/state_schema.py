@@ -87,8 +87,8 @@ def require_storable_columns(groups: Sequence[Group]) -> None:
         for name, value in group.columns.items():
             if repr(json.loads(json.dumps(value, default=lambda _: None))) != repr(value):
                 raise UserError(
-                    f"The column {name!r} of {group.where} is not plain JSON, so a checkpoint between the updates of "
-                    "--num_iterations could not hold it for batch.columns. Convert or drop it in `encode`."
+                    f"The column {name!r} of {group.where} is not plain JSON, so a checkpoint between the updates on "
+                    "one batch could not hold it for batch.columns. Convert or drop it in `encode`."
                 )
 
 

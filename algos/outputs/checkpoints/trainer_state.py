@@ -20,7 +20,7 @@ class TrainerState:
         rows_drawn: The position in the stream of training rows.
         num_tokens: The tokens so far, as TRL counts them.
         metrics: The last step's row of metrics.jsonl.
-        groups: The groups that the next step trains on again, under `--num_iterations`.
+        groups: The batch that the next step goes on with, if it has further parts or passes.
         group_metrics: The rewards and lengths of the newest groups.
         sampled_finite: Whether the logits were finite while those groups were sampled.
         prefetched: The batch that `--max_staleness` is sampling ahead.

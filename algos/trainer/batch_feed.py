@@ -1,0 +1,184 @@
+"""The groups of each step: collecting batches, and dividing them among the steps that train on them."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from algos.base.algorithm import Algorithm
+from algos.base.batch import GENERATION_WEIGHT
+from algos.data.row_stream import RowStream
+from algos.outputs.checkpoints.state_schema import require_storable_columns
+from algos.outputs.checkpoints.trainer_state import TrainerState
+from algos.trainer.collector import Collector
+from algos.trainer.learner import Learner
+from algos.trainer.sample_metrics import describe_samples
+from algos.trainer.step_context import StepContext
+from algos.trainer.step_schedule import BatchPart, Schedule
+from algos.trainer.throughput import count_tokens
+from rewards import TrainingProgress
+from rollout import Completion, Group, completions_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepData:
+    """What `BatchFeed` gives for a step.
+
+    Attributes:
+        state: The run's, after any collecting. Its `groups` are the batch that the next step goes on with.
+        groups: What this step trains on.
+        collected: The batches that this step has collected, by their numbers.
+        is_finite: Whether the logits were finite while `groups` were sampled.
+    """
+
+    state: TrainerState
+    groups: list[Group]
+    collected: dict[int, list[Group]]
+    is_finite: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchFeed:
+    """Calls the algorithm's `collect` as the schedule says. Every rank makes the same calls.
+
+    Attributes:
+        algorithm: It makes groups of rows.
+        schedule: Which part of which batch a step takes.
+        stream: The training rows.
+        collector: What samples and scores.
+        learner: What computes log-probs.
+        samples_ahead: Whether the next batch is sampled while this one trains.
+    """
+
+    algorithm: Algorithm
+    schedule: Schedule
+    stream: RowStream
+    collector: Collector
+    learner: Learner
+    samples_ahead: bool
+
+    def next_step(self, state: TrainerState, progress: TrainingProgress) -> StepData:
+        """The data of the step after `state`. Rewards get `progress` as their `trainer_state`."""
+        number = state.step + 1
+        parts = self.schedule.parts(number)
+        batches = {parts[0].batch: state.groups}
+        contexts: dict[int, StepContext] = {}
+        for part in parts:
+            if part.is_first:
+                step = StepContext(number, self.stream, part.rows, self.collector, self.learner, progress)
+                contexts[part.batch] = step
+                batches[part.batch] = self.algorithm.collect(step)
+        collected = {batch: batches[batch] for batch in contexts}
+        is_finite = parts[0].is_first or state.sampled_finite
+        is_finite = is_finite and all(step.sampled_finite for step in contexts.values())
+
+        last = parts[-1]
+        kept = [] if last.is_last else batches[last.batch]
+        if contexts:
+            if self.algorithm.needs_columns:
+                require_storable_columns(kept)
+            if self.samples_ahead and contexts[last.batch].asked:
+                self._prefetch_next_batch(contexts[last.batch], batches[last.batch])
+            state = self._after_collecting(state, list(contexts.values()), list(collected.values()))
+        self.collector.rollout.sleep()
+
+        groups = batches[last.batch]
+        if self.schedule.regroups:
+            groups = self._regroup(parts, batches)
+            if contexts and state.sampled_finite:
+                self._score_waiting_samples(kept, groups)
+        state = replace(state, step=number, groups=kept)
+        return StepData(state=state, groups=groups, collected=collected, is_finite=is_finite)
+
+    def after_update(self, data: StepData) -> None:
+        """A later pass may give a completion to another rank, which then needs the log-probs of the first."""
+        if self.schedule.regroups and self.schedule.num_iterations > 1:
+            self.learner.share_old_logps(data.state.groups)
+
+    def _after_collecting(
+        self, state: TrainerState, contexts: Sequence[StepContext], batches: Sequence[list[Group]]
+    ) -> TrainerState:
+        groups = [group for batch in batches for group in batch]
+        logged = _combined([step.reward_metrics for step in contexts])
+        return replace(
+            state,
+            rows_drawn=self.stream.position,
+            num_tokens=state.num_tokens + count_tokens(groups),
+            group_metrics=logged | describe_samples(groups) | _combined([step.metrics for step in contexts]),
+            sampled_finite=contexts[-1].sampled_finite,
+            prefetched=self.collector.rollout.prefetched,
+        )
+
+    def _prefetch_next_batch(self, step: StepContext, groups: list[Group]) -> None:
+        """Start on it, assuming that the algorithm will ask for it as it did for this one."""
+        following = self.schedule.next_batch(step.number)
+        if following is None:
+            return
+        next_step, row_count = following
+        rows = self.stream.peek(row_count)
+        sampling, count, greedy = step.asked[0]
+        with self.collector.ranks.clock.phase("sampling"):
+            # Such a batch differs from the policy by design, so a probe has to show that the weight sync worked.
+            probe = self.collector.probe((groups or rows)[0], sampling)
+            self.learner.check_sampler(probe)
+            self.collector.prefetch(next_step, rows, sampling, count, greedy)
+
+    def _regroup(self, parts: Sequence[BatchPart], batches: Mapping[int, list[Group]]) -> list[Group]:
+        """The groups of a step that is made of `parts`."""
+        seen: set[Completion] = set()
+        by_part = []
+        for part in parts:
+            groups = _only(batches[part.batch], self._completions_in(part, batches[part.batch]))
+            for group in groups:  # two passes may meet in a step, and the update tells completions apart by identity
+                group.completions = [copy.copy(item) if item in seen else item for item in group.completions]
+            seen.update(completions_of(groups))
+            by_part.append(groups)
+
+        step_groups = [group for groups in by_part for group in groups]
+        step_tokens = _trained_tokens(step_groups)
+        step_length = sum(part.stop - part.start for part in parts)
+        for part, groups in zip(parts, by_part, strict=True):
+            expected_tokens = max(1, _trained_tokens(batches[part.batch])) * step_length / part.length
+            for completion in completions_of(groups):
+                completion.token_data[GENERATION_WEIGHT] = [step_tokens / expected_tokens] * len(completion.ids)
+        return step_groups
+
+    def _completions_in(self, part: BatchPart, batch: list[Group]) -> set[Completion]:
+        """A batch is shuffled once for all of its passes, so that a step has samples of many prompts."""
+        units = [group.completions for group in batch]
+        if not self.algorithm.whole_groups:
+            units = [[completion] for completion in completions_of(batch)]
+        random.Random(f"batch {self.collector.seed} {part.batch}").shuffle(units)
+        chosen = units[len(units) * part.start // part.length : len(units) * part.stop // part.length]
+        return {completion for unit in chosen for completion in unit}
+
+    def _score_waiting_samples(self, batch: list[Group], step_groups: list[Group]) -> None:
+        """The weights that sampled are about to change, and the rest of `batch` needs their log-probs."""
+        waiting = set(completions_of(batch)) - set(completions_of(step_groups))
+        if waiting:
+            self.learner.record_old_logps(_only(batch, waiting))
+
+
+def _only(groups: Sequence[Group], completions: set[Completion]) -> list[Group]:
+    """Copies of those `groups` that have any of `completions`, with only those."""
+    narrowed = [replace(group, completions=[c for c in group.completions if c in completions]) for group in groups]
+    return [group for group in narrowed if group.completions]
+
+
+def _trained_tokens(groups: Sequence[Group]) -> int:
+    return sum(sum(completion.mask) for completion in completions_of(groups))
+
+
+def _combined(of_batches: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """One step's metrics from those of its batches. Failures add up, and the others are means."""
+    if len(of_batches) == 1:
+        return dict(of_batches[0])
+    values = defaultdict(list)
+    for metrics in of_batches:
+        for name, value in metrics.items():
+            values[name].append(value)
+    return {name: sum(found) if name.endswith("/failures") else fmean(found) for name, found in values.items()}
