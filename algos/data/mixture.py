@@ -18,7 +18,7 @@ from algos.data.preprocessing import DatasetPreprocessor
 from algos.data.raw_rows import RawRow
 from algos.data.seeded_order import groups_of, shuffled, train_and_test
 from algos.data.sources import DatasetReader, NoSuchSplit, RawRows
-from algos.data.tokenized_dataset import TokenizedDataset
+from algos.data.tokenized_dataset import TokenizedDataset, joined
 from rollout import BadRow
 from sharding import UserError
 
@@ -62,11 +62,6 @@ class Mixture:
         """What messages call the sources."""
         return list(self._entries)
 
-    @property
-    def has_test_splits(self) -> bool:
-        """Whether any source has a `test_split`."""
-        return any(entry.test_split for entry in self._entries.values())
-
     def load(self, preprocessor: DatasetPreprocessor, seed: int) -> MixedRows:
         """Tokenize each source with its own column layout. `seed` chooses the rows that a part of a `weight` takes."""
         limits = self._limits_by_fraction() | self._limits_by_head()
@@ -85,13 +80,18 @@ class Mixture:
             epoch.extend(_repeated(range(start, start + len(part)), entry.weight or 1, stream))
             parts.append(part)
             all_stats.append(stats)
-        return MixedRows(_joined(parts), epoch, all_stats)
+        return MixedRows(_all_rows(parts), epoch, all_stats)
 
-    def load_test_splits(self, preprocessor: DatasetPreprocessor) -> tuple[TokenizedDataset, list[DatasetStats]]:
-        """All rows of each source's `test_split`, source after source, and the stats of each."""
-        opened = {title: self._open(title, "test_split") for title, entry in self._entries.items() if entry.test_split}
+    def open_test_splits(self) -> dict[str, RawRows]:
+        """The rows of each `test_split`, by its source's title. It is empty if no source has one."""
+        return {title: self._open(title, "test_split") for title, entry in self._entries.items() if entry.test_split}
+
+    def load_test_splits(
+        self, opened: dict[str, RawRows], preprocessor: DatasetPreprocessor
+    ) -> tuple[TokenizedDataset, list[DatasetStats]]:
+        """Tokenize what `open_test_splits` has `opened` into one data set, and give the stats of each source."""
         loaded = [self._tokenize(title, raw_rows, preprocessor, "evaluation") for title, raw_rows in opened.items()]
-        return _joined([part for part, _ in loaded]), [stats for _, stats in loaded]
+        return joined([part for part, _ in loaded]), [stats for _, stats in loaded]
 
     def _load_in_seeded_order(self, preprocessor: DatasetPreprocessor, seed: int, limits: dict[str, int]) -> MixedRows:
         """Choose, shuffle and divide the raw rows as `datasets` would, so that dropping a row moves no other."""
@@ -114,7 +114,7 @@ class Mixture:
             parts.append(part)
             all_stats.append(stats)
 
-        rows = _joined(parts)
+        rows = _all_rows(parts)
         row_of_group = np.concatenate(groups_by_source)
         mixed = np.concatenate(rows_by_source)
         mixed = mixed[shuffled(len(mixed), seed)]
@@ -190,14 +190,10 @@ def _naming(title: str) -> Iterator[None]:
         raise UserError(f"In {title}: {error}") from error
 
 
-def _joined(parts: list[TokenizedDataset]) -> TokenizedDataset:
-    """The rows of all `parts`, which are closed."""
+def _all_rows(parts: list[TokenizedDataset]) -> TokenizedDataset:
     if not parts:
         raise UserError("The mixture has no rows, as each source's share of its rows rounds down to 0. Raise one.")
-    rows = TokenizedDataset(chain.from_iterable(parts))
-    for part in parts:
-        part.close()
-    return rows
+    return joined(parts)
 
 
 def _check_split(train: Sequence[int], held_out: Sequence[int], all_stats: list[DatasetStats]) -> None:

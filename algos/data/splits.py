@@ -22,7 +22,7 @@ from algos.data.named_sets import NamedSets
 from algos.data.options import DataOptions
 from algos.data.preprocessing import DatasetPreprocessor
 from algos.data.sources import DatasetReader, NoSuchSplit, RawRows
-from algos.data.tokenized_dataset import TokenizedDataset
+from algos.data.tokenized_dataset import TokenizedDataset, joined
 from rewards import Scorer
 from rollout import ColumnLayout, Encoder, Format1Encoder
 from sharding import UserError
@@ -92,7 +92,10 @@ def load_splits(
     # All sources are opened first, so that a missing one shows before any time is spent on tokenizing.
     source = _open_training_data(options, known_columns)
     needs_eval_split = needs_eval_split and not options.test_split_size
-    eval_sources = _open_held_out_data(options, known_columns) if needs_eval_split else {}
+    test_splits = {}
+    if needs_eval_split and isinstance(source, Mixture) and options.eval_dataset is None:
+        test_splits = source.open_test_splits()
+    eval_sources = _open_held_out_data(options, known_columns) if needs_eval_split and not test_splits else {}
 
     preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length)
     if isinstance(source, Mixture):
@@ -104,7 +107,7 @@ def load_splits(
     scorer.expect(set().union(*(stats.columns for stats in mixed.stats)), mixed.rows[0].prompt)
 
     prompt_hashes = array("q", chain.from_iterable(stats.prompt_hashes for stats in mixed.stats))
-    train_indices, held_indices = hold_out(mixed.epoch, prompt_hashes, options, seed)
+    train_indices, held_indices = mixed.split or hold_out(mixed.epoch, prompt_hashes, options, seed)
     train = mixed.rows.select(train_indices)
     held_out = mixed.rows.select(held_indices)
     all_stats = list(mixed.stats)
@@ -113,7 +116,11 @@ def load_splits(
         held_out_sets[name], eval_stats = _tokenize_held_out(name, eval_rows, preprocessor)
         all_stats.append(eval_stats)
     if held_out_sets:
-        held_out = _joined(list(held_out_sets.values()))
+        held_out = joined(list(held_out_sets.values()))
+    if test_splits and isinstance(source, Mixture):
+        held_out, test_stats = source.load_test_splits(test_splits, preprocessor)
+        scorer.expect(set().union(*(stats.columns for stats in test_stats)), held_out[0].prompt)
+        all_stats += test_stats
 
     highest_token = max(stats.highest_token for stats in all_stats)
     if highest_token >= text_config.vocab_size:
@@ -188,6 +195,8 @@ def _known_columns(algorithm: Algorithm, options: DataOptions) -> frozenset[str]
 
 def _open_training_data(options: DataOptions, known_columns: frozenset[str]) -> Mixture | RawRows:
     if not options.datasets:
+        if options.mixture_seed is not None:
+            log.warning("--mixture_seed has no effect without --datasets.")
         return _open_train_split(options, known_columns)
     if options.dataset_name is not None:
         log.warning("--dataset_name has no effect beside --datasets. To train on it too, add it to that list.")
@@ -239,16 +248,6 @@ def _tokenize_held_out(
             raise
         raise UserError(f"In the held-out set {name}: {error}") from error
     return rows, stats
-
-
-def _joined(parts: list[TokenizedDataset]) -> TokenizedDataset:
-    """One data set with the rows of all `parts`, which must not be read afterwards."""
-    if len(parts) == 1:
-        return parts[0]
-    joined = TokenizedDataset(chain.from_iterable(parts))
-    for part in parts:
-        part.close()
-    return joined
 
 
 def _open_eval_split(options: DataOptions, known_columns: frozenset[str]) -> RawRows:

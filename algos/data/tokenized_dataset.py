@@ -8,6 +8,7 @@ import pickle
 import tempfile
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from rollout import Group
@@ -60,6 +61,16 @@ class TokenizedDataset(Sequence[Group]):
         """Delete the file. Neither this data set nor a view of it can be read afterwards."""
         if isinstance(self._bytes, mmap.mmap):
             self._bytes.close()
+
+
+def joined(parts: list[TokenizedDataset]) -> TokenizedDataset:
+    """One data set with the rows of all `parts`, which must not be read afterwards."""
+    if len(parts) == 1:
+        return parts[0]
+    rows = TokenizedDataset(chain.from_iterable(parts))
+    for part in parts:
+        part.close()
+    return rows
 
 
 def _pickled(group: Group) -> bytes:
