@@ -14,6 +14,7 @@ from rollout.text.encoder import Encoder
 from rollout.text.format_1 import Format1Encoder, Format1Layout
 from rollout.text.json_values import MAX_ROW_DEPTH, is_too_deep
 from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
+from rollout.text.stop_strings import StopStrings
 from rollout.text.template_text import common_prefix_length
 from rollout.trained_prefixes import share_trained_prefixes
 from sharding._exports import keep_old_module, lazy_exports
@@ -56,6 +57,7 @@ __all__ = [
     "Row",
     "Sampling",
     "Setup",
+    "StopStrings",
     "TokenScores",
     "choose_logprob_path",
     "common_prefix_length",

@@ -9,13 +9,16 @@ from __future__ import annotations
 import argparse
 import logging
 import random
+import re
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +31,18 @@ from rollout.interface import Request, Sampling, Setup, sample_seed
 from rollout.logprobs.path_selection import choose_logprob_path
 from rollout.manager import RolloutManager
 from rollout.options import RolloutOptions
-from sharding import Lora, Ranks, RunError, SharderOptions, UserError, load_config, make_sharder, report_error
+from rollout.text.stop_strings import StopStrings
+from sharding import (
+    Lora,
+    Ranks,
+    RunError,
+    SharderOptions,
+    UserError,
+    load_config,
+    load_tokenizer,
+    make_sharder,
+    report_error,
+)
 
 TOLERANCE = 1e-3  # the largest error allowed in a log-prob
 _FILTERED_SAMPLINGS = (
@@ -119,6 +133,28 @@ class _ConformanceChecks:
             _require(z_scores.max() < 4 and not drew_excluded_token, f"Tokens are not drawn as in {sampling}.")
         return "sampling settings"
 
+    def check_stop_strings(self, tokenizer: Any) -> str:
+        """Check that a sample with stop strings is the start of the same sample without, up to the first of them."""
+        requests = [replace(request, max_tokens=24) for request in self._requests(seeds_per_prompt=4)]
+        whole = list(chain.from_iterable(self._manager.generate(requests, Sampling())))
+        texts = [_texts_so_far(tokenizer, completion.ids) for completion in whole]
+        # Taken from the samples, so that they occur. They may span tokens, or end inside one.
+        candidates = [re.findall(r"[!-~]{2}", so_far[-1]) for so_far in texts]
+        strings = list(dict.fromkeys(found[0] for found in candidates if found))[:6]
+        if not strings:
+            return "but not stop strings, as the samples hold too little text"
+
+        self._manager.stop_at(StopStrings(strings, tokenizer))
+        stopped = chain.from_iterable(self._manager.generate(requests, Sampling()))
+        self._manager.stop_at(None)
+        for original, so_far, completion in zip(whole, texts, stopped, strict=True):
+            ends = (count for count, text in enumerate(so_far, 1) if any(string in text for string in strings))
+            end = next(ends, None)
+            _require(completion.ids == original.ids[:end], f"A sample does not end at the first of {strings}.")
+            _require(len(completion.sampling_logps) == len(completion.ids), "A stopped sample lacks log-probs.")
+            _require(completion.finished == bool(end or original.finished), "A stopped sample is not `finished`.")
+        return "stop strings"
+
     def _requests(self, seeds_per_prompt: int) -> list[Request]:
         """For each prompt, a request for that many samples and the greedy completion."""
         requests = []
@@ -172,6 +208,24 @@ class _ConformanceChecks:
         _require(len(completion.ids) == max_tokens or is_end[-1], "A sample has the wrong length.")
 
 
+def _texts_so_far(tokenizer: Any, ids: list[int]) -> list[str]:
+    """The text after each of `ids`. It stays as it was while its last character is incomplete."""
+    texts = [""]
+    for count in range(1, len(ids) + 1):
+        text = tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False)
+        texts.append(texts[-1] if text.endswith("\N{REPLACEMENT CHARACTER}") else text)
+    return texts[1:]
+
+
+def _check_stop_strings(checks: _ConformanceChecks, model: str) -> str:
+    try:
+        tokenizer = load_tokenizer(None, model)
+        StopStrings(["."], tokenizer)
+    except UserError:
+        return "but not stop strings, as the model has no tokenizer.json"
+    return checks.check_stop_strings(tokenizer)
+
+
 def _require_possible_tokens(prompt: list[int], ids: list[int], logits: Tensor, sampling: Sampling) -> None:
     for index, token in enumerate(ids):
         probs = _expected_probs(logits[index], prompt + ids[:index], sampling)
@@ -203,7 +257,7 @@ def check(
         options: The Rollout's options.
         sharding: The Sharder that holds the policy, as `--sharding` takes it.
         sharder_options: That Sharder's options. The checks always run in float32.
-        filters: Whether to check top-k, top-p, min-p and the repetition penalty too.
+        filters: Whether to check top-k, top-p, min-p, the repetition penalty and stop strings too.
         logprob_path: As `--logprob_path` takes it. The built-in Rollout's decoder depends on it.
     """
     options = options or RolloutOptions()
@@ -233,7 +287,7 @@ def check(
         yield checks.check_weight_updates(Sampling(temperature=0.7))
         yield checks.check_seeds(Sampling())
         if filters:
-            yield checks.check_sampling_settings()
+            yield f"{checks.check_sampling_settings()}, {_check_stop_strings(checks, model)}"
 
 
 def main() -> None:

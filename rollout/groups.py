@@ -25,7 +25,7 @@ class Completion:
     Attributes:
         ids: The token ids, including the end token if there is one.
         mask: For each token, whether it counts in the loss. By default all do.
-        finished: Whether it ends with an end token. It is False if a length limit cut it off.
+        finished: Whether it ends with an end token or a stop string. It is False if a length limit cut it off.
         text: A sampled completion's decoded text.
         reward: The weighted sum of `scores`, or None if it has no reward.
         scores: Each reward function's score before weighting, by the function's name.

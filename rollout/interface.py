@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from rollout.groups import Completion
 from rollout.options import RolloutOptions
+from rollout.text.stop_strings import StopStrings
 
 if TYPE_CHECKING:
     from sharding import Sharder
@@ -74,6 +75,8 @@ class Setup:
         output_dir: The run's output folder.
         end_tokens: The ids of the tokens that end a completion. It is empty during `check`.
         longest_prompt: The most tokens in a prompt, or 0 if that is not known.
+        stop_strings: Texts that end a completion, if there are any. A Rollout may ignore them, as its completions are
+            cut there afterwards. One that stops there saves time.
     """
 
     sharder: Sharder
@@ -84,6 +87,7 @@ class Setup:
     output_dir: Path
     end_tokens: Collection[int] = ()
     longest_prompt: int = 0
+    stop_strings: StopStrings | None = None
 
 
 class Rollout(ABC):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from rollout.groups import Completion
 from rollout.interface import Request, Rollout, Sampling, Setup
 from rollout.options import RolloutOptions
 from rollout.text.chat_setup import end_tokens
+from rollout.text.stop_strings import StopStrings
 from sharding import UserError
 
 if TYPE_CHECKING:
@@ -84,13 +86,26 @@ class RolloutManager:
             return self._take_prefetched(batch)
         self._sync()
         if self._rollout_class.remote:
-            results = self._ranks.on_first(lambda: self._rollout.generate(requests, sampling))
+            results = self._ranks.on_first(lambda: self._sample(requests, sampling))
             self._ranks.signals.check()
             return results
         own_requests = self._ranks.share(requests, [request.cost for request in requests])
-        own_results = self._rollout.generate(own_requests, sampling)
+        own_results = self._sample(own_requests, sampling)
         self._ranks.signals.check()  # after a signal the results may be unfinished
         return list(chain.from_iterable(self._ranks.gather(own_results)))
+
+    def stop_at(self, stop_strings: StopStrings | None) -> None:
+        """From now on, end completions at these `stop_strings`, in place of those of the Setup."""
+        self._setup = replace(self._setup, stop_strings=stop_strings)
+        if self._started is not None:
+            self._started.setup = self._setup
+
+    def without_end_token(self, completion: Completion) -> list[int]:
+        """The ids that make up the text of a sampled `completion`. One that ends at a stop string has no end token."""
+        has_end_token = completion.finished
+        if has_end_token and self._setup.stop_strings:
+            has_end_token = completion.ids[-1] in self._setup.end_tokens
+        return completion.ids[:-1] if has_end_token else completion.ids
 
     def weights_changed(self) -> None:
         """Call this after each optimizer step. The Rollout then gets the new weights before it samples again."""
@@ -105,7 +120,7 @@ class RolloutManager:
         self._sync()
 
         def generate() -> list[list[Completion]]:
-            return self._rollout.generate(requests, sampling) if self._ranks.rank == 0 else []
+            return self._sample(requests, sampling) if self._ranks.rank == 0 else []
 
         self.prefetched = PrefetchedBatch(list(requests), sampling, self._background.submit(generate))
 
@@ -126,6 +141,15 @@ class RolloutManager:
             self._started = self._rollout_class(self._setup)
         return self._started
 
+    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        """Stop strings are applied here, so that they mean the same for every Rollout, even one that knows none."""
+        results = self._rollout.generate(requests, sampling)
+        stop_strings = self._setup.stop_strings
+        if stop_strings:
+            for completion in chain.from_iterable(results):
+                _end_at_stop_string(completion, stop_strings)
+        return results
+
     def _take_prefetched(self, batch: PrefetchedBatch) -> list[list[Completion]]:
         results = copy.deepcopy(self._ranks.on_first(batch.results.result))  # a checkpoint may still need the originals
         self.prefetched = None
@@ -143,6 +167,16 @@ class RolloutManager:
         self._needs_sync = False
 
 
+def _end_at_stop_string(completion: Completion, stop_strings: StopStrings) -> None:
+    length = stop_strings.length(completion.ids)
+    if length is None:
+        return
+    completion.ids = completion.ids[:length]
+    completion.mask = completion.mask[:length]
+    completion.sampling_logps = completion.sampling_logps[:length]
+    completion.finished = math.isfinite(sum(completion.sampling_logps))
+
+
 def make_rollout(
     sharder: Sharder,
     tokenizer: Any,
@@ -151,6 +185,7 @@ def make_rollout(
     options: RolloutOptions | None = None,
     sampling: Sampling | None = None,
     output_dir: str | Path = ".",
+    stop_strings: Sequence[str] = (),
 ) -> RolloutManager:
     """Build a Rollout that samples from a Sharder's policy.
 
@@ -161,6 +196,7 @@ def make_rollout(
         options: Which engine to use, and its settings. By default `RolloutOptions()`.
         sampling: The settings that `generate` will usually get, for which vLLM is set up. By default `Sampling()`.
         output_dir: A folder through which weights can go to a server.
+        stop_strings: Texts that end a completion, which keeps the token that completes one.
     """
     if not hasattr(sharder, "policy"):
         raise UserError("The Sharder has no policy to sample from. Call its load_policy first.")
@@ -173,6 +209,7 @@ def make_rollout(
         sampling=sampling or Sampling(),
         longest=max_length,
         output_dir=Path(output_dir),
+        stop_strings=StopStrings(stop_strings, tokenizer) if stop_strings else None,
     )
     rollout_class.check(setup)
     return RolloutManager(rollout_class, replace(setup, end_tokens=end_tokens(tokenizer, sharder.policy.lm)))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from algos.base.algorithm import Algorithm
+from algos.base.generation_kwargs import GenerationSettings
 from algos.base.reward_statistics import judged_prompts, pass_at_k, reward_stderr
 from algos.base.step import Step
 from rollout import Group, Sampling
@@ -35,6 +37,9 @@ class SamplingAlgorithm(Algorithm):
     repetition_penalty: float = flag(
         1.0, "Above 1, penalizes tokens that are already in the text", minimum=1e-6, maximum=10**6
     )
+    generation_kwargs: dict[str, Any] | None = flag(
+        None, 'Stop strings, and values that replace the sampling flags, such as {"stop": ["</answer>"]}'
+    )
     pass_at: list[int] | None = flag(None, "An evaluation reports pass@K for each of these K", minimum=1, maximum=2**16)
     pass_reward: str | None = flag(
         None, "The reward that judges for pass@K, or `reward` for the weighted sum; by default the first"
@@ -45,6 +50,7 @@ class SamplingAlgorithm(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.generation_settings.override_flags(self)
         tries = max(self.builtin_flags.pass_at or [1])
         if tries > self.samples_in_evaluation:
             count_flag = "--num_generations_eval" if self.trains or self.num_generations_eval else "--num_generations"
@@ -58,6 +64,11 @@ class SamplingAlgorithm(Algorithm):
     def samples_in_evaluation(self) -> int:
         """The samples that an evaluation draws for each prompt."""
         return self.num_generations_eval or self.num_generations
+
+    @property
+    def generation_settings(self) -> GenerationSettings:
+        """What `generation_kwargs` asks for: values of `flags`, `stop_strings` and `stop_token_ids`."""
+        return GenerationSettings.read(self.builtin_flags.generation_kwargs)
 
     @property
     def sampling(self) -> Sampling:

@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from algos.base.algorithm import Algorithm
+from algos.base.generation_kwargs import GenerationSettings
 from algos.config.sample_limits import check_sample_counts
 from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits, context_length_of, format_1_fingerprint, load_splits
@@ -26,7 +27,7 @@ from algos.setup.reference_checks import check_reference
 from algos.trainer.batch_sizes import settle_batch_sizes
 from algos.trainer.step_schedule import Schedule
 from rewards import Scorer
-from rollout import Encoder, Format1Encoder, RolloutOptions, Setup, find_rollout, with_chat_template
+from rollout import Encoder, Format1Encoder, RolloutOptions, Setup, StopStrings, find_rollout, with_chat_template
 from sharding import Ranks, Sharder, UserError, load_config, load_tokenizer, make_sharder
 
 log = logging.getLogger("policy_zoo")
@@ -228,6 +229,11 @@ def plan_run(run: Run, inputs: Inputs, budget_class: type[MemoryBudget] = Memory
         rollout_class=find_rollout(options if samples else RolloutOptions(rollout="torch"), run.ranks.device),
     )
     limits = budget.plan
+    generation = GenerationSettings.of(run.algorithm)
+    highest_stop = max(generation.stop_token_ids, default=0)
+    if highest_stop >= run.model_config.get_text_config().vocab_size:
+        raise UserError(f"The model has no token {highest_stop} to stop at. Check --generation_kwargs.")
+    tokenizer = inputs.data.encoder.tokenizer
     rollout_setup = Setup(
         sharder=inputs.sharder,
         config=run.model_config,
@@ -238,6 +244,7 @@ def plan_run(run: Run, inputs: Inputs, budget_class: type[MemoryBudget] = Memory
         longest=inputs.data.longest,
         longest_prompt=inputs.data.longest_prompt,
         output_dir=run.directory.folder,
+        stop_strings=StopStrings(generation.stop_strings, tokenizer) if generation.stop_strings else None,
     )
     return Plan(budget=budget, rollout_setup=rollout_setup)
 

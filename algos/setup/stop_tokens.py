@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from algos.base.generation_kwargs import GenerationSettings
 from algos.setup.preflight import Run
 from rollout import Encoder
 
@@ -14,14 +15,16 @@ log = logging.getLogger("policy_zoo")
 def declare_stop_tokens(run: Run, lm: Any, encoder: Encoder) -> frozenset[int]:
     """Add the stop tokens of `encoder` to the generation config of `lm`, which is saved, and return all that it has.
 
-    A base model's config often names only its EOS, so the model would sample on past the end of its turn.
+    A base model's config often names only its EOS, so the model would sample on past the end of its turn. The result
+    also has the stop tokens of `--generation_kwargs`, which hold for this run alone.
     """
+    for_this_run = GenerationSettings.of(run.algorithm).stop_token_ids
     declared = lm.generation_config.eos_token_id
     declared = list(declared) if isinstance(declared, list | tuple) else [declared]
     declared = [token for token in declared if token is not None]
     missing = sorted(encoder.stop_ids.difference(declared))
     if not missing:
-        return frozenset(declared)
+        return frozenset(declared + for_this_run)
 
     lm.generation_config.eos_token_id = declared + missing
     names = ", ".join(encoder.tokenizer.convert_ids_to_tokens(missing))
@@ -36,4 +39,4 @@ def declare_stop_tokens(run: Run, lm: Any, encoder: Encoder) -> frozenset[int]:
             "The run goes on with the corrected tokens, and so differently than it would have.",
             checkpoint.folder,
         )
-    return frozenset(declared + missing)
+    return frozenset(declared + missing + for_this_run)

@@ -42,8 +42,7 @@ class Collector:
             results = self.rollout.generate(self._requests(step, rows, count, greedy), sampling)
             for row, completions in zip(rows, results, strict=True):
                 for completion in completions:
-                    without_end_token = completion.ids[:-1] if completion.finished else completion.ids
-                    completion.text = self.encoder.decode(without_end_token, row.prompt_ids)
+                    completion.text = self.encoder.decode(self.rollout.without_end_token(completion), row.prompt_ids)
                 groups.append(replace(row, completions=completions))
         return groups
 

@@ -1,5 +1,7 @@
 """The conformance check on the Rollouts that need no vLLM, and the choice of a Rollout."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -49,3 +51,15 @@ def test_an_outside_class_is_found():
     assert find_rollout(RolloutOptions(rollout=OUTSIDE), torch.device("cpu")) is SecondCopy
     with pytest.raises(UserError, match="takes auto, torch, vllm, vllm-server or module:Class"):
         find_rollout(RolloutOptions(rollout="sglang"), torch.device("cpu"))
+
+
+def test_a_rollout_that_stops_too_early_fails(model_dir, monkeypatch):
+    assert list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU))[-1] == "sampling settings, stop strings"
+    complete = SecondCopy.complete
+
+    def shorter(self, request, *arguments):
+        return complete(self, replace(request, max_tokens=1) if self.setup.stop_strings else request, *arguments)
+
+    monkeypatch.setattr(SecondCopy, "complete", shorter)
+    with pytest.raises(AssertionError, match="does not end at the first of"):
+        list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU))

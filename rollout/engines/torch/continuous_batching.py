@@ -18,6 +18,7 @@ from rollout.engines.torch.token_sampling import next_tokens
 from rollout.groups import Completion, Group
 from rollout.interface import Request, Sampling
 from rollout.logprobs.packed import PackedBatch
+from rollout.text.stop_strings import StopStrings, StopWatcher
 from sharding import download, upload
 
 
@@ -30,13 +31,14 @@ class _Sequence:
     completion: Completion
     slot: CacheSlot
     seen_tokens: Tensor | None = None  # [vocabulary], bool: those in its prompt and completion, for the penalty
+    stop_watcher: StopWatcher | None = None
 
     @classmethod
-    def new(cls, request: Request, seed: int | None) -> _Sequence:
+    def new(cls, request: Request, seed: int | None, stop_strings: StopStrings | None) -> _Sequence:
         """A sequence that has no tokens and no place in the KV cache yet."""
         rng = None if seed is None else random.Random(seed)
         slot = CacheSlot(prompt_slot=-1, prompt_length=len(request.prompt_ids), index=-1)
-        return cls(request, rng, Completion([]), slot)
+        return cls(request, rng, Completion([]), slot, stop_watcher=stop_strings.watcher() if stop_strings else None)
 
     @property
     def tokens_left(self) -> int:
@@ -55,18 +57,25 @@ class ContinuousBatcher:
         sampling: The sampling settings.
         end_tokens: The ids of the tokens that end a completion.
         max_prefill_tokens: The most prompt tokens in one forward pass, unless one prompt has more.
+        stop_strings: Texts that end a completion.
 
     Attributes:
         decode_steps: How many decode steps it has run.
     """
 
     def __init__(
-        self, decoder: Decoder, sampling: Sampling, end_tokens: Collection[int], max_prefill_tokens: int
+        self,
+        decoder: Decoder,
+        sampling: Sampling,
+        end_tokens: Collection[int],
+        max_prefill_tokens: int,
+        stop_strings: StopStrings | None = None,
     ) -> None:
         self.decode_steps = 0
         self._decoder = decoder
         self._sampling = sampling
         self._end_tokens = end_tokens
+        self._stop_strings = stop_strings
         self._max_prefill_tokens = max_prefill_tokens
         self._waiting: deque[list[_Sequence]] = deque()  # one list for each request
         self._ready: deque[_Sequence] = deque()
@@ -79,7 +88,7 @@ class ContinuousBatcher:
 
     def run(self, requests: Sequence[Request], is_stopping: Callable[[], bool]) -> list[list[Completion]]:
         """Sample until all `requests` are done or `is_stopping()`, and return the completions of each."""
-        groups = [[_Sequence.new(request, seed) for seed in request.seeds] for request in requests]
+        groups = [[_Sequence.new(request, seed, self._stop_strings) for seed in request.seeds] for request in requests]
         self._waiting.extend(group for group in groups if group)
         while (self._waiting or self._ready or self._running) and not is_stopping():
             if self._waiting and self._free_prompt_slots and len(self._ready) < len(self._free_slots):
@@ -207,6 +216,8 @@ class ContinuousBatcher:
             completion.sampling_logps.append(logp)
             completion.finished = token in self._end_tokens
             if completion.finished or not math.isfinite(logp):
+                return False
+            if sequence.stop_watcher and sequence.stop_watcher.sees_stop(token):
                 return False
         return sequence.tokens_left > 0
 

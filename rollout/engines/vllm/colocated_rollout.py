@@ -7,6 +7,7 @@ import logging
 import os
 import random
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,7 @@ from rollout.engines.vllm.sampling_params import VllmBatch, VllmOutput, best_log
 from rollout.groups import Completion
 from rollout.interface import Request, Rollout, Sampling, Setup
 from rollout.options import RolloutOptions
+from rollout.text.stop_strings import StopWatcher
 from sharding import RunError, UserError, first_line
 
 log = logging.getLogger("policy_zoo")
@@ -78,6 +80,11 @@ def _ids_and_logps(request_output: Any) -> VllmOutput:
     sample = request_output.outputs[0]
     logps = [logprobs[token].logprob for token, logprobs in zip(sample.token_ids, sample.logprobs, strict=True)]
     return list(sample.token_ids), logps
+
+
+def _reaches_stop(request_output: Any, watcher: StopWatcher) -> bool:
+    """Whether the tokens that a RequestOutput has gained complete a stop string."""
+    return any(map(watcher.sees_stop, request_output.outputs[0].token_ids[watcher.tokens_seen :]))
 
 
 class ColocatedVllmRollout(Rollout):
@@ -187,11 +194,15 @@ class ColocatedVllmRollout(Rollout):
             max_tokens = min(request.max_tokens, context - len(request.prompt_ids))
             limited_requests.append(replace(request, max_tokens=max_tokens))
 
-        batch = VllmBatch(limited_requests, sampling, self.setup.end_tokens, self.logprobs_mode)
+        batch = VllmBatch(
+            limited_requests, sampling, self.setup.end_tokens, self.logprobs_mode, self.setup.stop_strings
+        )
         inputs = batch.inputs()
         prompts = [{"prompt_token_ids": prompt_ids} for prompt_ids, _ in inputs]
         sampling_params = [SamplingParams(**parameters, detokenize=False) for _, parameters in inputs]
-        request_ids = self.llm.enqueue(prompts, sampling_params, use_tqdm=False) if prompts else []
+        request_ids = self._enqueue(prompts, sampling_params) if prompts else []
+        stop_strings = self.setup.stop_strings
+        watchers = defaultdict(stop_strings.watcher) if stop_strings else None
 
         # This is `LLM.generate`'s loop, with a way out. Ranks that share an engine could not take it at the same step.
         engine = self.llm.llm_engine
@@ -201,9 +212,25 @@ class ColocatedVllmRollout(Rollout):
             if samples_alone and self.ranks.signals.received:
                 engine.abort_request(request_ids, internal=True)
                 return []
-            outputs += [output for output in engine.step() if output.finished]
-        outputs.sort(key=lambda output: int(output.request_id))  # `enqueue` has numbered them in order
+            for output in engine.step():
+                if output.finished:
+                    outputs.append(output)
+                elif watchers is not None and _reaches_stop(output, watchers[output.request_id]):
+                    engine.abort_request([output.request_id])
+                    outputs.append(output)
+        outputs.sort(key=lambda output: int(output.request_id))  # they are numbered in order
         return batch.completions(map(_ids_and_logps, outputs))
+
+    def _enqueue(self, prompts: list[dict[str, list[int]]], sampling_params: list[Any]) -> list[str]:
+        """Give the engine its requests, and return their internal ids."""
+        if not self.setup.stop_strings:
+            return self.llm.enqueue(prompts, sampling_params, use_tqdm=False)
+        # The engine has no tokenizer, so we need its tokens after every step. `enqueue` reports only final outputs.
+        engine = self.llm.llm_engine
+        return [
+            engine.add_request(str(next(self.llm.request_counter)), prompt, parameters)
+            for prompt, parameters in zip(self.llm.renderer.render_cmpl(prompts), sampling_params, strict=True)
+        ]
 
     def close(self) -> None:
         from vllm.distributed import destroy_model_parallel

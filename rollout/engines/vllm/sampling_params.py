@@ -10,6 +10,7 @@ from typing import Any
 
 from rollout.groups import Completion
 from rollout.interface import Request, Sampling
+from rollout.text.stop_strings import StopStrings
 from sharding import RunError, UserError
 
 # The values of vLLM's `logprobs_mode` that we can use.
@@ -52,6 +53,7 @@ class VllmBatch:
     sampling: Sampling
     end_tokens: Collection[int]
     logprobs_mode: str
+    stop_strings: StopStrings | None = None
 
     def __post_init__(self) -> None:
         check_sampling(self.sampling, self.logprobs_mode)
@@ -86,9 +88,12 @@ class VllmBatch:
             results.append([self._completion(request, ids, logps) for ids, logps in request_outputs])
         return results
 
+    def _is_stopped(self, ids: list[int]) -> bool:
+        return self.stop_strings is not None and self.stop_strings.length(ids) is not None
+
     def _completion(self, request: Request, ids: list[int], logps: list[float]) -> Completion:
         has_end_token = bool(ids) and ids[-1] in self.end_tokens
-        if len(ids) != len(logps) or not (has_end_token or len(ids) == request.max_tokens):
+        if len(ids) != len(logps) or not (has_end_token or len(ids) == request.max_tokens or self._is_stopped(ids)):
             raise RunError(
                 f"vLLM ended a sample after {len(ids)} of {request.max_tokens} tokens, without an end token. "
                 "See its log, and start a server with --generation-config vllm."

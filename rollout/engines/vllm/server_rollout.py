@@ -25,6 +25,7 @@ from sharding.state.weight_stream import streams_tied
 log = logging.getLogger("policy_zoo")
 
 _POLL_SECONDS = 0.1  # between checks for a signal, while the server samples
+_MAX_STOP_STRINGS = 4  # that a stock server takes. Samples are cut at any others afterwards
 
 # The server stores a version string for its weights. Ours is one of these prefixes and a random suffix. The prefix
 # tells a later run whether the server still has the weights that it started with, which a LoRA adapter needs as a base.
@@ -142,7 +143,9 @@ class VllmServerRollout(Rollout):
         self.ranks.on_first(self._after_transfer)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        batch = VllmBatch(requests, sampling, self.setup.end_tokens, self.model_config["logprobs_mode"])
+        batch = VllmBatch(
+            requests, sampling, self.setup.end_tokens, self.model_config["logprobs_mode"], self.setup.stop_strings
+        )
         futures = [self.threads.submit(self._request_completion, vllm_input) for vllm_input in batch.inputs()]
         is_prefetch = threading.current_thread() is not threading.main_thread()  # a checkpoint needs that batch whole
         outputs: list[VllmOutput] = []
@@ -170,14 +173,16 @@ class VllmServerRollout(Rollout):
         sharder = self.setup.sharder
         # An adapter that is trained on a 4-bit base does not fit the server's unquantized one.
         # A frozen one has no layout, so it cannot be saved by itself.
-        if sharder.policy.adapter_layout and not sharder.options.load_in_4bit:
+        # vLLM refuses DoRA and modules_to_save, and ignores alpha_pattern, so those go merged too.
+        layout = sharder.policy.adapter_layout
+        if layout and layout.is_plain and not sharder.options.load_in_4bit:
             if server_config["lora_config"]:
                 return AdapterTransfer
             log.warning("The server runs without --enable-lora, so it gets the full model with the adapter merged.")
         if getattr(self.setup.config, "tie_word_embeddings", False) and not streams_tied(sharder.policy.lm):
             raise UserError(
                 "The server's head is tied to its embeddings, so it cannot take an adapter that is merged into one of "
-                "them. Drop them from --lora_target_modules, or use --rollout vllm."
+                "them. Drop them from --lora_target_modules and --lora_modules_to_save, or use --rollout vllm."
             )
         transfer_config = server_config["weight_transfer_config"] or {}
         if transfer_config.get("backend") == "nccl":
@@ -226,5 +231,11 @@ class VllmServerRollout(Rollout):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        [choice] = self.client.post("/v1/completions", body)["choices"]
+        stop_strings = self.setup.stop_strings
+        stop = {"stop": stop_strings.strings[:_MAX_STOP_STRINGS], "skip_special_tokens": False} if stop_strings else {}
+        [choice] = self.client.post("/v1/completions", body | stop)["choices"]
+        stopped_at_text = isinstance(choice.get("stop_reason"), str)
+        if stop_strings and stopped_at_text and stop_strings.length(choice["token_ids"]) is None:
+            # The server's tokenizer reads these tokens differently from the run's, which is the one that counts.
+            [choice] = self.client.post("/v1/completions", body)["choices"]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
