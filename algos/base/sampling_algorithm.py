@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from algos.base.algorithm import Algorithm
 from algos.base.generation_kwargs import GenerationSettings
-from algos.base.reward_statistics import judged_prompts, pass_at_k, reward_stderr
+from algos.base.reward_statistics import judged_prompts, pass_at_k, standard_errors
 from algos.base.step import Step
 from rollout import Group, Sampling
 from sharding import UserError, flag
@@ -40,6 +40,9 @@ class SamplingAlgorithm(Algorithm):
     generation_kwargs: dict[str, Any] | None = flag(
         None, 'Stop strings, and values that replace the sampling flags, such as {"stop": ["</answer>"]}'
     )
+    eval_temperature: float | None = flag(
+        None, "The temperature in an evaluation; 0 decodes each prompt once, greedily", minimum=0, maximum=10**6
+    )
     pass_at: list[int] | None = flag(None, "An evaluation reports pass@K for each of these K", minimum=1, maximum=2**16)
     pass_reward: str | None = flag(
         None, "The reward that judges for pass@K, or `reward` for the weighted sum; by default the first"
@@ -51,10 +54,13 @@ class SamplingAlgorithm(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.generation_settings.override_flags(self)
+        if 0 < (self.builtin_flags.eval_temperature or 0) < 1e-12:
+            raise UserError("--eval_temperature must be at least 1e-12, or 0 to decode greedily.")
         tries = max(self.builtin_flags.pass_at or [1])
         if tries > self.samples_in_evaluation:
             count_flag = "--num_generations_eval" if self.trains or self.num_generations_eval else "--num_generations"
-            remedy = f"raise {count_flag}" if self.temperature else "sample at a --temperature above 0"
+            warmer = "an --eval_temperature" if self.builtin_flags.eval_temperature == 0 else "a --temperature"
+            remedy = f"sample at {warmer} above 0" if self._evaluates_greedily else f"raise {count_flag}"
             raise UserError(
                 f"--pass_at {tries} needs at least {tries} samples for each prompt, and an evaluation draws "
                 f"{self.samples_in_evaluation}. Lower it, or {remedy}."
@@ -63,7 +69,12 @@ class SamplingAlgorithm(Algorithm):
     @property
     def samples_in_evaluation(self) -> int:
         """The samples that an evaluation draws for each prompt."""
-        return self.num_generations_eval or self.num_generations
+        return 1 if self._evaluates_greedily else self.num_generations_eval or self.num_generations
+
+    @property
+    def _evaluates_greedily(self) -> bool:
+        temperature = self.builtin_flags.eval_temperature
+        return (self.temperature if temperature is None else temperature) == 0
 
     @property
     def generation_settings(self) -> GenerationSettings:
@@ -83,14 +94,19 @@ class SamplingAlgorithm(Algorithm):
         return step.describe(self.sample_held_out(step))
 
     def sample_held_out(self, step: Step) -> list[Group]:
-        """The rows of `step`, each with `num_generations_eval` scored samples. It logs their `reward_statistics`."""
-        groups = step.sample(step.rows, self.sampling, self.samples_in_evaluation)
+        """The rows of `step`, with scored samples at `eval_temperature`. It logs their `reward_statistics`."""
+        if self._evaluates_greedily:
+            decoded = step.sample(step.rows, self.sampling, count=0, greedy=True)
+            groups = [replace(group, completions=[group.greedy], greedy=None) for group in decoded if group.greedy]
+        else:
+            temperature = self.builtin_flags.eval_temperature or self.sampling.temperature
+            groups = step.sample(step.rows, replace(self.sampling, temperature=temperature), self.samples_in_evaluation)
         step.metrics |= self.reward_statistics(groups)
         return groups
 
     def reward_statistics(self, groups: Sequence[Group]) -> dict[str, float]:
-        """`reward_stderr` and each `pass@K` of the scored `groups`, as far as they are defined."""
-        metrics = {"reward_stderr": reward_stderr(groups)}
+        """The rewards' standard errors and each `pass@K` of the scored `groups`, as far as they are defined."""
+        metrics = standard_errors(groups)
         flags = self.builtin_flags
         for k in sorted(flags.pass_at or []):
             metrics[f"pass@{k}"] = pass_at_k(groups, k, flags.pass_reward, flags.pass_threshold)
