@@ -57,7 +57,7 @@ def test_a_slice_has_the_rows_that_datasets_gives(repository):
     saved = f"{folder}-saved"
     load_dataset(folder).save_to_disk(saved)
     slices = "train[:5%] train[3%:7%] train[-10%:] train[140:900] train[:-148] train[:1_0] test[:50%]+train[-2:]"
-    for split in [*slices.split(), "train[:3] + test", "train[10%:12%](pct1_dropremainder)"]:
+    for split in [*slices.split(), "train[:3]+test", "train[10%:12%](pct1_dropremainder)"]:
         reader = DatasetReader(split, unsplit_ok=False)
         expected = prompts(load_dataset(folder, split=split))
         for rows in (reader.read(folder), reader.read(saved), reader.read(load_dataset(folder))):
