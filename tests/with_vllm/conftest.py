@@ -4,12 +4,17 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
+from rollout import Request, RolloutOptions, Sampling, make_rollout
 from rollout.engines.vllm.http_client import VllmClient
+from rollout.engines.vllm.sampling_params import VllmBatch
+from sharding import Ranks, SharderOptions, make_sharder
+from tests import tiny
 from tests.ranks import free_port
 
 ON_CPU = "--dtype float32 --enforce-eager --no-enable-chunked-prefill --kv-cache-memory-bytes 64M"
@@ -55,3 +60,29 @@ def serving(tmp_path_factory):
             print(log.read_text()[-3000:])
 
     return serving
+
+
+@pytest.fixture
+def assert_stops_as_torch_does(model_dir, monkeypatch, tmp_path):
+    """Greedy samples have the built-in Rollout's tokens under stop strings, and vLLM itself has stopped there."""
+    tokenizer = AutoTokenizer.from_pretrained(model_dir)
+    requests = [Request(group.prompt_ids, [None], 30) for group in tiny.random_groups([(9, ())] * 8)]
+    from_vllm = []
+    convert = VllmBatch._completion
+    monkeypatch.setattr(VllmBatch, "_completion", lambda *given: from_vllm.append(given[2]) or convert(*given))
+
+    def samples(stop_strings, **flags):
+        with Ranks(use_cpu=True) as ranks, closing(make_sharder(SharderOptions(), ranks)) as sharder:
+            sharder.load_policy(str(model_dir))
+            options = {"options": RolloutOptions(**flags), "output_dir": tmp_path, "stop_strings": stop_strings}
+            with make_rollout(sharder, tokenizer, 64, **options) as rollout:
+                return [(sample.ids, sample.finished) for [sample] in rollout.generate(requests, Sampling())]
+
+    def check(**flags):
+        strings = ["e", "s", "t", "7"]
+        expected = samples(strings, rollout="torch")
+        assert expected != samples([], rollout="torch")
+        assert samples(strings, **flags) == expected
+        assert from_vllm == [ids for ids, _ in expected]
+
+    return check

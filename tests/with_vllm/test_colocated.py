@@ -37,7 +37,11 @@ def test_vllm_conforms_on_sharded_ranks(two_ranks, model_dir, tmp_path, sharding
 
 
 def test_vllm_conforms_with_tensor_parallelism(two_ranks, model_dir):
-    assert two_ranks(passed(model_dir, RolloutOptions(vllm_tensor_parallel_size=2))) == [2, 2]
+    assert two_ranks(passed(model_dir, RolloutOptions(vllm_tensor_parallel_size=2), filters=True)) == [3, 3]
+
+
+def test_vllm_ends_samples_at_stop_strings(assert_stops_as_torch_does):
+    assert_stops_as_torch_does(rollout="vllm")
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,10 @@ def test_the_server_conforms_in_one_process(server, model_dir):
     assert passed(server[0], model_dir, filters=True)() == 3
 
 
+def test_the_server_ends_samples_at_stop_strings(server, assert_stops_as_torch_does):
+    assert_stops_as_torch_does(vllm_server_base_url=server[0])
+
+
 @pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])
 @pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
 def test_the_server_conforms_on_sharded_ranks(two_ranks, server, model_dir, tmp_path, sharding, lora):
