@@ -11,11 +11,14 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from algos.outputs.atomic_writes import writing
 from algos.outputs.checkpoints.manifest import CONFIG, MANIFEST, STATE, Checkpoint, checkpoint_folders, find_checkpoint
 from algos.outputs.exit_status import short_errors
-from sharding import UserError, printable
+from sharding import UserError, checked_init_kwargs, first_line, printable, trusting_remote_code
 
 log = logging.getLogger("policy_zoo")
 
@@ -23,7 +26,9 @@ _NOT_COPIED = (CONFIG, STATE, "config.json", "adapter_config.json", "adapter_key
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
-def export(source: Path, folder: Path, merge: bool = False, dtype: str = "float32") -> None:
+def export(
+    source: Path, folder: Path, merge: bool = False, dtype: str = "float32", trust_remote_code: bool = False
+) -> None:
     """Write a model in the form that `from_pretrained` loads.
 
     Args:
@@ -32,6 +37,7 @@ def export(source: Path, folder: Path, merge: bool = False, dtype: str = "float3
         folder: A new or empty folder.
         merge: Merge a LoRA adapter into its base.
         dtype: The name of the torch dtype to write.
+        trust_remote_code: Let the model run the code that came with it. The run's own setting is not enough.
     """
     if not source.is_dir():
         raise UserError(f"There is no folder {source}. Give a run's, a checkpoint's or an adapter's.")
@@ -42,7 +48,7 @@ def export(source: Path, folder: Path, merge: bool = False, dtype: str = "float3
     from sharding import export_model
 
     parent = folder.absolute().parent
-    with terminal_logging(rank=0), writing(folder):
+    with terminal_logging(rank=0), writing(folder), trusting_remote_code(trust_remote_code):
         checkpoint = _checkpoint_to_export(source)
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent, prefix=".exporting") as scratch:
@@ -51,7 +57,7 @@ def export(source: Path, folder: Path, merge: bool = False, dtype: str = "float3
             if checkpoint:
                 _write(checkpoint, staged, merge, dtype)
             else:
-                export_model(source, staged, merge=merge, dtype=dtype)
+                export_model(source, staged, merge=merge, dtype=dtype, base_kwargs=_base_kwargs(source))
             folder.mkdir(exist_ok=True)
             for path in staged.iterdir():
                 shutil.move(path, folder)
@@ -76,6 +82,18 @@ def _checkpoint_to_export(source: Path) -> Checkpoint | None:
     return find_checkpoint(source)
 
 
+def _base_kwargs(folder: Path) -> dict[str, Any]:
+    """The `--model_init_kwargs` of the run that wrote the adapter in `folder`, as an adapter's files lack them."""
+    if not (folder / "adapter_config.json").is_file() or not (folder / CONFIG).is_file():
+        return {}
+    try:
+        given = dict(dict(yaml.safe_load((folder / CONFIG).read_bytes())).get("model_init_kwargs") or {})
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read {folder / CONFIG}: {first_line(error)}\nRestore that file.") from error
+    given.pop("trust_remote_code", None)  # only this command's user can give that
+    return checked_init_kwargs(given, f"model_init_kwargs in {folder / CONFIG}") or {}
+
+
 def _write(checkpoint: Checkpoint, folder: Path, merge: bool, dtype: str) -> None:
     from sharding import export_checkpoint  # it imports torch
 
@@ -87,6 +105,7 @@ def _write(checkpoint: Checkpoint, folder: Path, merge: bool, dtype: str) -> Non
         is_adapter="adapter_config.json" in checkpoint.files,
         merge=merge,
         dtype=dtype,
+        base_kwargs=_base_kwargs(checkpoint.folder),
     )
     for name in checkpoint.files:  # the tokenizer, the generation config and the processor
         if name not in _NOT_COPIED and not name.endswith(".safetensors"):
@@ -109,9 +128,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         default="float32",
         help="the dtype to write, by default float32",
     )
+    parser.add_argument(
+        "--trust_remote_code", "--trust-remote-code", action="store_true", help="let the model run its own code"
+    )
     given = parser.parse_args(arguments)
     with short_errors():
-        export(given.checkpoint.expanduser(), given.folder.expanduser(), given.merge, given.save_dtype)
+        source = given.checkpoint.expanduser()
+        export(source, given.folder.expanduser(), given.merge, given.save_dtype, given.trust_remote_code)
 
 
 if __name__ == "__main__":

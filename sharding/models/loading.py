@@ -97,6 +97,8 @@ def load_trainable(
         model = add_adapter(model, options.lora, fetchers)
         untie_head_lora_to_train(model)
         has_new_adapter = True
+        if config_changes(source) and head is None:
+            log.warning("The adapter's files lack --model_init_kwargs. Give them again wherever its base is loaded.")
         if not isinstance(source, str) and head is None:
             log.warning("Only the adapter is saved. If the model was changed in memory, save it as the base first.")
 

@@ -43,6 +43,7 @@ def export_checkpoint(
     is_adapter: bool,
     merge: bool,
     dtype: str,
+    base_kwargs: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a checkpoint's weights as a Hugging Face model or adapter, in one process.
 
@@ -54,12 +55,13 @@ def export_checkpoint(
         is_adapter: Whether the run trained a LoRA adapter.
         merge: Whether to merge such an adapter into its base.
         dtype: The name of the torch dtype to write.
+        base_kwargs: The `--model_init_kwargs` with which an adapter's base is loaded to merge it.
     """
     stored = TensorFiles(tensor_files)
     if not is_adapter:
         _export_model(checkpoint, stored, destination, dtype)
     elif merge or (checkpoint / "config.json").exists():  # a classifier has both configs, and is always merged
-        _export_merged(checkpoint, stored, shapes, destination, dtype)
+        _export_merged(checkpoint, stored, shapes, destination, dtype, base_kwargs)
     else:
         _export_adapter(checkpoint, stored, shapes, destination, dtype)
 
@@ -143,13 +145,20 @@ def _format_1_adapter_keys(checkpoint: Path, shapes: Mapping[str, Any]) -> dict[
     }
 
 
-def _export_merged(checkpoint: Path, stored: TensorFiles, shapes: Mapping[str, Any], folder: Path, dtype: str) -> None:
+def _export_merged(
+    checkpoint: Path,
+    stored: TensorFiles,
+    shapes: Mapping[str, Any],
+    folder: Path,
+    dtype: str,
+    base_kwargs: Mapping[str, Any] | None,
+) -> None:
     """Load the adapter's base, and write it with the adapter merged in."""
     with tempfile.TemporaryDirectory() as adapter_folder:
         _export_adapter(checkpoint, stored, shapes, Path(adapter_folder), "float32")
         for name in INFERENCE_FILES:  # so that they, and not the base's, go into the merged model
             if (checkpoint / name).exists():
                 shutil.copy(checkpoint / name, adapter_folder)
-        merge_adapter(Path(adapter_folder), folder, dtype)
+        merge_adapter(Path(adapter_folder), folder, dtype, base_kwargs)
     if (checkpoint / "config.json").exists():  # a classifier's, which has what training added to its base's
         AutoConfig.from_pretrained(checkpoint / "config.json", dtype=dtype).save_pretrained(folder)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -23,6 +24,7 @@ from sharding.models.model_files import save_config
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.sequence_classifier import ScalarHeadOptions
 from sharding.options import SharderOptions
+from sharding.source_arguments import with_arguments
 from sharding.state.save_pretrained import (
     INFERENCE_FILES,
     save_inference_files,
@@ -35,7 +37,9 @@ from sharding.state.weight_files import read_weights, weight_files
 log = logging.getLogger("policy_zoo")
 
 
-def export_model(source: Path, destination: Path, *, merge: bool, dtype: str) -> None:
+def export_model(
+    source: Path, destination: Path, *, merge: bool, dtype: str, base_kwargs: Mapping[str, Any] | None = None
+) -> None:
     """Write a saved model or adapter, with its tokenizer, generation config and processor, in one process.
 
     Args:
@@ -43,11 +47,12 @@ def export_model(source: Path, destination: Path, *, merge: bool, dtype: str) ->
         destination: An existing folder.
         merge: Whether to merge an adapter into its base.
         dtype: The name of the torch dtype to write.
+        base_kwargs: The `--model_init_kwargs` with which an adapter's base is loaded to merge it.
     """
     is_adapter = (source / "adapter_config.json").exists()
     merges = is_adapter and merge
     if merges:
-        merge_adapter(source, destination, dtype)
+        merge_adapter(source, destination, dtype, base_kwargs)
     elif is_adapter:
         _copy_adapter(source, destination, dtype)
     else:
@@ -66,14 +71,15 @@ def export_model(source: Path, destination: Path, *, merge: bool, dtype: str) ->
             log.warning("The export has no tokenizer, as neither %s nor its base has one.", source)
 
 
-def merge_adapter(adapter: Path, destination: Path, dtype: str) -> None:
+def merge_adapter(adapter: Path, destination: Path, dtype: str, base_kwargs: Mapping[str, Any] | None) -> None:
     """Load the adapter in the folder `adapter` with all of its base, and write the two as one model."""
     adapter_config = load_adapter_config(str(adapter))
     if getattr(adapter_config, "layer_replication", None):
         raise UserError("The adapter has layer_replication, whose layers share their base's weights. Drop --merge.")
     with Replicated(SharderOptions(), Ranks(use_cpu=True)) as sharder:
         head = ScalarHeadOptions() if adapter_config.task_type == "SEQ_CLS" else None
-        unsharded = load_frozen(str(adapter), sharder.options, sharder.ranks, AutoModelForCausalLM, False, head)
+        source = with_arguments(str(adapter), base_kwargs or {})
+        unsharded = load_frozen(source, sharder.options, sharder.ranks, AutoModelForCausalLM, False, head)
         model = sharder.frozen(unsharded)
         save_unsharded(model, destination, dtype)
         processor_files = load_processor_files(str(adapter), model.lm)

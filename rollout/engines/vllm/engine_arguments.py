@@ -6,13 +6,14 @@ import difflib
 import hashlib
 import inspect
 import logging
-import secrets
+import tempfile
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from rollout.interface import Setup
 from sharding import UserError
+from sharding.models.model_files import has_remote_code, save_config
 from sharding.state.weight_stream import streamed_config
 
 log = logging.getLogger("policy_zoo")
@@ -86,6 +87,7 @@ def engine_arguments(setup: Setup, logprobs_mode: str, enable_sleep_mode: bool) 
     ranks = setup.sharder.ranks
     arguments = {
         "model": str(_write_config_folder(setup.sharder.policy.lm)),
+        "trust_remote_code": has_remote_code(setup.sharder.policy.lm),  # the very code that the policy runs
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "language_model_only": True,
@@ -110,7 +112,7 @@ def engine_arguments(setup: Setup, logprobs_mode: str, enable_sleep_mode: bool) 
 
 
 def _write_config_folder(lm: Any) -> Path:
-    """Write the model's config to a folder for vLLM to load, and return that folder.
+    """Write the model's config, with any remote code, to a folder for vLLM to load, and return that folder.
 
     The folder's path is part of the key of vLLM's compile cache, so the same config always gets the same path.
     """
@@ -118,12 +120,13 @@ def _write_config_folder(lm: Any) -> Path:
 
     config = streamed_config(lm)
     vars(config).pop("quantization_config", None)  # the weights that vLLM gets are never quantized
-    text = config.to_json_string()
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-    folder = Path(envs.VLLM_CACHE_ROOT, "policy_zoo", digest)
-    folder.mkdir(parents=True, exist_ok=True)
-    # Other ranks and runs may be reading the file, so it is replaced atomically.
-    temporary = folder / f"{secrets.token_hex(8)}.part"
-    temporary.write_text(text, encoding="utf-8")
-    temporary.replace(folder / "config.json")
+    parent = Path(envs.VLLM_CACHE_ROOT, "policy_zoo")
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as staging:
+        save_config(lm, config, Path(staging))
+        files = sorted(Path(staging).iterdir())
+        folder = parent / hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
+        folder.mkdir(exist_ok=True)
+        for path in files:  # other ranks and runs may be reading them, so each is replaced atomically
+            path.replace(folder / path.name)
     return folder
