@@ -13,6 +13,7 @@ import yaml
 
 from algos.base.algorithm import Algorithm
 from algos.data.mixture_entries import MixtureEntry
+from algos.data.named_sets import NamedSets
 from rewards import name_for_config
 
 IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
@@ -80,7 +81,7 @@ def algorithm_of(values: Mapping[str, Any]) -> str:
 
 
 def _stored(name: str, value: Any) -> Any:
-    if not (isinstance(value, dict) and name.endswith("kwargs")):
+    if not (isinstance(value, dict) and name.endswith(("kwargs", "peft_config"))):
         return _plain(value)
     try:
         return json.loads(json.dumps(value))
@@ -89,12 +90,17 @@ def _stored(name: str, value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, str):
+        return str.__str__(value)  # YAML cannot write a subclass
+    if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, list | tuple) and not any(isinstance(item, dict) for item in value):  # dicts are rows
         return [_plain(item) for item in value]
     if isinstance(value, MixtureEntry) and isinstance(value.path, str):
         return value.given_keys()
+    if isinstance(value, NamedSets):
+        sources = [entry.get("path") if isinstance(entry, dict) else entry for entry in value.values()]
+        return dict(value) if all(isinstance(source, str) for source in sources) else IN_MEMORY
     if callable(value):
         return name_for_config(value) or IN_MEMORY
     return IN_MEMORY

@@ -189,10 +189,11 @@ def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[
         options=settings.evaluation,
         algorithm=run.algorithm,
         rows=models.data.held_out,
+        set_sizes=models.data.set_sizes,
+        directory=directory,
         collector=collector,
         learner=models.learner,
         schedule=schedule,
-        logging_steps=intervals.logging_steps,
     )
     return Trainer(
         algorithm=run.algorithm,

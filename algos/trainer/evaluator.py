@@ -44,7 +44,7 @@ class _RecordingStep(StepContext):
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluator:
-    """Says when an evaluation is due, and runs it.
+    """Runs an evaluation.
 
     The algorithm's `evaluate` is called once with all rows of a set, so its metrics are exact over that set. The work
     that it asks for is done in chunks, which bounds the sampler's memory. A reward gets no more completions at a time
@@ -59,7 +59,6 @@ class Evaluator:
         collector: What samples and scores.
         learner: What computes the loss.
         schedule: The run's length.
-        logging_steps: The interval of `--eval_strategy steps` without `--eval_steps`, as in TRL.
     """
 
     options: EvaluationOptions
@@ -70,21 +69,6 @@ class Evaluator:
     collector: Collector
     learner: Learner
     schedule: Schedule
-    logging_steps: int
-
-    def is_due(self, step: int) -> bool:
-        """Whether to evaluate after `step`. Step 0 is before training."""
-        options = self.options
-        if not self.rows or options.eval_strategy == "no":
-            return False
-        if step == 0:
-            return options.eval_on_start
-        intervals = {
-            "auto": options.eval_steps or self.schedule.steps,
-            "steps": options.eval_steps or self.logging_steps,
-            "epoch": self.schedule.steps_per_epoch,
-        }
-        return step % intervals[options.eval_strategy] == 0 or step == self.schedule.steps
 
     @torch.no_grad()
     def run(self, progress: TrainingProgress) -> dict[str, float]:

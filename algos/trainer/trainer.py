@@ -18,8 +18,7 @@ from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
 from algos.outputs.checkpoints.rng_state import get_rng_states, set_rng_states
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.outputs.run_directory import RunDirectory
-from algos.outputs.terminal import format_metrics
-from algos.report.summary import unscored_rows
+from algos.outputs.terminal import format_metrics, log_evaluation
 from algos.trainer.batch_feed import BatchFeed, StepData
 from algos.trainer.callback_list import CallbackList
 from algos.trainer.collector import Collector
@@ -246,12 +245,7 @@ class Trainer:
         row = {"step": step} | {f"eval_{name}": value for name, value in metrics.items()}
         self.directory.logs.add_metrics(row)
         self.state = replace(self.state, rng_states=get_rng_states(self.ranks.device))
-        figures = format_metrics(metrics, self.algorithm.headline)
-        unscored = unscored_rows(row)
-        if unscored:
-            log.warning("Evaluation at step %d: %s (%s)", step, figures, unscored)
-        else:
-            log.info("Evaluation at step %d: %s", step, figures)
+        log_evaluation(row, self.algorithm.headline)
         with torch.no_grad():
             self._stop_requested |= self.callbacks.call(Callback.on_evaluate, row)
         return self.checkpoints.record_evaluation(row)

@@ -38,11 +38,11 @@ _CHANGES_THE_RESULT = (
     *("ref_model_sync_steps", "ref_model_mixup_alpha", "critic_learning_rate"),
 )
 # The algorithm's flags that change no sample and no update.
-_MAY_CHANGE = ("precompute_ref_log_probs", "pass_at", "pass_reward", "pass_threshold")
+_MAY_CHANGE = ("precompute_ref_log_probs", "pass_at", "pass_reward", "pass_threshold", "eval_temperature")
 # An evaluation's saved samples and scores depend on these, besides the algorithm's flags, the rows and the weights.
 _FIXED_IN_AN_EVALUATION = (
     *("seed", "eval_fraction", "test_split_size", "num_generations_eval", "bf16", "load_in_4bit"),
-    *("reward_funcs", "reward_weights", "reward_kwargs", "reward_model_label"),
+    *("reward_funcs", "reward_weights", "reward_kwargs", "reward_model_label", "eval_temperature"),
 )
 
 
