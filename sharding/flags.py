@@ -133,11 +133,16 @@ class FlagGroup:
 
 
 def validate_flags(instance: Any) -> None:
-    """Convert each field of the dataclass `instance` to its declared type, and raise `UserError` for a bad value."""
+    """Convert each field of the dataclass `instance` to its declared type.
+
+    Raises:
+        UserError: With one line for each bad value.
+    """
     cls = type(instance)
     declared = [hint for hint in inspect.get_annotations(cls).values() if "ClassVar" not in str(hint)]
     if declared and "__dataclass_fields__" not in vars(cls):
         raise _not_a_dataclass(cls)
+    problems = []
     for item in fields(instance):
         given = getattr(instance, item.name)
         try:
@@ -145,8 +150,11 @@ def validate_flags(instance: Any) -> None:
         except ValueError as error:
             if isinstance(error, UserError):
                 raise
-            raise UserError(f"--{item.name} must be {error}, not {_shortened(given)}.") from None
-        object.__setattr__(instance, item.name, value)  # which a frozen dataclass allows too
+            problems.append(f"--{item.name} must be {error}, not {_shortened(given)}.")
+        else:
+            object.__setattr__(instance, item.name, value)  # which a frozen dataclass allows too
+    if problems:
+        raise UserError("\n".join(problems))
 
 
 def _shortened(value: Any) -> str:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import argparse
 import inspect
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NoReturn, get_origin
 
 from algos.base.algorithm import Algorithm
 from algos.config.flag_schema import PLUG_IN_FLAGS, FlagSchema
+from algos.config.overrides import layer_of_file
+from algos.config.resolution import resolve
 from algos.config.training_only import training_flag_names
 from algos.config.trl_flags import TRL_ONLY_FLAGS
 from algos.config.yaml_settings import ConfigFile, read_config
-from algos.outputs.config_yaml import IN_MEMORY
-from algos.trainer.options import TRL_BATCH_SIZE_FLAGS
 from sharding import Flag, UserError
-
-_DATA_FLAGS = ("dataset_name", "datasets")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,30 +29,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(algorithm: type[Algorithm], arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags that `arguments` and their `--config` file give, by name. Their values are not checked yet."""
+    """The flags that `arguments` and their `--config` file give, under our names. See `resolve` for what is checked."""
     arguments = [_for_argparse(argument) for argument in arguments]
     early = _parse_early_flags(arguments)
     config = read_config(early["config"], algorithm) if "config" in early else ConfigFile({}, {})
     schema = FlagSchema(algorithm, config.values | early)
-    from_file = {key: config.as_text[key] if schema.takes_text(key) else value for key, value in config.values.items()}
-    from_command = _parse_all_flags(algorithm, schema, arguments)
-
-    values = schema.canonical(_without_replaced_plug_ins(from_file, algorithm, schema))
-    # The command overrides the file's batch size, whichever of the two ways each gives it in.
-    if from_command.keys() & TRL_BATCH_SIZE_FLAGS:
-        values.pop("prompts_per_step", None)
-    if "prompts_per_step" in from_command:
-        values = {name: value for name, value in values.items() if name not in TRL_BATCH_SIZE_FLAGS}
-    # It overrides the file's data too, whether that is one data set or a mixture.
-    if from_command.keys() & _DATA_FLAGS:
-        values = {name: value for name, value in values.items() if name not in _DATA_FLAGS}
-    values |= schema.canonical(from_command)
-
-    for name, value in values.items():
-        items = value if isinstance(value, list) else [value]
-        if IN_MEMORY in items:
-            raise UserError(f"That run's {name} was a Python object, which its config cannot hold. Give --{name}.")
-    return values
+    from_command, problems = _parse_all_flags(algorithm, schema, arguments)
+    return resolve(algorithm, schema, [layer_of_file(config, schema), from_command], problems)
 
 
 def _for_argparse(argument: str) -> str:
@@ -76,8 +57,12 @@ def _parse_early_flags(arguments: list[str]) -> dict[str, Any]:
     return vars(known)
 
 
-def _parse_all_flags(algorithm: type[Algorithm], schema: FlagSchema, arguments: list[str]) -> dict[str, Any]:
-    parser = _Parser(description=algorithm.__doc__, usage="%(prog)s --model MODEL --dataset DATA [flags]")
+def _parse_all_flags(
+    algorithm: type[Algorithm], schema: FlagSchema, arguments: list[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The flags, unknown ones among them, and a message for each word that could not be read."""
+    usage = "%(prog)s --model MODEL --dataset DATA [flags]"
+    parser = _Parser(description=algorithm.__doc__, usage=usage, exit_on_error=False)
     parser.add_argument("--config", metavar="FILE", help="A YAML file with the same settings; flags override it")
     hidden = set() if algorithm.trains else training_flag_names() - schema.algorithm_flags
     for owner, flags in schema.flags_by_owner.items():
@@ -88,18 +73,54 @@ def _parse_all_flags(algorithm: type[Algorithm], schema: FlagSchema, arguments: 
         with suppress(argparse.ArgumentError):  # an algorithm or a plug-in may have a flag of that name
             parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
 
-    namespace, unknown = parser.parse_known_args(arguments)
-    if unknown:
-        name = unknown[0].lstrip("-").partition("=")[0]
-        schema.canonical({name: None})  # which raises with the nearest flag, unless there is one of this name
-        parser.error(f"Unexpected {unknown[0]!r}")
-
-    values = vars(namespace)
+    arguments, held_out_sets = _without_several_held_out_sets(arguments)
+    values, left_over, problems = _parse_past_errors(parser, arguments)
     values.pop("config", None)
+    if held_out_sets:
+        values["eval_dataset"] = held_out_sets
     for name, words in values.items():
         if not schema.knows(name):  # one of TRL's
-            values[name] = " ".join(words) if words else True
-    return values
+            values[name] = words if len(words) > 1 else next(iter(words), True)
+
+    is_after_unknown_flag = False
+    for word in left_over:
+        name = word.lstrip("-").partition("=")[0]
+        if word.startswith("--no_") and name.removeprefix("no_") in TRL_ONLY_FLAGS - schema.algorithm_flags:
+            values[name.removeprefix("no_")] = False
+        elif word.startswith("--") and name and not schema.knows(name):
+            values[name] = None
+            is_after_unknown_flag = True
+        elif not is_after_unknown_flag:
+            problems.append(f"Unexpected {word!r}. --help lists the flags.")
+    return values, problems
+
+
+def _without_several_held_out_sets(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The other arguments, and the words of an `--eval_dataset` that has more than one. One word is no list."""
+    if "--eval_dataset" not in arguments:
+        return arguments, []
+    start = len(arguments) - arguments[::-1].index("--eval_dataset")
+    words = list(takewhile(lambda word: not word.startswith("-"), arguments[start:]))
+    if len(words) < 2:
+        return arguments, []
+    return arguments[: start - 1] + arguments[start + len(words) :], words
+
+
+def _parse_past_errors(parser: _Parser, arguments: list[str]) -> tuple[dict[str, Any], list[str], list[str]]:
+    """The values, the words that are left over, and the problems. argparse itself stops at the first of those."""
+    problems = []
+    while True:
+        try:
+            namespace, left_over = parser.parse_known_args(arguments)
+        except argparse.ArgumentError as error:
+            problems.append(f"{error}. --help lists the flags.")
+            spellings = (error.argument_name or "").split("/")
+            others = [word for word in arguments if word.partition("=")[0] not in spellings]
+            if others == arguments:
+                parser.error(str(error))
+            arguments = others
+        else:
+            return vars(namespace), left_over, problems
 
 
 def title_of(group: type) -> str:
@@ -127,17 +148,3 @@ def _add_flag(group: Any, flag: Flag, is_hidden: bool) -> None:
         options = {"nargs": "+" if get_origin(flag.type) is list else None, "metavar": "VALUE"}
     names = [f"--{name}" for name in (flag.name, flag.alias) if name]
     group.add_argument(*names, help=argparse.SUPPRESS if is_hidden else text.replace("%", "%%"), **options)
-
-
-def _without_replaced_plug_ins(
-    from_file: dict[str, Any], algorithm: type[Algorithm], schema: FlagSchema
-) -> dict[str, Any]:
-    """The file's settings, without the flags of a plug-in that the command has replaced by another class."""
-    unknown = [name for name in from_file if not schema.knows(name) and name not in TRL_ONLY_FLAGS]
-    if not unknown:
-        return from_file
-    files_schema = FlagSchema(algorithm, from_file)
-    unused = [name for name in unknown if files_schema.knows(name)]
-    for name in unused:
-        warnings.warn(f"The config's {name} has no effect, as it is for a plug-in that is not in use.", stacklevel=4)
-    return {name: value for name, value in from_file.items() if name not in unused}

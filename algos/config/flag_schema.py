@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, get_args, get_origin
 
 from algos.base.algorithm import Algorithm
 from algos.config.settings import Settings
-from algos.config.trl_flags import TRL_ONLY_FLAGS, ignore_or_refuse
 from rollout import rollout_options_class
 from sharding import Flag, UserError, sharder_options_class
 
@@ -33,7 +32,7 @@ class FlagSchema:
 
     def __init__(self, algorithm: type[Algorithm], given: Mapping[str, Any]) -> None:
         own_flags = Flag.of_fields(algorithm)
-        self._algorithm = algorithm
+        self.algorithm = algorithm
         self.algorithm_flags = {flag.name for flag in own_flags}
         self.groups = Settings.groups()
         self._add_plug_ins({name: value for name, value in given.items() if name not in self.algorithm_flags})
@@ -65,29 +64,23 @@ class FlagSchema:
         """Whether `key` names a flag whose value is text, even if it looks like a number."""
         return self._names.get(_spelling(key)) in self._text_flags
 
-    def canonical(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """`values` under their flags' own names. An unknown name is refused, unless it is a harmless one of TRL's."""
-        result = {}
-        for key, value in values.items():
-            name = self._names.get(_spelling(key))
-            if name is None and _spelling(key) in TRL_ONLY_FLAGS:
-                ignore_or_refuse(_spelling(key), value)
-            elif name is None:
-                raise self._unknown(key)
-            elif name in result:
-                raise UserError(f"{name} is given twice, under two names. Drop one.")
-            else:
-                result[name] = value
-        return result
+    def name_of(self, key: Any) -> str:
+        """The own name of the flag that `key` stands for. For any other key, that key with `_` in place of `-`."""
+        return self._names.get(_spelling(key), _spelling(key))
 
-    def _unknown(self, key: Any) -> UserError:
-        nearest = difflib.get_close_matches(str(key), self._names, n=1)
+    def default_of(self, name: str) -> Any:
+        """The default of the flag `name`."""
+        return next(flag.default for flags in self.flags_by_owner.values() for flag in flags if flag.name == name)
+
+    def describe_unknown(self, key: Any, other_names: Iterable[str]) -> str:
+        """The message for a `key` that is no flag, with the nearest of the flags and `other_names`."""
+        nearest = difflib.get_close_matches(str(key), {*self._names, *other_names}, n=1)
         advice = f"Did you mean {nearest[0]}?" if nearest else "--help lists them."
-        return UserError(f"There is no setting {key!r} for {self._algorithm.__name__}. {advice}")
+        return f"There is no setting {key!r} for {self.algorithm.__name__}. {advice}"
 
     def _add_plug_ins(self, given: Mapping[str, Any]) -> None:
         self._use_group("sharder", sharder_options_class(given.get("sharding", "auto")))
-        may_sample = "max_completion_length" in self.algorithm_flags or self._algorithm.max_completion_length
+        may_sample = "max_completion_length" in self.algorithm_flags or self.algorithm.max_completion_length
         if may_sample:
             self._use_group("rollout", rollout_options_class(given.get("rollout", "auto")))
 

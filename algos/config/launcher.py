@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from algos.config.settings import Settings
-from algos.trainer.options import TRL_BATCH_SIZE_FLAGS
+from algos.trainer.options import OWN_BATCH_SIZE_FLAGS, TRL_BATCH_SIZE_FLAGS
 from sharding import FlagGroup, launcher_settings
 
 
@@ -22,7 +22,7 @@ def settings_for_launch(
     with_defaults = {**(defaults or {}), **given}
     from_flags = Settings.from_flags(with_defaults, groups)
     implied = launcher_settings(from_flags.sharder.deepspeed)
-    if from_flags.training.prompts_per_step:
+    if any(getattr(from_flags.training, name) for name in OWN_BATCH_SIZE_FLAGS):
         implied = {name: value for name, value in implied.items() if name not in TRL_BATCH_SIZE_FLAGS}
     if not implied:
         return from_flags

@@ -53,9 +53,14 @@ class Settings:
         sharder = made["sharder"]
         made["sharder"] = replace(sharder, lora=made["lora"].adapter(sharder.load_in_4bit))
         made["rollout"] = replace(made["rollout"], fast_kernels=sharder.fast_kernels)
+        source = made["run"].model_name_or_path
+        if isinstance(source, str) and made["reference"].ref_model == source:  # it then has the policy's revision
+            made["reference"] = replace(made["reference"], ref_model=source)
         return cls(**made)
 
     def flag_values(self) -> dict[str, Any]:
         """The value of every flag, by its name."""
         groups = [getattr(self, item.name) for item in fields(self)]
-        return {flag.name: getattr(group, flag.name) for group in groups for flag in group.flags()}
+        values = {flag.name: getattr(group, flag.name) for group in groups for flag in group.flags()}
+        # A model's name is a subclass of str, which YAML cannot write.
+        return {name: str(value) if isinstance(value, str) else value for name, value in values.items()}

@@ -13,6 +13,7 @@ _OTHER_TRAINING_FLAGS = (
     *("optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "gradient_checkpointing"),
     *("torch_compile", "reshard_after_forward", "max_staleness", "shuffle_dataset", "save_dtype"),
     *("logging_steps", "log_completions", "log_completions_steps", "push_to_hub", "hub_model_id", "hub_private_repo"),
+    "hub_revision",
 )
 
 

@@ -1,129 +1,148 @@
-"""The flags of TRL 1.20 that this library lacks: which are harmless here, and what to use for the others."""
+"""What becomes of each setting of TRL, open-r1 and the alignment handbook that is not a flag here.
+
+A flag of the run wins over an entry of the same name. docs/from-trl.md is generated from these tables.
+"""
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
-from typing import Any
 
-from sharding import UserError
+from rewards import OPEN_R1_PARAMETERS
 
-# They tune TRL's speed, memory or logs, and leave its result as it is.
+# Other names for a setting, with its value as it is.
+RENAMED = {
+    "dataset_prompt_column": "prompt_column",
+    "evaluation_strategy": "eval_strategy",
+    "hub_model_revision": "hub_revision",
+    "max_seq_length": "max_length",
+    "no_cuda": "use_cpu",
+    "torch_dtype": "dtype",
+    "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
+    "vllm_max_model_len": "vllm_max_model_length",
+    "wandb_project": "project",
+}
+
+# translators.py has a function for each of these.
+TRANSLATED = {
+    "accelerator_config": "`split_batches` divides `--per_device_train_batch_size` by the ranks",
+    "cpo_alpha": "With `simpo`, adds the loss `sft` with this weight in `--loss_weights`",
+    "dataset_configs": "The `name` of each entry in `--datasets`",
+    "dataset_mixer": "`--datasets`",
+    "dataset_mixture": "`--datasets`",
+    "dataset_splits": "The `split` of each entry in `--datasets`",
+    "dtype": "`--save_dtype`, and for bfloat16 `--bf16`. The weights train in float32",
+    "fsdp": "`--sharding fsdp2`, with `--cpu_offload`, `--reshard_after_forward` or `--shard_group_size`",
+    "fsdp_config": "`--cpu_offload`, `--reshard_after_forward` and `--gradient_checkpointing`",
+    "reward_model_name_or_path": "The first of `--reward_funcs`",
+    "rpo_alpha": "Adds the loss `sft` with this weight in `--loss_weights`",
+    "train_sampling_strategy": "`sequential` is `--shuffle_dataset false`. Rows are never grouped by length",
+    "use_vllm": "`--rollout vllm` or `vllm-server`, and with false `--rollout torch`",
+    "vllm_mode": "With `use_vllm`, chooses between those two. Alone it has no effect, as in TRL",
+    "vllm_model_impl": "`model_impl` in `--vllm_engine_kwargs`",
+    "vllm_server_host": "`--vllm_server_base_url`, in server mode",
+    "vllm_server_port": "`--vllm_server_base_url`, in server mode",
+    "warmup_ratio": "`--warmup_steps`, which below 1 is a share of the run",
+    **{name: f"`--reward_kwargs`, for the reward `{reward}`" for name, reward in OPEN_R1_PARAMETERS.items()},
+}
+
+# They tune TRL's speed, memory or logs, and leave what is learned as it is.
 _HARMLESS = """
-    attn_implementation batch_eval_metrics bf16_full_eval cache_implementation dataloader_in_order
-    dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers dataloader_pin_memory
-    dataloader_prefetch_factor dataset_num_proc dataset_streaming ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb
-    ddp_find_unused_parameters ddp_static_graph debug do_eval do_predict do_train enable_jit_checkpoint
-    eval_accumulation_steps eval_do_concat_batches eval_use_gather_object gradient_checkpointing_kwargs
-    ignore_bias_buffers include_for_metrics include_num_input_tokens_seen label_names length_column_name
-    liger_kernel_config local_rank log_level log_level_replica log_multimodal log_on_each_node log_unique_prompts
-    logging_dir logging_first_step logging_nan_inf_filter logging_strategy num_completions_to_print pad_to_multiple_of
-    pad_token padding_free per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only
-    skip_memory_metrics tf32 torch_compile_backend torch_compile_mode torch_empty_cache_steps
-    transformers_continuous_batching_config use_cache use_liger_kernel use_transformers_continuous_batching
-    use_transformers_paged streaming generate_during_eval padding_value eval_packing
+    attn_implementation batch_eval_metrics bf16_full_eval bnb_4bit_quant_storage cache_implementation
+    dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers
+    dataloader_pin_memory dataloader_prefetch_factor dataset_num_proc dataset_streaming ddp_backend
+    ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph debug do_eval do_predict
+    do_train enable_jit_checkpoint eval_accumulation_steps eval_do_concat_batches eval_packing eval_use_gather_object
+    fp16_full_eval generate_during_eval gradient_checkpointing_kwargs ignore_bias_buffers include_for_metrics
+    include_num_input_tokens_seen include_tokens_per_second label_names length_column_name liger_kernel_config
+    local_rank log_level log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_dir
+    logging_first_step logging_nan_inf_filter logging_strategy num_completions_to_print pad_to_multiple_of pad_token
+    padding_free padding_value per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only
+    preprocessing_num_workers save_safetensors skip_memory_metrics streaming tf32 torch_compile_backend
+    torch_compile_mode torch_empty_cache_steps transformers_continuous_batching_config use_cache use_flash_attention_2
+    use_liger use_liger_kernel use_liger_loss use_logits_to_keep use_transformers_continuous_batching
+    use_transformers_paged vllm_device vllm_dtype vllm_enable_prefix_caching wandb_log_unique_prompts
 """
-# What to use, for flags that change the result. After `=` is a value that asks for what happens here anyway.
-_ADVICE = {
-    "Use --rollout vllm, --rollout vllm-server or --rollout torch.": "use_vllm=false vllm_mode vllm_model_impl=vllm",
-    "Use --vllm_server_base_url.": "vllm_server_host vllm_server_port",
-    "Use --sharding fsdp2 (docs/sharding.md).": "fsdp fsdp_config parallelism_config accelerator_config",
-    "Use --bf16. Weights are trained in float32, and --save_dtype sets the final model's type.": (
-        "fp16=false fp16_full_eval=false dtype=float32 torch_dtype=float32 cast_lm_head_to_fp32=false"
-    ),
-    "Use --max_tokens_per_microbatch or --gradient_checkpointing to save memory.": (
+
+# In the tables below, a value after `=` asks for what happens here anyway, and is accepted without a word.
+# These have no effect either, and the user is told what differs.
+_DIFFERENCES = {
+    "dropout stays off": "disable_dropout=true",
+    "mixed precision is bf16, on a GPU that has it or with --bf16, and otherwise the run is in float32": "fp16=false",
+    "with --bf16 the LM head multiplies in bf16, and its log-softmax is in float32": "cast_lm_head_to_fp32=false",
+    "to save memory, use --max_tokens_per_microbatch or --gradient_checkpointing": (
         "auto_find_batch_size=false activation_offloading=false"
     ),
-    "Use --prompts_per_step for the size of a batch, and --num_iterations to reuse it.": (
-        "generation_batch_size steps_per_generation dataloader_drop_last=false"
+    "a loss is always averaged over the tokens of all ranks": "average_tokens_across_devices=true",
+    "--seed fixes every random choice, but torch is not told to use only deterministic kernels": (
+        "full_determinism=false"
     ),
-    "Use --warmup_steps, which below 1 is a share of the run.": "warmup_ratio=0",
-    "Use --lr_scheduler_type and --warmup_steps.": "lr_scheduler_kwargs",
-    "Use --optim, the --adam flags and --weight_decay.": "optim_args optim_target_modules",
-    "Use --seed and --shuffle_dataset.": "data_seed train_sampling_strategy=random full_determinism=false",
-    "Use --save_steps, where 0 is off. A checkpoint is always complete, and a resume exact.": (
-        "save_strategy=steps save_only_model=false save_on_each_node=false ignore_data_skip=false "
-        "restore_callback_states_from_checkpoint=false"
+    "a checkpoint always has the optimizer's state, and is written once, to a folder that all nodes share": (
+        "save_only_model=false save_on_each_node=false"
     ),
-    "Use --eval_on_start and --eval_steps.": "eval_delay=0",
-    "Use --temperature, --top_p, --top_k, --min_p and --repetition_penalty.": "generation_kwargs",
-    "Use the reward regex_format.": "vllm_structured_outputs_regex",
-    "Use --max_length, which cuts the ends of answers.": "truncation_mode=keep_start",
-    "Use --load_in_4bit, which is NF4.": (
-        "load_in_8bit=false bnb_4bit_quant_type=nf4 use_bnb_nested_quant=false bnb_4bit_quant_storage"
+    "a resume always goes on at the next row, which takes no time": "ignore_data_skip=false",
+    "a callback with `state_dict` is always restored": "restore_callback_states_from_checkpoint=false",
+    "a step takes rows and not packs, and a row is cut at --max_length, never split or joined": "packing_strategy=bfd",
+    "rows are not grouped by length, as nothing is padded": "group_by_length=false",
+    "the command decides whether the adapter is for a language model or a classifier": "lora_task_type=causal_lm",
+    "a sample is one turn, as it is in TRL without tools": "max_tool_calling_iterations",
+    "the samples stay in completions.jsonl, and are not sent to the Hub": "log_completions_hub_repo",
+    "--push_to_hub sends only the final model": (
+        "hub_strategy=end hub_always_push=false push_to_hub_revision=false overwrite_hub_revision=false"
     ),
-    "Use --push_to_hub, which sends the final model. Log in with `hf auth login` or HF_TOKEN.": (
-        "hub_token hub_strategy=end hub_always_push=false hub_revision log_completions_hub_repo"
+    "no second, static Space is made after the run; trackio.freeze makes one": "trackio_static_space_id=false",
+    "no benchmark is run": "benchmarks",
+    "set WANDB_ENTITY or WANDB_RUN_GROUP in the environment": "wandb_entity wandb_run_group",
+    "no empty system turn is added; --system_prompt gives one": "auto_insert_empty_system_msg=false",
+}
+
+_REFUSALS = {
+    "It chooses the layers of GaLore and APOLLO, which need whole gradients. Use LoRA.": "optim_target_modules",
+    "It needs every token's log-prob of the whole vocabulary. Write that loss with `reduce_logits`.": (
+        "label_smoothing_factor=0"
     ),
-    "Use trackio's own environment variables.": "trackio_space_id trackio_bucket_id trackio_static_space_id",
-    "Drop it: dropout and noise are always off.": "lora_dropout=0 disable_dropout=true neftune_noise_alpha",
-    "Drop it: the command decides whether the adapter is for a language model or a classifier.": (
-        "lora_task_type=task"
+    "Noise in the embeddings would depend on how a step is split. Drop it.": "neftune_noise_alpha=0",
+    "The only quantized base is 4-bit. Use --load_in_4bit.": "load_in_8bit=false",
+    "The trainer's log-probs would not be those of a constrained sampler. Use the reward regex_format.": (
+        "vllm_structured_outputs_regex"
     ),
-    "Drop it: a sample is one turn, with no tool calls.": "max_tool_calling_iterations",
-    "Make that adapter with peft, save it, and give its folder as --model.": (
-        "lora_target_parameters lora_modules_to_save use_rslora=false use_dora=false"
+    "There is only data parallelism. Use --sharding fsdp2, and --shard_group_size for hybrid sharding.": (
+        "parallelism_config"
     ),
-    "Load the model as you want it, and pass the object to train() in Python.": (
-        "model_init_kwargs model_revision=main trust_remote_code=false"
+    "Rows are always tokenized here. To train on your own token ids, override `encode` (docs/custom-algorithm.md).": (
+        "dataset_kwargs"
     ),
-    "Choose another --loss_type, or write that loss as an Algorithm (docs/custom-algorithm.md).": (
-        "average_tokens_across_devices=true label_smoothing_factor=0 alpha=0"
-    ),
-    "Use --loss_type simpo sft, and give this as the second of --loss_weights.": "cpo_alpha=0",
-    "Rows are always packed, and cut at --max_length. Split long texts into rows first.": "packing_strategy=bfd",
-    "A turn ends with the chat template's own token. Give another template with --chat_template.": "eos_token",
-    "To train on your own token ids, override `encode` (docs/custom-algorithm.md).": "dataset_kwargs",
-    "Load the teacher as you want it, and pass the object to Distill() in Python.": (
-        "teacher_model_revision=main teacher_model_init_kwargs"
-    ),
+    "AdamW ignores it in transformers too, and there it is accepted. SGD has no momentum here.": "optim_args",
     "Use a decoder-only model.": "is_encoder_decoder=false",
-    "Use a fixed --entropy_coef, with an algorithm that has that flag.": (
-        "use_adaptive_entropy=false entropy_coef_min=0 entropy_coef_max=1 entropy_coef_delta=0.005 entropy_target=0.2"
-    ),
+    "It is not supported. Drop it.": "hub_token hub_revision trackio_space_id trackio_bucket_id",
     # An algorithm that has one of these as a flag never gets here.
     "It is a flag of another algorithm (docs/flags.md). Drop it, or use that algorithm.": (
         "delta sapo_temperature_neg=1.05 sapo_temperature_pos=1 vespo_k_pos=2 vespo_lambda_pos=3 vespo_k_neg=3 "
         "vespo_lambda_neg=2 top_entropy_quantile=1 entropy_coef=0 off_policy_mask_threshold "
         "use_bias_correction_kl=true multi_objective_aggregation=sum_then_normalize ld_alpha "
-        "f_divergence_type=reverse_kl f_alpha_divergence_coef=0.5 use_weighting=false discopop_tau=0.05"
+        "f_divergence_type=reverse_kl f_alpha_divergence_coef=0.5 use_weighting=false discopop_tau=0.05 alpha=0 "
+        "use_adaptive_entropy=false entropy_coef_min=0 entropy_coef_max=1 entropy_coef_delta=0.005 entropy_target=0.2 "
+        "generation_kwargs truncation_mode=keep_start eos_token teacher_model_revision=main teacher_model_init_kwargs"
     ),
 }
-_SPELLINGS = {
-    "false": ("false", "no", "off", "0"),
-    "true": ("true", "yes", "on", "1"),
-    "task": ("causal_lm", "seq_cls"),
-}
-_UNSET = ("none", "", "{}", "[]")
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class Ruling:
+    """Why a setting is ignored or refused, and the value that asks for what happens anyway, if there is one."""
+
+    reason: str
     harmless_value: str
-    advice: str
-
-    def accepts(self, value: Any) -> bool:
-        spelled = str(value).lower().removesuffix(".0")
-        return spelled in _UNSET or spelled in _SPELLINGS.get(self.harmless_value, [self.harmless_value])
 
 
-def _read_refusals() -> dict[str, _Refusal]:
-    refusals = {}
-    for advice, entries in _ADVICE.items():
+def _by_name(table: dict[str, str]) -> dict[str, Ruling]:
+    rulings = {}
+    for reason, entries in table.items():
         for entry in entries.split():
             name, _, harmless_value = entry.partition("=")
-            refusals[name] = _Refusal(harmless_value, advice)
-    return refusals
+            rulings[name] = Ruling(reason, harmless_value)
+    return rulings
 
 
-_REFUSALS = _read_refusals()
-TRL_ONLY_FLAGS = frozenset({*_HARMLESS.split(), *_REFUSALS})
-
-
-def ignore_or_refuse(name: str, value: Any) -> None:
-    """Ignore one of `TRL_ONLY_FLAGS` if this value changes no result. Otherwise raise, and say what to use."""
-    refusal = _REFUSALS.get(name)
-    if refusal is None:
-        warnings.warn(f"TRL's --{name} has no effect here.", stacklevel=4)
-    elif not refusal.accepts(value):
-        raise UserError(f"TRL's --{name} is not a setting here. {refusal.advice}")
+NO_EFFECT = _by_name({"": _HARMLESS} | _DIFFERENCES)
+REFUSED = _by_name(_REFUSALS)
+TRL_ONLY_FLAGS = frozenset({*RENAMED, *TRANSLATED, *NO_EFFECT, *REFUSED})

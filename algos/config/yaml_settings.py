@@ -6,6 +6,7 @@ values the types of YAML 1.2.
 
 from __future__ import annotations
 
+import os
 import re
 import reprlib
 import warnings
@@ -65,7 +66,7 @@ class ConfigFile:
     as_text: dict[str, Any]
 
 
-def read_config(path: str, algorithm: type[Algorithm]) -> ConfigFile:
+def read_config(path: str | os.PathLike[str], algorithm: type[Algorithm]) -> ConfigFile:
     """The settings in a YAML file. A file that names another algorithm is refused."""
     try:
         with open(path, "rb") as file:
@@ -205,15 +206,15 @@ class _SettingsLoader(yaml.SafeLoader):
         return 1 + max((self._extents[child].depth for child in children), default=0)
 
     def compose_mapping_node(self, anchor: Any) -> MappingNode:
-        """Refuses a repeated key. This is before `<<` is applied, whose keys may be overridden."""
+        """Refuses a key that has two values. This is before `<<` is applied, whose keys may be overridden."""
         node = super().compose_mapping_node(anchor)
-        lines: dict[Any, int] = {}
-        for key_node, _ in node.value:
+        seen: dict[Any, tuple[int, Node]] = {}
+        for key_node, value_node in node.value:
             if isinstance(key_node, ScalarNode) and key_node.tag != f"{TAG}merge":
                 key = self.construct_object(key_node)
-                if key in lines:
-                    raise _fault(key_node.start_mark, f"{key!r} is given twice, first on line {lines[key]}")
-                lines[key] = key_node.start_mark.line + 1
+                line, first = seen.setdefault(key, (key_node.start_mark.line + 1, value_node))
+                if (first.tag, first.value) != (value_node.tag, value_node.value):
+                    raise _fault(key_node.start_mark, f"{key!r} is given twice, first on line {line}")
         return node
 
     def construct_object(self, node: Node, deep: bool = False) -> Any:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import chdir
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from algos.base.algorithm import Algorithm
 from algos.base.callback import Callback
-from algos.config.flag_schema import FlagSchema
-from algos.config.launcher import settings_for_launch
+from algos.config.python_call import read_call
+from algos.config.resolution import check_settings
+from algos.config.settings import Settings
+from algos.setup.named_callbacks import load_callbacks
 from sharding import UserError
 
 
@@ -28,17 +31,28 @@ class Result:
     output_dir: Path
 
 
-def train(algorithm: Algorithm, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Result:
+def train(
+    algorithm: Algorithm,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    args: Any = None,
+    callbacks: Sequence[Callback | str] = (),
+    **settings: Any,
+) -> Result:
     """Train a model, and save it with its logs in `output_dir`.
 
-    Under a launcher, every rank calls it with the same arguments.
+    Under a launcher, every rank calls it with the same arguments. `args` overrides `config`. A flag that is set in
+    `algorithm` overrides both, and `settings` override everything.
 
     Args:
         algorithm: An instance of an `Algorithm`, with its own flags set.
-        callbacks: They are called as the run goes on.
+        config: A YAML file, as `--config` takes it.
+        args: One of TRL's config objects, or a dict of settings.
+        callbacks: They are called as the run goes on. Each is a `Callback`, or its class as `file.py:Class`.
         settings: The shared flags. One of the algorithm's own is accepted too, and overrides its value there.
             Here `model` may also be a model object, which is trained in place, `tokenizer` a tokenizer, `dataset`
-            and `eval_dataset` a `datasets.Dataset` or a list of dicts, and `reward_funcs` functions.
+            and `eval_dataset` a `datasets.Dataset` or a list of dicts, and `reward_funcs` functions. TRL's
+            `processing_class`, `train_dataset` and `peft_config` work as they do there.
 
     Raises:
         UserError: For a fault in the settings, data or rewards.
@@ -48,25 +62,22 @@ def train(algorithm: Algorithm, *, callbacks: Sequence[Callback] = (), **setting
     if not isinstance(algorithm, Algorithm):
         example = f", such as {algorithm.__name__}()" if isinstance(algorithm, type) else ""
         raise UserError(f"train() takes an instance of an Algorithm{example}, not {algorithm!r}.")
-    if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
+    callbacks = [callbacks] if isinstance(callbacks, str) else callbacks or ()
+    if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback | str) for callback in callbacks):
         raise UserError("`callbacks` takes a list of algos.Callback objects; docs/reports.md has its methods.")
 
-    schema = FlagSchema(type(algorithm), settings)
-    values = schema.canonical(settings)
-    algorithm_values = {name: values.pop(name) for name in schema.algorithm_flags & values.keys()}
-    if algorithm_values:
-        algorithm = replace(algorithm, **algorithm_values)
-    if not algorithm.trains and values.get("dataset_name") is None:
-        values["dataset_name"] = values.pop("eval_dataset", None)
-    checked = settings_for_launch(values, schema.groups, algorithm.flag_defaults)
-    has_rewards = bool(checked.rewards.reward_funcs)
-    if algorithm.needs_rewards and not has_rewards:
-        raise UserError(f"{type(algorithm).__name__} needs --reward_funcs, such as `accuracy`.")
-    if has_rewards and not (algorithm.needs_rewards or algorithm.accepts_rewards):
-        raise UserError(f"{type(algorithm).__name__} takes no --reward_funcs.")
+    names = [callback for callback in callbacks if isinstance(callback, str)]
+    values = read_call(algorithm, config, args, settings | ({"callbacks": names} if names else {}))
+    objects = [callback for callback in callbacks if isinstance(callback, Callback)]
+    return run(*check_settings(algorithm, values), objects)
 
-    from algos.setup.stages import set_up_and_train  # only now, as it imports torch
 
+def run(algorithm: Algorithm, settings: Settings, callbacks: Sequence[Callback] = ()) -> Result:
+    """Train with `settings` that have been checked. The callbacks that they name come after `callbacks`."""
     with chdir(Path.cwd()):  # a reward or a callback may leave the process in another folder
-        metrics, output_dir = set_up_and_train(algorithm, checked, callbacks)
-    return Result(metrics, Path(checked.output.output_dir or output_dir).expanduser())
+        callbacks = [*callbacks, *load_callbacks(settings.run.callbacks or [])]
+
+        from algos.setup.stages import set_up_and_train  # only now, as it imports torch
+
+        metrics, output_dir = set_up_and_train(algorithm, settings, callbacks)
+    return Result(metrics, Path(settings.output.output_dir or output_dir).expanduser())

@@ -60,10 +60,7 @@ def describe_data(data: DatasetSplits, schedule: Schedule | None) -> Iterator[st
     else:
         stop_tokens = ", ".join(repr(decode([token])) for token in sorted(data.encoder.stop_ids))
         yield f"  Only the sampled tokens are trained on. The tokenizer and template end a sample at: {stop_tokens}."
-    yield (
-        f"Steps: {schedule.steps}, of {schedule.prompts_per_step} rows each. "
-        f"{len(data.train)} rows to train on, {len(data.held_out)} to evaluate on."
-    )
+    yield (f"{schedule.describe()} {len(data.train)} rows to train on, {len(data.held_out)} to evaluate on.")
 
 
 def describe_memory(budget: MemoryBudget) -> Iterator[str]:

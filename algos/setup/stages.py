@@ -23,7 +23,7 @@ from algos.setup.dry_run_checks import refuse_what_the_run_would
 from algos.setup.evaluation_stages import set_up_and_evaluate
 from algos.setup.out_of_memory import explain_out_of_memory
 from algos.setup.preflight import connect_to_services, open_run, plan_run, prepare_inputs, print_dry_run
-from sharding import Ranks
+from sharding import Ranks, trusting_remote_code
 
 
 def set_up_and_train(
@@ -35,6 +35,7 @@ def set_up_and_train(
         ExitStack() as cleanup,
         Ranks(settings.sharder.use_cpu, settings.sharder.ddp_timeout) as ranks,
         terminal_logging(ranks.rank),
+        trusting_remote_code(settings.run.trust_remote_code),
     ):
         if not algorithm.trains:
             directory = set_up_and_evaluate(algorithm, settings, callbacks, ranks, cleanup).directory

@@ -125,6 +125,10 @@ def test_a_value_may_be_nested_up_to_the_limit(load):
     assert str(load("reward_kwargs: " + "{a: " * 100 + "1" + "}" * 100)["reward_kwargs"]).count("{") == 100
 
 
+def test_a_key_may_be_repeated_with_the_same_value(load):
+    assert load("seed: 3\nbf16: true\nseed: 3\n")["seed"] == 3
+
+
 def test_anchors_and_merge_keys_work(load):
     found = load(
         "<<: {seed: 1, run_name: 007}\nseed: 2\nsave_steps: &every 50\neval_steps: *every\n"

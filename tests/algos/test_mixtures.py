@@ -143,7 +143,7 @@ def test_yaml_json_and_a_runs_own_config_give_the_same_run(model_dir, jsonl, tmp
         "again": ["--config", f"{tmp_path}/yaml/config.yaml"],
     }
     flags = f"--model {model_dir} --use_cpu --max_steps 2 --prompts_per_step 3 --write_report false".split()
-    with pytest.warns(UserWarning, match="--streaming has no effect"):
+    with pytest.warns(UserWarning, match="no effect here: streaming"):
         for name, command in commands.items():
             DPO.main([*command, *flags, "--output_dir", str(tmp_path / name)])
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in commands}) == 1

@@ -64,11 +64,10 @@ def test_the_losses_flags_have_trls_defaults_and_each_loss_type_is_in_its_table(
 @pytest.mark.parametrize(
     ("algorithm", "flags", "message"),
     [
-        (GRPO, "--use_adaptive_entropy", "fixed --entropy_coef"),
         (GRPO, "--ld_alpha 0.5", "another algorithm"),
         (GRPO, "--off_policy_mask_threshold 0", "above 0"),
         (DPO, "--entropy_coef 0.1", "another algorithm"),
-        (DPO, "--loss_type simpo --cpo_alpha 1", "--loss_type simpo sft"),
+        (DPO, "--cpo_alpha 1", "--loss_type simpo"),
         (DPO, "--loss_type exo_pair", "--label_smoothing 1e-3"),
         (DPO, "--loss_type sigmoid bco_pair --f_divergence_type forward_kl", "not defined for --loss_type bco_pair"),
         (DPO, "--loss_type aot --use_weighting", "not defined for --loss_type aot"),
@@ -97,24 +96,6 @@ def test_a_flag_that_the_loss_does_not_read_gives_a_warning(algorithm, flags):
     last_flag = [word for word in flags.split() if word.startswith("--")][-1]
     with pytest.warns(UserWarning, match=f"{last_flag} has no effect"):
         algorithm(**parse(algorithm, flags.split()))
-
-
-@pytest.mark.parametrize(
-    ("flags", "advice"),
-    [("--use_vllm", "--rollout vllm"), ("--fp16 true", "--bf16"), ("--lora-dropout=0.05", "always off")],
-)
-def test_one_that_we_lack_says_what_to_use(flags, advice):
-    with pytest.raises(UserError, match=advice):
-        parse(GRPO, flags.split())
-
-
-def test_a_harmless_one_is_accepted_from_flags_files_and_python(run, tmp_path):
-    (tmp_path / "run.yaml").write_text("use_liger_kernel: true\nlora_dropout: 0.0\nfsdp: null\nreport_to: none\n")
-    with pytest.warns(UserWarning, match="no effect here") as caught:
-        given = parse(GRPO, ["--config", str(tmp_path / "run.yaml"), "--do_train", "--fp16", "False", "--seed", "1"])
-        run(DPO(), dataloader_num_workers=4, report_to=[])
-    assert given == {"seed": "1", "report_to": "none"}
-    assert sum("TRL's" in str(warning.message) for warning in caught) == 3
 
 
 def test_an_algorithms_own_flag_of_that_name_wins():

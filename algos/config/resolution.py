@@ -1,0 +1,124 @@
+"""From settings as they were given to checked ones. Whatever is wrong with them is reported in one error."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from algos.base.algorithm import Algorithm
+from algos.config.flag_schema import FlagSchema
+from algos.config.launcher import settings_for_launch
+from algos.config.overrides import merge
+from algos.config.settings import Settings
+from algos.config.translation import Translation
+from algos.config.translators import translate
+from algos.outputs.config_yaml import IN_MEMORY
+from sharding import UserError
+
+
+def resolve(
+    algorithm: Algorithm | type[Algorithm],
+    schema: FlagSchema,
+    layers: Sequence[Mapping[str, Any]],
+    problems: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Merge `layers`, translate TRL's settings in them, and say so in one warning.
+
+    The values are left to `check_settings`. Only if a name is unknown or refused, or there are `problems` already, are
+    they checked here, so that the error lists their faults too.
+    """
+    translation = Translation(schema, problems=list(problems))
+    merge(translation, layers)
+    translate(translation)
+    for name, value in translation.values.items():
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, str) and item == IN_MEMORY for item in items):
+            message = f"That run's {name} was a Python object, which its config cannot hold. Give --{name}."
+            translation.problems.append(message)
+
+    block = translation.block()
+    if block and os.environ.get("RANK", "0") == "0":
+        warnings.warn(block, stacklevel=4)
+    if translation.problems:
+        check_settings(algorithm, translation.values, translation.problems)
+    return translation.values
+
+
+def check_settings(
+    algorithm: Algorithm | type[Algorithm], values: Mapping[str, Any], earlier_problems: Sequence[str] = ()
+) -> tuple[Algorithm, Settings]:
+    """The algorithm with its own flags among `values`, and the others as `Settings`.
+
+    Raises:
+        UserError: With the `earlier_problems`, and every fault in `values`.
+    """
+    problems = list(earlier_problems)
+    schema = FlagSchema(algorithm if isinstance(algorithm, type) else type(algorithm), values)
+    own = {name: value for name, value in values.items() if name in schema.algorithm_flags}
+    shared = {name: value for name, value in values.items() if name not in own}
+    with _collecting(problems):
+        if isinstance(algorithm, type):
+            algorithm = algorithm(**own)
+        elif own:
+            algorithm = replace(algorithm, **own)
+    if not algorithm.trains and shared.get("dataset_name") is None:
+        shared["dataset_name"] = shared.pop("eval_dataset", None)
+
+    try:
+        settings = settings_for_launch(shared, schema.groups, algorithm.flag_defaults)
+        groups = vars(settings)
+    except UserError as error:  # which is the first faulty group's
+        groups = _sound_groups(schema, {**algorithm.flag_defaults, **shared}, problems)
+        problems += str(error).splitlines()
+    problems += _problems_with_plug_ins(algorithm, schema, groups)
+
+    if problems:
+        raise _listing(problems)
+    assert isinstance(algorithm, Algorithm)
+    return algorithm, settings
+
+
+def _sound_groups(schema: FlagSchema, values: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
+    """The groups of flags that have no fault. The others' faults are added to `problems`."""
+    groups = {}
+    for name, group in schema.groups.items():
+        with _collecting(problems), warnings.catch_warnings(action="ignore"):
+            groups[name] = group.from_flags(values)
+    return groups
+
+
+def _problems_with_plug_ins(
+    algorithm: Algorithm | type[Algorithm], schema: FlagSchema, groups: Mapping[str, Any]
+) -> Iterator[str]:
+    """What can be told about the rewards and the callbacks from their names."""
+    title = schema.algorithm.__name__
+    if "rewards" in groups:
+        rewards = groups["rewards"].reward_funcs
+        if algorithm.needs_rewards is True and not rewards:
+            yield f"{title} needs --reward_funcs, such as `accuracy`."
+        if rewards and not (algorithm.needs_rewards or algorithm.accepts_rewards):
+            yield f"{title} takes no --reward_funcs."
+    if "run" in groups:
+        for name in groups["run"].callbacks or []:
+            source, _, attribute = name.rpartition(":")
+            if not (source and attribute.isidentifier()):
+                yield f"--callbacks takes file.py:Class or module:Class, not {name!r}."
+
+
+@contextmanager
+def _collecting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        problems += str(error).splitlines()  # a group has one line for each bad value
+
+
+def _listing(problems: Sequence[str]) -> UserError:
+    distinct = list(dict.fromkeys(problems))
+    if len(distinct) == 1:
+        return UserError(distinct[0])
+    return UserError("\n  - ".join([f"The settings have {len(distinct)} problems:", *distinct]))
