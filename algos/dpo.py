@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from algos import Algorithm, Batch, Step, flag, losses
 from rollout import Encoder, Group, Row
@@ -22,6 +22,7 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
     headline = ("loss", "rewards/accuracies", "rewards/margins")
 
     max_length: int | None = flag(1024, "Answers are cut so that prompt and answer fit; `none` is off", minimum=2)
+    truncation_mode: Literal["keep_start", "keep_end"] = flag("keep_start", "With keep_end, the prompt's start is cut")
     chosen_column: str = flag("chosen", "The better answer's column")
     rejected_column: str = flag("rejected", "The worse answer's column")
     precompute_ref_log_probs: bool = flag(False, "Run the reference over all rows first, then free it")
@@ -41,7 +42,8 @@ class DPO(losses.PreferenceLossFlags, Algorithm):
         return self.builtin_flags.use_weighting or type(self).reduce_logits is not DPO.reduce_logits
 
     def encode(self, row: Row, encoder: Encoder) -> Group:
-        return losses.encode_pair(row, encoder, self.chosen_column, self.rejected_column, self.max_length)
+        keep_end = self.builtin_flags.truncation_mode == "keep_end"
+        return losses.encode_pair(row, encoder, self.chosen_column, self.rejected_column, self.max_length, keep_end)
 
     def collect(self, step: Step) -> list[Group]:
         if "orpo" in self.builtin_flags.loss_type:

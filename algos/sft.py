@@ -28,6 +28,7 @@ class SFT(Algorithm):
         "nll", "With dft, a token's loss is weighted by its probability", synonyms={"chunked_nll": "nll"}
     )
     max_length: int | None = flag(1024, "Rows are cut to this many tokens; `none` is off", minimum=2, maximum=10**8)
+    truncation_mode: Literal["keep_start", "keep_end"] = flag("keep_start", "Which end of a longer row is kept")
     completion_column: str | None = flag(
         None, "The completion's column; by default completion, response, output, solution or answer"
     )
@@ -58,6 +59,12 @@ class SFT(Algorithm):
         ids = prompt_ids + answer.ids
         mask = [not (completion_only or self.assistant_only_loss)] * len(prompt_ids)
         mask += answer.mask if self.assistant_only_loss else [True] * len(answer.ids)
+        question = ids if example.form == "text" else prompt_ids
+        if self.builtin_flags.truncation_mode == "keep_end" and self.max_length and len(ids) > self.max_length:
+            if not answer.finished:
+                raise DropRow("the text is so far beyond the model's context that its end is not read")
+            row.notes.add("lose their start to --max_length")
+            ids, mask = ids[-self.max_length :], mask[-self.max_length :]
         trained = [index for index, is_trained in enumerate(mask[: self.max_length]) if is_trained and index > 0]
         if not trained:
             raise DropRow(f"nothing to train on is within --max_length {self.max_length}")
@@ -65,7 +72,6 @@ class SFT(Algorithm):
         span = slice(trained[0], trained[-1] + 1)
         completion = Completion(ids[span], mask[span], finished=answer.finished and span.stop == len(ids))
         completion.token_data["count"] = [float(is_trained) for is_trained in completion.mask]
-        question = ids if example.form == "text" else prompt_ids
         return Group(ids[: span.start], [completion], prompt=example.prompt, prompt_hash=hash(tuple(question)))
 
     def _trains_only_on_completion(self, example: Demonstration, where: str) -> bool:

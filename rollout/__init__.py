@@ -7,7 +7,7 @@ from rollout.groups import Completion, Group, completions_of
 from rollout.interface import Request, Rollout, Sampling, Setup, sample_seed
 from rollout.manager import PrefetchedBatch, RolloutManager, make_rollout
 from rollout.options import RolloutOptions
-from rollout.text.chat_setup import end_tokens, with_chat_template
+from rollout.text.chat_setup import end_tokens, with_chat_template, with_eos_token
 from rollout.text.column_layout import ColumnLayout
 from rollout.text.demonstrations import Demonstration
 from rollout.text.encoder import Encoder
@@ -75,6 +75,7 @@ __all__ = [
     "share_trained_prefixes",
     "unique_tokens",
     "with_chat_template",
+    "with_eos_token",
 ]
 
 # These import torch, so they are imported on first use.

@@ -39,6 +39,7 @@ class DataOptions(FlagGroup):
     chat_template: str | None = flag(
         None, "A Jinja template, or its file, in place of the tokenizer's", alias="chat_template_path"
     )
+    eos_token: str | None = flag(None, "A token of the vocabulary that becomes the tokenizer's EOS, such as <|im_end|>")
     chat_template_kwargs: dict[str, Any] | None = flag(
         None, 'Variables for the chat template, such as {"enable_thinking": false}'
     )

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from rollout import Completion, DropRow, Encoder, Group, Row
 
 
-def encode_pair(row: Row, encoder: Encoder, chosen_column: str, rejected_column: str, max_length: int | None) -> Group:
+def encode_pair(
+    row: Row, encoder: Encoder, chosen_column: str, rejected_column: str, max_length: int | None, keep_end: bool = False
+) -> Group:
     """A group whose completions are the chosen and the rejected answer. Raises `DropRow` if they do not differ.
 
     Args:
@@ -16,11 +18,20 @@ def encode_pair(row: Row, encoder: Encoder, chosen_column: str, rejected_column:
         chosen_column: The better answer's column.
         rejected_column: The worse answer's column.
         max_length: Each answer is cut so that it has at most this many tokens with the prompt. None is no limit.
+        keep_end: Cut the start of the prompt instead. Both answers keep the same part of it.
     """
     prompt, texts = row.prompt_and_answers(chosen_column, rejected_column)
     prompt_ids, (chosen, rejected) = encoder.completions(prompt, texts)
     if chosen.ids == rejected.ids:
         raise DropRow("chosen and rejected are identical")
+    if keep_end and max_length:
+        room_for_prompt = max_length - max(len(chosen.ids), len(rejected.ids))
+        if room_for_prompt < 1 or not (chosen.finished and rejected.finished):
+            raise DropRow(f"an answer alone fills --max_length {max_length}")
+        if len(prompt_ids) > room_for_prompt:
+            row.notes.add("lose the start of their prompt to --max_length")
+        whole_prompt = hash(tuple(prompt_ids))
+        return Group(prompt_ids[-room_for_prompt:], [chosen, rejected], prompt=prompt, prompt_hash=whole_prompt)
     room = room_for_answer(prompt_ids, max_length)
     if chosen.ids[:room] == rejected.ids[:room]:
         raise DropRow(f"chosen and rejected are identical within --max_length {max_length}")

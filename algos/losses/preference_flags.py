@@ -39,6 +39,7 @@ _READERS = {
     "label_smoothing": ["robust", "exo_pair", "udpo", "aot", "aot_unpaired", "simpo"],
     "discopop_tau": ["discopop"],
     "simpo_gamma": ["simpo"],
+    "alpha": ["simpo"],
 }
 
 
@@ -58,6 +59,7 @@ class PreferenceLossFlags:
     )
     discopop_tau: float = flag(0.05, "For `discopop`: the temperature of its blend", minimum=1e-12, maximum=10**6)
     simpo_gamma: float = flag(0.5, "For `simpo`: the margin to reach", minimum=-(10**6), maximum=10**6)
+    alpha: float = flag(0.0, "For `simpo`: the shape of its reward, as in AlphaPO; 0 is off", minimum=-100, maximum=100)
     ld_alpha: float | None = flag(
         None, "Weight of the tokens by which one answer is longer than the other (LD-DPO)", minimum=0, maximum=1
     )

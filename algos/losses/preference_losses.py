@@ -112,7 +112,7 @@ def sft(pairs: Pairs, flags: PreferenceLossFlags) -> Tensor:
 
 
 def simpo(pairs: Pairs, flags: PreferenceLossFlags) -> Tensor:
-    return _smoothed(flags.beta * _difference(pairs.mean_logps) - flags.simpo_gamma, flags)
+    return _smoothed(flags.beta * _difference(_shaped_logps(pairs)) - flags.simpo_gamma, flags)
 
 
 def orpo(pairs: Pairs, flags: PreferenceLossFlags) -> Tensor:
@@ -156,7 +156,7 @@ def preference_metrics(pairs: Pairs) -> dict[str, Tensor]:
     """The metrics of `pairs` under TRL's names, each as [pairs]. With no reference, they are means over tokens."""
     flags = pairs.flags
     logps = pairs.mean_logps if flags.is_reference_free else pairs.logps
-    rewards = flags.beta * logps if flags.is_reference_free else pairs.rewards
+    rewards = flags.beta * _shaped_logps(pairs) if flags.is_reference_free else pairs.rewards
     margins = _difference(rewards)
     metrics = {
         "rewards/chosen": rewards[:, 0],
@@ -176,6 +176,12 @@ def preference_metrics(pairs: Pairs) -> dict[str, Tensor]:
 def _difference(values: Tensor) -> Tensor:
     """From [pairs, 2] to [pairs]: chosen minus rejected."""
     return values[:, 0] - values[:, 1]
+
+
+def _shaped_logps(pairs: Pairs) -> Tensor:
+    """[pairs, 2]. Each answer's mean log p, or AlphaPO's (1 - p^-alpha) / alpha of it (arXiv 2501.03884)."""
+    alpha = pairs.flags.alpha if "simpo" in pairs.flags.loss_type else 0
+    return -(-alpha * pairs.mean_logps).expm1() / alpha if alpha else pairs.mean_logps
 
 
 def _smoothed(margin: Tensor, flags: PreferenceLossFlags) -> Tensor:

@@ -27,7 +27,16 @@ from algos.setup.reference_checks import check_reference
 from algos.trainer.batch_sizes import settle_batch_sizes
 from algos.trainer.step_schedule import Schedule
 from rewards import Scorer
-from rollout import Encoder, Format1Encoder, RolloutOptions, Setup, StopStrings, find_rollout, with_chat_template
+from rollout import (
+    Encoder,
+    Format1Encoder,
+    RolloutOptions,
+    Setup,
+    StopStrings,
+    find_rollout,
+    with_chat_template,
+    with_eos_token,
+)
 from sharding import Ranks, Sharder, UserError, load_config, load_tokenizer, make_sharder
 
 log = logging.getLogger("policy_zoo")
@@ -155,7 +164,7 @@ def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
     settings = run.settings
     options = settings.data
     tokenizer = load_tokenizer(settings.run.tokenizer_name_or_path, settings.run.model_name_or_path)
-    tokenizer = with_chat_template(tokenizer, options.chat_template)
+    tokenizer = with_chat_template(with_eos_token(tokenizer, options.eos_token), options.chat_template)
     encoder = Encoder(
         tokenizer,
         options.prompt_format,

@@ -42,6 +42,22 @@ def with_chat_template(tokenizer: Any, template: str | None) -> Any:
     return tokenizer
 
 
+def with_eos_token(tokenizer: Any, token: str | None) -> Any:
+    """A copy of a tokenizer with another EOS.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer. It is not changed.
+        token: One of its tokens, as text. With None, `tokenizer` itself is returned.
+    """
+    if token is None:
+        return tokenizer
+    if token not in tokenizer.get_vocab():
+        raise UserError(f"--eos_token {token!r} is not in the tokenizer's vocabulary. Give one of its tokens.")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.eos_token = token
+    return tokenizer
+
+
 def end_tokens(tokenizer: Any, lm: Any) -> frozenset[int]:
     """The ids of all tokens that end a completion.
 

@@ -236,13 +236,19 @@ def test_a_loss_that_sorts_the_step_updates_as_trl_does(run, model_dir, saved_mo
             [],
         ),
         (
+            "CPO",
+            {"loss_type": ["simpo"], "beta": 0.5, "alpha": 0.25},
+            {"loss_type": "alphapo", "beta": 0.5, "alpha": 0.25},
+            [],
+        ),
+        (
             "ORPO",
             {"loss_type": ["orpo"], "beta": 0.7},
             {"beta": 0.7},
             ["nll_loss", "log_odds_ratio", "log_odds_chosen"],
         ),
     ],
-    ids=["simpo", "simpo with sft", "orpo"],
+    ids=["simpo", "simpo with sft", "alphapo", "orpo"],
 )
 def test_a_loss_with_no_reference_updates_as_trl_does(run, tokenizer, tmp_path, caplog, name, ours, theirs, metrics):
     peer = import_module(f"trl.experimental.{name.lower()}")
@@ -256,3 +262,15 @@ def test_a_loss_with_no_reference_updates_as_trl_does(run, tokenizer, tmp_path, 
     )
     assert_same_run(our_dpo(run, ours), trainer, [*PAIR_METRICS, "rewards/accuracies", *metrics])
     assert "Reference: none." in caplog.text
+
+
+def test_keep_end_updates_as_trl_does_where_the_answers_are_equally_long(run, model_dir, tmp_path, caplog):
+    pairs = [{"prompt": row["prompt"], "chosen": "abc", "rejected": "xyz"} for row in tiny.QUESTIONS[:4]]
+    settings = {"max_length": 12, "truncation_mode": "keep_end"}
+    too_long = {"prompt": "a", "chosen": "b" * 12, "rejected": "c"}
+    ours = our_dpo(run, settings, dataset=[*pairs, too_long])
+    assert "3 training row(s) lose the start of their prompt" in caplog.text
+    assert "dropped 1 because an answer alone fills" in caplog.text
+    config = trl.DPOConfig(**in_trl(tmp_path, per_device_train_batch_size=4, **settings))
+    trainer = trl.DPOTrainer(str(model_dir), args=config, train_dataset=Dataset.from_list(pairs))
+    assert_same_run(ours, trainer, PAIR_METRICS)

@@ -6,6 +6,7 @@ from itertools import groupby
 import pytest
 import torch
 from datasets import Dataset
+from transformers import AutoTokenizer
 
 from algos import SFT, UserError
 from algos.config.command_line import parse
@@ -45,6 +46,8 @@ MARKED_TEMPLATE = (
         ("chats", {"assistant_only_loss": True}),
         ("chats", {"loss_type": "dft"}),
         ("chats", {"max_length": 85}),
+        ("chats", {"max_length": 60, "truncation_mode": "keep_end"}),
+        ("long answers", {"max_length": 30, "truncation_mode": "keep_end", "assistant_only_loss": True}),
         ("split chats", {}),
         ("split chats", {"completion_only_loss": False}),
         ("split chats", {"completion_only_loss": False, "assistant_only_loss": True}),
@@ -73,6 +76,20 @@ def test_it_updates_as_trl_does(run, model_dir, tmp_path, rows, settings):
     )
     names = ["loss", "grad_norm", "entropy", "num_tokens"]
     assert_same_run(ours, trainer, [*names, "mean_token_accuracy"] if rows == "chats" else names)
+
+
+def test_eos_token_ends_texts_as_in_trl_and_is_saved(run, tokenizer, model_dir, tmp_path):
+    sizes = {"prompts_per_step": 4, "max_steps": STEPS, "learning_rate": RATE}
+    ours = run(SFT(), dataset=ROWS["texts"], eos_token="<pad>", **sizes)
+    config = trl.SFTConfig(**in_trl(tmp_path, per_device_train_batch_size=4, eos_token="<pad>"))
+    trainer = trl.SFTTrainer(str(model_dir), args=config, train_dataset=Dataset.from_list(ROWS["texts"]))
+    assert_same_run(ours, trainer, ["loss", "num_tokens"])
+
+    folder = ours.output_dir
+    assert AutoTokenizer.from_pretrained(folder).eos_token == "<pad>" != tokenizer.eos_token
+    assert tiny.PAD in json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
+    with pytest.raises(UserError, match="'<end>' is not in the tokenizer's vocabulary"):
+        run(SFT(), dataset=ROWS["texts"], eos_token="<end>")
 
 
 def sequence_loss(model, sequences):

@@ -66,7 +66,10 @@ def serving(tmp_path_factory):
 def assert_stops_as_torch_does(model_dir, monkeypatch, tmp_path):
     """Greedy samples have the built-in Rollout's tokens under stop strings, and vLLM itself has stopped there."""
     tokenizer = AutoTokenizer.from_pretrained(model_dir)
-    requests = [Request(group.prompt_ids, [None], 30) for group in tiny.random_groups([(9, ())] * 8)]
+    prompts = [tokenizer.encode(row["prompt"]) for row in tiny.QUESTIONS]
+    # After a broken character, the server finds stop strings in the prompt too, and has to be asked again.
+    prompts.append(tokenizer.encode("yes, é")[:-1])
+    requests = [Request(prompt, [None], 30) for prompt in prompts]
     from_vllm = []
     convert = VllmBatch._completion
     monkeypatch.setattr(VllmBatch, "_completion", lambda *given: from_vllm.append(given[2]) or convert(*given))
@@ -83,6 +86,6 @@ def assert_stops_as_torch_does(model_dir, monkeypatch, tmp_path):
         expected = samples(strings, rollout="torch")
         assert expected != samples([], rollout="torch")
         assert samples(strings, **flags) == expected
-        assert from_vllm == [ids for ids, _ in expected]
+        assert from_vllm[:-1] == [ids for ids, _ in expected[:-1]]
 
     return check
