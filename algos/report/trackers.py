@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -91,15 +93,38 @@ def _start_tracker(name: str, options: ReportOptions, run: RunLog) -> Any:
     arguments: dict[str, dict[str, Any]] = {
         "tensorboard": {"logging_dir": run.folder, "purge_step": first_step},  # later events are of a replaced run
         "wandb": {"name": run_name, "dir": run.folder},
-        "trackio": {"name": run_name},
+        "trackio": {"name": run_name} | _trackio_space(options),
         "mlflow": {"run_name": run_name},
     }
     config = {key: value if isinstance(value, int | float) else str(value)[:250] for key, value in run.config.items()}
     try:
         tracker = tracking.LOGGER_TYPE_TO_CLASS[name](name if name == "tensorboard" else project, **arguments[name])
         tracker.main_process_only = False
-        tracker.start()
+        with _hidden_from_the_command(options.token):
+            tracker.start()
         tracker.store_init_configuration(config)
     except Exception as error:
         raise UserError(f"Cannot start {name}: {first_line(error)} Set it up, or drop --report_to.") from error
     return tracker
+
+
+def _trackio_space(options: ReportOptions) -> dict[str, Any]:
+    """Only the arguments that are given, so that trackio's environment variables hold for the others."""
+    given = {
+        "space_id": options.trackio_space_id,
+        "bucket_id": options.trackio_bucket_id,
+        "private": options.hub_private_repo,
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+@contextmanager
+def _hidden_from_the_command(secret: str | None) -> Iterator[None]:
+    """Weights & Biases uploads the command line that it finds when it starts."""
+    arguments = sys.argv
+    if secret:
+        sys.argv = [argument.replace(secret, "HIDDEN") for argument in arguments]
+    try:
+        yield
+    finally:
+        sys.argv = arguments

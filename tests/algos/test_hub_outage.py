@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM
 from tests import tiny
 
 COMMIT = "0" * 40
+TOKEN = "hf_secret"
+WITH_THE_TOKEN = []  # the paths of those requests
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -31,7 +33,11 @@ class Hub(BaseHTTPRequestHandler):
         request = f"{self.path} {body}"
         failure = re.search(r"\b(\d{3}|silent)(?:-(\w+))?\b", request)
         file_name = self.path.partition("/resolve/")[2].partition("/")[2]
-        if self.path == "/api/repos/create" and "late" in body:
+        if self.headers.get("Authorization") == f"Bearer {TOKEN}":
+            WITH_THE_TOKEN.append(self.path)
+        if "/branch/" in self.path:
+            self.send(200)
+        elif self.path == "/api/repos/create" and "late" in body:
             self.send(200, json.dumps({"url": f"{self.server.endpoint}/late/503"}).encode())
         elif failure and failure[1] == "silent":
             self.close_connection = True
@@ -80,6 +86,7 @@ OTHERS = {
     "no login": {"model": "down/401"},
     "no login for data": {"dataset": "down/401"},
     "no login for a push": {"push_to_hub": True, "hub_model_id": "down/401"},
+    "token": {"push_to_hub": True, "hub_model_id": "late/503", "hub_token": TOKEN, "hub_revision": "trial"},
     "optional file": {"model": "half/500-chat_template"},
     "up": {"model": "all/well"},
 }
@@ -112,6 +119,8 @@ def endings(model_dir, tmp_path_factory):
         )
         server.shutdown()
     assert client.returncode == 0, client.stderr[-3000:]
+    assert TOKEN not in client.stdout + client.stderr
+    assert not any(TOKEN.encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
     return json.loads(client.stdout.splitlines()[-1])
 
 
@@ -124,6 +133,12 @@ def test_an_outage_is_named(endings, name):
 
 def test_a_failed_push_says_where_the_model_is(endings):
     assert "hf upload" in endings["push"]
+
+
+def test_a_push_goes_to_its_branch_with_its_token(endings):
+    assert "answered 503" in endings["token"]
+    expected = {"/api/repos/create", "/api/models/late/503/branch/trial", "/api/models/late/503/preupload/trial"}
+    assert expected <= set(WITH_THE_TOKEN)
 
 
 @pytest.mark.parametrize("name", ["no login", "no login for data", "no login for a push"])

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
-from unittest.mock import create_autospec
+from unittest.mock import MagicMock, create_autospec
 
 import pytest
 from huggingface_hub import HfApi, ModelCard
@@ -69,7 +70,8 @@ import json, mlflow, sys
 from trackio.sqlite_storage import SQLiteStorage
 from algos import DPO, train
 result = train(DPO(), model=sys.argv[1], dataset=sys.argv[2], output_dir="run", max_steps=1, use_cpu=True,
-               report_to=["wandb", "trackio", "mlflow"], project="tests", run_name="one", write_report=False)
+               report_to=["wandb", "trackio", "mlflow"], project="tests", run_name="one", write_report=False,
+               hub_token=sys.argv[3])
 [run] = mlflow.search_runs(experiment_names=["tests"], output_format="list")
 [row] = SQLiteStorage.get_logs("tests", "one")
 print(json.dumps([result.metrics[0]["loss"], run.data.metrics["train/loss"], row["train/loss"]]))
@@ -81,12 +83,32 @@ def test_the_other_trackers_on_the_local_disk(model_dir, tmp_path, jsonl):
     local |= {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
     local |= {"TRACKIO_DIR": str(tmp_path / "trackio"), "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri()}
     local |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
-    command = [sys.executable, "-c", READ_BACK, model_dir, jsonl(tiny.PAIRS)]
+    command = [sys.executable, "-c", READ_BACK, model_dir, jsonl(tiny.PAIRS), "hf_secret"]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | local, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx([0.6931] * 3, abs=1e-3)
     [stored] = tmp_path.glob("run/wandb/offline-*/*.wandb")
     assert b"train/loss" in stored.read_bytes()
+    assert b"HIDDEN" in stored.read_bytes()  # it has recorded the command line
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()] == []
+
+
+def test_trackio_is_given_its_space(run, monkeypatch):
+    import trackio
+
+    monkeypatch.setattr(trackio, "init", create_autospec(trackio.init))  # it sends nothing
+    monkeypatch.setattr(trackio, "config", MagicMock())
+    run(
+        DPO(), report_to="trackio", run_name="a", trackio_space_id="b/c", trackio_bucket_id="b/d", hub_private_repo=True
+    )
+    trackio.init.assert_called_once_with(project="policy-zoo", name="a", space_id="b/c", bucket_id="b/d", private=True)
+
+
+@pytest.mark.parametrize("token", ["hf_se\ncret", 12345, ["hf_secret"]])
+def test_a_malformed_token_is_not_quoted(run, token):
+    with pytest.raises(UserError, match="--hub_token must be") as raised:
+        run(DPO(), hub_token=token)
+    assert not re.search("cret|12345", str(raised.value))
 
 
 def test_a_missing_tracker_is_named_first_and_one_that_fails_costs_a_warning(run, monkeypatch, caplog):
@@ -120,7 +142,7 @@ def client(monkeypatch):
     """It has the real client's signatures, and sends nothing."""
     client = create_autospec(HfApi, instance=True)
     client.create_repo.return_value = SimpleNamespace(repo_id="me/mine")
-    monkeypatch.setattr(hub, "HfApi", lambda: client)
+    monkeypatch.setattr(hub, "HfApi", lambda token: client)
     return client
 
 
