@@ -6,8 +6,8 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from algos import Batch, SamplingAlgorithm, Step, UserError, flag
-from rollout import Group, Sampling
+from algos import Batch, SamplingAlgorithm, UserError, flag
+from rollout import Sampling
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,18 +37,6 @@ class Evaluate(SamplingAlgorithm):
     def sampling(self) -> Sampling:
         # No temperature changes the likeliest token, and the logits cannot be divided by 0.
         return replace(super().sampling, temperature=self.temperature or 1.0)
-
-    @property
-    def samples_in_evaluation(self) -> int:
-        return super().samples_in_evaluation if self.temperature else 1
-
-    def sample_held_out(self, step: Step) -> list[Group]:
-        if self.temperature:
-            return super().sample_held_out(step)
-        decoded = step.sample(step.rows, self.sampling, count=0, greedy=True)
-        groups = [replace(group, completions=[group.greedy], greedy=None) for group in decoded if group.greedy]
-        step.metrics |= self.reward_statistics(groups)
-        return groups
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         raise UserError(f"{type(self).__name__} trains nothing, so it has no loss.")

@@ -82,11 +82,6 @@ def standard_errors(groups: Sequence[Group]) -> dict[str, float | None]:
     return {stderr_metric(metric): mean.stderr for metric, mean in means.items()}
 
 
-def reward_stderr(groups: Sequence[Group]) -> float | None:
-    """The standard error of the mean reward of the samples in `groups`, or None with fewer than two scored prompts."""
-    return standard_errors(groups).get("reward_stderr")
-
-
 def pass_at_k(groups: Sequence[Group], k: int, judge: str | None, threshold: float) -> float | None:
     """The chance that at least one of `k` samples for a prompt is right, or None if no prompt has a score.
 

@@ -18,8 +18,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from algos.outputs.held_out_sets import unscored_rows
 from algos.report.log_reader import Line, RunLog, has_critic, pass_at_names, values
-from algos.report.summary import unscored_rows
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888")
 MOST_POINTS = 300  # in one curve
@@ -127,10 +127,11 @@ def _pass_at_k_chart(runs: dict[str, RunLog]) -> Iterator[Chart]:
     """pass@k over k, for `runs` that only evaluate, unless that would be a single point."""
     curves: dict[str, Curve] = {}
     for run_name, record in runs.items():
-        for evaluation in record.evaluations[-1:]:
+        for set_name, (*_, evaluation) in record.held_out_sets.items():
             names = pass_at_names(evaluation)
             if names:
-                curves[run_name] = [(int(name.partition("@")[2]), evaluation[f"eval_{name}"]) for name in names]
+                label = f"{run_name}: {set_name}" if set_name else run_name
+                curves[label] = [(int(name.partition("@")[2]), evaluation[f"eval_{name}"]) for name in names]
     if sum(map(len, curves.values())) > 1:
         note = "The share of prompts with a right sample among k."
         yield Chart("pass@k", note, _draw_svg(curves.values(), "k"), list(zip(curves, cycle(COLOURS))))
@@ -139,7 +140,7 @@ def _pass_at_k_chart(runs: dict[str, RunLog]) -> Iterator[Chart]:
 def _unscored_caveats(runs: dict[str, RunLog]) -> Iterator[str]:
     """A sentence for each run whose evaluations lack some scores, about the one that lacks most."""
     for run_name, record in runs.items():
-        incomplete = list(filter(unscored_rows, record.evaluations))
+        incomplete = [line for lines in record.held_out_sets.values() for line in lines if unscored_rows(line)]
         if incomplete:
             worst = max(incomplete, key=lambda evaluation: evaluation["eval_unscored_rows"])
             prefix = f"{run_name}: " if len(runs) > 1 else ""
@@ -147,8 +148,14 @@ def _unscored_caveats(runs: dict[str, RunLog]) -> Iterator[str]:
 
 
 def _curves(record: RunLog, pattern: str) -> Iterator[tuple[str, Curve]]:
-    """The label and the curve of each metric whose name matches `pattern`."""
-    rows = record.steps + record.evaluations if "eval_" in pattern else record.steps
+    """The label and the curve of each metric whose name matches `pattern`, in training and on each held-out set."""
+    yield from _curves_in(record.steps, record, pattern)
+    for set_name, evaluations in record.held_out_sets.items() if "eval_" in pattern else ():
+        for label, curve in _curves_in(evaluations, record, pattern):
+            yield f"{set_name}: {label}" if set_name else label, curve
+
+
+def _curves_in(rows: list[Line], record: RunLog, pattern: str) -> Iterator[tuple[str, Curve]]:
     metrics = dict.fromkeys(metric for row in rows for metric in row)
     # Equal rewards waste a group only if its samples are judged against each other.
     is_alone = record.config.get("num_generations") == 1 and "greedy_reward" not in metrics

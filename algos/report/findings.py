@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import deque
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
+from algos.outputs.held_out_sets import metric_prefix, split_by_set
 from algos.report.log_reader import Line, has_critic, learns_from_rewards, values
 
 WINDOW = 10  # the latest steps that a finding is based on, or all the steps of a shorter run
@@ -52,11 +54,10 @@ class FindingDetector:
         self.config = config
         self.found: dict[str, Finding] = {}
         self._baseline: list[Line] = []
-        steps_per_batch = config.get("num_iterations") or 1  # these steps all train on the same samples
-        window = max(2, min(WINDOW * steps_per_batch, steps))
+        window = max(2, min(WINDOW * _steps_per_batch(config), steps))
         self._recent: deque[Line] = deque(maxlen=window)
         self._only_evaluates = steps == 0
-        self._lowest_loss: Line | None = None  # the evaluation that had it
+        self._lowest_losses: dict[str, Line] = {}  # for each held-out set, the evaluation that had it
         for row in rows:
             if "eval_runtime" in row:
                 self.add_evaluation(row)
@@ -86,13 +87,18 @@ class FindingDetector:
 
     def add_evaluation(self, row: Line) -> list[Finding]:
         """Take the next evaluation's metrics, `row`, and return the findings that are new."""
-        texts = {"The model is overfitting": self._overfitting(row)}
-        if self._only_evaluates:
-            texts["Most samples are cut off"] = self._truncated_evaluation(row)
-            texts["No sample counts as right"] = self._threshold_out_of_reach(row)
-        if values([row], "eval_loss") and (not self._lowest_loss or row["eval_loss"] < self._lowest_loss["eval_loss"]):
-            self._lowest_loss = row
-        return self._record(row["step"], texts)
+        new = []
+        for set_name, line in split_by_set(row).items():
+            texts = {"The model is overfitting": self._overfitting(set_name, line)}
+            if self._only_evaluates:
+                texts["Most samples are cut off"] = self._truncated_evaluation(line)
+                texts["No sample counts as right"] = self._threshold_out_of_reach(line)
+            where = f"on {set_name}, " if set_name else ""
+            new += self._record(row["step"], {title: where + text for title, text in texts.items() if text})
+            lowest = self._lowest_losses.get(set_name)
+            if values([line], "eval_loss") and (not lowest or line["eval_loss"] < lowest["eval_loss"]):
+                self._lowest_losses[set_name] = line
+        return new
 
     def _record(self, step: int, texts: dict[str, str | None]) -> list[Finding]:
         new = [Finding(step, title, text) for title, text in texts.items() if text and title not in self.found]
@@ -218,11 +224,12 @@ class FindingDetector:
             f"values add noise to the advantages. Try another {rate_flag}, or more --prompts_per_step."
         )
 
-    def _overfitting(self, evaluation: Line) -> str | None:
+    def _overfitting(self, set_name: str, evaluation: Line) -> str | None:
+        best = self._lowest_losses.get(set_name)
         training_losses = values(list(self._recent), "loss")
-        if not (self._lowest_loss and training_losses and values([evaluation], "eval_loss")):
+        if not (best and training_losses and values([evaluation], "eval_loss")):
             return None
-        lowest = self._lowest_loss["eval_loss"]
+        lowest = best["eval_loss"]
         held_out = evaluation["eval_loss"]
         training = fmean(training_losses[-_CURRENT_STEPS:])
         # If the training loss has not fallen, the run is diverging, which more data would not cure.
@@ -230,9 +237,9 @@ class FindingDetector:
         if lowest <= 0 or held_out < _OVERFITTING_RISE * lowest or not training_has_fallen:
             return None
         return (
-            f"the held-out loss rose from {lowest:.3g} at step {self._lowest_loss['step']} to {held_out:.3g}, while "
+            f"the held-out loss rose from {lowest:.3g} at step {best['step']} to {held_out:.3g}, while "
             f"the training loss fell to {training:.3g}. Train for fewer steps or on more rows, or keep the best model "
-            "with --eval_steps, --metric_for_best_model loss and --load_best_model_at_end."
+            f"with --eval_steps, --metric_for_best_model {metric_prefix(set_name)}loss and --load_best_model_at_end."
         )
 
     def _truncated_evaluation(self, evaluation: Line) -> str | None:
@@ -256,6 +263,14 @@ class FindingDetector:
             f"the scores differ, but pass@k is 0, as no score reached {self.config.get('pass_threshold')}. If a lower "
             "one is right, set --pass_threshold, or name another reward as --pass_reward."
         )
+
+
+def _steps_per_batch(config: dict[str, Any]) -> int:
+    """The consecutive steps that train on the same samples, and so log the same metrics of them."""
+    prompts = config.get("prompts_per_step") or 1
+    step_size = config.get("completions_per_step") or prompts * (config.get("num_generations") or 1)
+    batch_size = config.get("generation_batch_size") or step_size
+    return math.ceil(batch_size * (config.get("num_iterations") or 1) / step_size)
 
 
 def _current(recent: list[Line], metric: str) -> float:

@@ -12,9 +12,13 @@ from jinja2 import Environment, Template
 
 from algos.outputs.atomic_writes import replace_own_file
 from algos.report.charts import draw_charts
+from algos.report.comparisons import held_out_title
 from algos.report.findings import FindingDetector
-from algos.report.log_reader import REPORT_MARK, RunLog, first_samples, last_samples
-from algos.report.summary import changes, measurements, note_on_the_loss
+from algos.report.log_reader import REPORT_MARK, Line, RunLog
+from algos.report.sample_reader import first_samples, held_out_samples, last_samples
+from algos.report.summary import Summary, note_on_the_loss
+
+_SamplePair = tuple[list[Line], list[Line]]  # one prompt's samples, early and late in the run
 
 
 def write_report(path: Path, records: Sequence[RunLog], planned: int | None = None) -> None:
@@ -64,15 +68,37 @@ def _describe_run(name: str, record: RunLog, planned: int | None) -> dict[str, A
     """What the template shows of one run, apart from its curves."""
     steps = max(1, planned or len(record.steps)) if record.trains else 0
     detector = FindingDetector(record.config, steps, record.rows)
-    samples = first_samples(record.folder)
+    summary = Summary.of(record)
     return {
         "name": name,
         "config": record.config,
         "step": record.steps[-1]["step"] if record.steps else 0,
         "trains": record.trains,
-        "changes": changes(record),
-        "measurements": measurements(record),
+        "comparisons": summary.comparisons,
+        "measurements": summary.measurements,
         "note_on_the_loss": note_on_the_loss(record),
-        "findings": list(detector.found.values()),
-        "samples": [(early, last_samples(record.folder, early[0]) if record.trains else []) for early in samples],
+        "findings": [*summary.findings, *detector.found.values()],
+        "samples": _held_out_samples(record) or _training_samples(record),
     }
+
+
+def _held_out_samples(record: RunLog) -> dict[str, list[_SamplePair]]:
+    """Under a heading for each held-out set, its first prompts' samples in the two evaluations that are compared."""
+    sections = {}
+    for set_name in record.held_out_sets:
+        compared = record.compared_evaluations(set_name)
+        before, *after = (held_out_samples(record.folder, set_name, line["step"]) for line in compared)
+        # A resume may have changed the set, so the prompts are matched and not their places.
+        late = {(rows[0]["row"], *rows[0]["prompt_ids"]): rows for of_evaluation in after for rows in of_evaluation}
+        pairs = [(rows, late.get((rows[0]["row"], *rows[0]["prompt_ids"]), [])) for rows in before]
+        if any(later for _, later in pairs):
+            sections[f"Before and after, on {held_out_title(set_name)}"] = pairs
+    return sections
+
+
+def _training_samples(record: RunLog) -> dict[str, list[_SamplePair]]:
+    pairs = []
+    for early in first_samples(record.folder):
+        pairs.append((early, last_samples(record.folder, early[0]) if record.trains else []))
+    heading = "Before and after, on the first training rows" if record.trains else "The first prompts"
+    return {heading: pairs} if pairs else {}

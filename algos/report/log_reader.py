@@ -1,14 +1,11 @@
-"""Reading back what a run has written to its output folder: its config, its metrics and its samples."""
+"""Reading back what a run has written to its output folder: its config and its metrics."""
 
 from __future__ import annotations
 
-import json
 import math
-import mmap
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +13,15 @@ import yaml
 
 from algos.outputs.checkpoints.best_model import best_of
 from algos.outputs.checkpoints.manifest import CONFIG
-from algos.outputs.jsonl_logs import COMPLETIONS, FINAL_COMPLETIONS, METRICS, PROGRESS, read_rows
+from algos.outputs.held_out_sets import split_by_set
+from algos.outputs.jsonl_logs import METRICS, PROGRESS, read_rows
 from sharding import UserError
 
 Line = dict[str, Any]  # one line of metrics.jsonl or completions.jsonl
 
 REPORT = "report.html"
 REPORT_MARK = '<meta name="generator" content="policy-zoo">'  # tells our report from a file of the user's
-SHOWN_PROMPTS = 4
-SHOWN_SAMPLES = 2  # for each prompt, both early and late in the run
 _TELLING_STEPS = 10  # the first steps, whose metrics show what kind of run it is
-_MAX_SEARCHED_SAMPLES = 2000  # at the start of the log, for the first prompts
 
 
 def values(rows: list[Line], name: str) -> list[float]:
@@ -103,50 +98,17 @@ class RunLog:
             return None
         return best_of(self.evaluations, self.config["metric_for_best_model"], self.config.get("greater_is_better"))
 
+    @cached_property
+    def held_out_sets(self) -> dict[str, list[Line]]:
+        """Each set's evaluations, with its metrics named as a single set's are. A single set's name is empty."""
+        sets: dict[str, list[Line]] = {}
+        for evaluation in self.evaluations:
+            for name, line in split_by_set(evaluation).items():
+                sets.setdefault(name, []).append(line)
+        return sets
 
-def first_samples(folder: Path) -> list[list[Line]]:
-    """For each of the first `SHOWN_PROMPTS` prompts of the run in `folder`, a few samples from its earliest step."""
-    by_prompt: dict[str, list[Line]] = {}
-    for row, _ in islice(read_rows(folder / COMPLETIONS), _MAX_SEARCHED_SAMPLES):
-        prompt = json.dumps(row.get("prompt"))
-        if prompt not in by_prompt and len(by_prompt) == SHOWN_PROMPTS:
-            break
-        by_prompt.setdefault(prompt, []).append(row)
-
-    samples = []
-    for rows in by_prompt.values():
-        earliest = [row for row in rows if row["step"] == rows[0]["step"]]
-        samples.append(earliest[:SHOWN_SAMPLES])
-    return samples
-
-
-def last_samples(folder: Path, first: Line) -> list[Line]:
-    """The newest samples of the run in `folder` for the same prompt as the sample `first`, if any are newer."""
-    prompt_bytes = f'"prompt": {json.dumps(first.get("prompt"))}, "completion": '.encode()
-    rows = _last_rows_with(prompt_bytes, folder / FINAL_COMPLETIONS)
-    rows += _last_rows_with(prompt_bytes, folder / COMPLETIONS)
-    newest_step = max((row["step"] for row in rows), default=0)
-    newest = [row for row in rows if row["step"] == newest_step]
-    if newest_step <= first["step"]:
-        # Only the final model's samples, which have no reward, were drawn after that step's update.
-        newest = [row for row in newest if "reward" not in row]
-    return newest[:SHOWN_SAMPLES]
-
-
-def _last_rows_with(needle: bytes, path: Path) -> list[Line]:
-    """The last `SHOWN_SAMPLES` lines that contain `needle`. A log can hold gigabytes, so it is searched backwards."""
-    if not path.is_file() or path.stat().st_size == 0:
-        return []
-    rows: list[Line] = []
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        search_end = content.rfind(b"\n") + 1  # a last line with no line break is unfinished
-        while len(rows) < SHOWN_SAMPLES:
-            position = content.rfind(needle, 0, search_end)
-            if position < 0:
-                break
-            line_start = content.rfind(b"\n", 0, position) + 1
-            line_end = content.find(b"\n", position)
-            with suppress(ValueError):  # a crash cut the line short
-                rows.append(json.loads(content[line_start:line_end]))
-            search_end = line_start
-    return rows[::-1]
+    def compared_evaluations(self, set_name: str) -> list[Line]:
+        """A set's first evaluation and that of the final model, or just one if they are the same."""
+        first, *later = self.held_out_sets[set_name]
+        best = self.best
+        return [first, *[line for line in later if not best or line["step"] <= best["step"]][-1:]]

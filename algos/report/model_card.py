@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from huggingface_hub import ModelCardData
 from algos.base.callback import Callback
 from algos.outputs.atomic_writes import replace_own_file
 from algos.report.log_reader import RunLog
-from algos.report.summary import changes
+from algos.report.summary import Summary
 
 log = logging.getLogger("policy_zoo")
 
@@ -79,12 +79,29 @@ class ModelCard(Callback):
             f"---\n{header.to_yaml()}\n---\n{CARD_MARK}\n",
             f"# {subject} trained with `{algorithm}`\n",
             f"policy-zoo trained it from {trained_from} on {trained_on}, for {steps} steps.\n",
-            *(f"- {change}" for change in changes(run)),
+            *_results(Summary.of(run)),
             *([_CLASSIFIER_USAGE] if is_classifier else []),
             "\n## Settings\n",
             *(f"    {name}: {json.dumps(config[name])}" for name in shown),  # a code block, so no value is Markdown
         ]
         return "\n".join(lines) + "\n"
+
+
+def _results(summary: Summary) -> Iterator[str]:
+    for finding in summary.findings:
+        yield f"> **{finding.title}:** {_as_text(finding.text)}\n"
+    for comparison in summary.comparisons:
+        header, *lines = (f"| {' | '.join(map(_as_text, line))} |" for line in comparison.table)
+        yield f"{_as_text(comparison.title)}:\n"
+        yield from [header, "|" + "---|" * len(comparison.table[0]), *lines, ""]
+        yield from (f"{note}\n" for note in comparison.notes)
+    yield from (f"- {_as_text(str(measurement))}" for measurement in summary.measurements)
+
+
+def _as_text(text: str) -> str:
+    """`text` as Markdown that shows just that, whatever a reward or a set is called."""
+    markup = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"  # `_` within a word is none
+    return re.sub(markup, r"\\\g<0>", " ".join(text.split()))
 
 
 def _is_classifier(folder: Path) -> bool:

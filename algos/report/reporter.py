@@ -11,7 +11,7 @@ from algos.outputs.atomic_writes import is_own
 from algos.outputs.jsonl_logs import RESULTS
 from algos.report.findings import FindingDetector
 from algos.report.log_reader import REPORT, REPORT_MARK, Line, RunLog
-from algos.report.summary import changes, measurements, note_on_the_loss
+from algos.report.summary import Summary, note_on_the_loss
 
 log = logging.getLogger("policy_zoo")
 
@@ -51,7 +51,11 @@ class Reporter(Callback):
     def on_end(self, output_dir: Path) -> None:
         self.draw()
         record = RunLog.open(output_dir)
-        lines = [str(figure) for figure in (*changes(record), *measurements(record))]
+        summary = Summary.of(record)
+        lines = [str(figures) for figures in (*summary.comparisons, *summary.measurements)]
+        lines += [str(finding) for finding in summary.findings]
+        if record.trains and not summary.comparisons:
+            lines.append("There is no before and after, which takes two batches or two evaluations.")
         note = note_on_the_loss(record)
         if note:
             lines.append(note)

@@ -7,7 +7,7 @@ import time
 import zlib
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -64,8 +64,8 @@ class Evaluator:
     options: EvaluationOptions
     algorithm: Algorithm
     rows: TokenizedDataset
-    set_sizes: Mapping[str, int] = field(default_factory=dict)
-    directory: RunDirectory | None = None
+    set_sizes: Mapping[str, int]
+    directory: RunDirectory
     collector: Collector
     learner: Learner
     schedule: Schedule
@@ -88,9 +88,9 @@ class Evaluator:
         has_rewards = bool(self.collector.scorer.names)
         metrics = evaluation_metrics(self.algorithm, step, has_rewards, f"Step {progress.global_step}: ")
 
-        if self.directory and step.sampled and self.directory.options.log_completions:
+        if step.sampled and self.directory.options.log_completions:
             self.directory.logs.add_eval_completions(progress.global_step, set_name, step.sampled)
-        if self.directory and step.sampled and has_rewards:
+        if step.sampled and has_rewards:
             self.directory.logs.add_eval_scores({"step": progress.global_step, "set": set_name} | self._scores(step))
         return metrics | {"runtime": time.perf_counter() - started}
 

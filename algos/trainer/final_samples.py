@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from algos.outputs.run_directory import RunDirectory
-from algos.report.log_reader import SHOWN_SAMPLES, first_samples
+from algos.report.sample_reader import SHOWN_SAMPLES, first_samples
 from algos.trainer.collector import Collector
 from rollout import Group, Sampling
 

@@ -60,13 +60,13 @@ def test_unscored_rows_are_counted_beside_the_figure(run, caplog, how):
     rewards = [judge, tiny.listed_reward(0)] if "another" in how else [judge]
     found = run(GRPO(num_generations=2), reward_funcs=rewards, eval_dataset=HELD_OUT, write_report=how == "fails")
     count = "12 of 20 rows not fully scored"
-    for start in ("Evaluation at step 0: reward", "Reward: "):
+    for start in ("Evaluation at step 0: reward", "At step 1, "):
         assert [count in line for line in caplog.text.splitlines() if start in line] == [True]
     assert (found.metrics[-1]["eval_unscored_rows"], found.metrics[-1]["eval_rows"]) == (12, 20)
     assert count in (found.output_dir / "README.md").read_text()
     if how == "fails":
         page = (found.output_dir / "report.html").read_text()
-        assert f"at step 1, {count}" in page
+        assert f"At step 1, {count}" in page
         assert f"Up to {count}" in page
 
 

@@ -13,7 +13,7 @@ from algos.report.findings import FindingDetector
 from algos.report.html_report import write_report
 from algos.report.log_reader import RunLog
 from algos.report.model_card import ModelCard
-from algos.report.summary import changes, note_on_the_loss
+from algos.report.summary import Summary, note_on_the_loss
 
 CONFIG = {"algorithm": "Own", "model_name_or_path": "a/b", "dataset_name": "c/d", "prompts_per_step": 8, "seed": 0}
 CONFIG |= {"learning_rate": 1e-5, "lr_scheduler_type": "linear", "optim": "adamw"}
@@ -61,6 +61,11 @@ def logged(tmp_path):
     return logged
 
 
+def changes(record):
+    [comparison] = Summary.of(record).comparisons
+    return comparison.changes
+
+
 def findings(record):
     return FindingDetector(record.config, len(record.steps), record.rows).found
 
@@ -101,7 +106,8 @@ def test_the_charts_suit_the_run(logged):
 )
 def test_overfitting_is_a_held_out_loss_that_rises_alone(logged, tmp_path, of_step, losses, is_found):
     record = logged(of_step, held_out={6 * index: {"loss": loss} for index, loss in enumerate(losses)})
-    assert str(changes(record)[0]) == f"Loss: {losses[0]} before, {losses[2]} after (held out, steps 0 and 12)"
+    loss = changes(record)[0]
+    assert (loss.name, loss.before.value, loss.after.value) == ("Loss", losses[0], losses[2])
     assert list(findings(record)) == ["The model is overfitting"] * is_found
     if is_found:
         write_report(tmp_path / "report.html", [record])
@@ -135,7 +141,7 @@ def test_log_probs_that_are_low_from_the_start_have_not_fallen(logged):
 def test_pass_at_k_and_the_standard_error_stand_beside_the_reward(logged):
     before = {"reward": 0.25, "reward_stderr": 0.02, "pass@10": 0.5, "pass@2": 0.3}
     reward, *chances = changes(logged(with_critic, held_out={0: before, 12: before | {"reward_stderr": 0.03}}))
-    assert str(reward).endswith("standard errors 0.02 and 0.03")
+    assert (str(reward.before), str(reward.after)) == ("0.25 ± 0.02", "0.25 ± 0.03")
     assert [change.name for change in chances] == ["pass@2", "pass@10"]
     line = format_metrics(before | {"loss/value": 1}, ["reward", "loss/value"])
     assert line == "reward 0.25 ± 0.02, loss/value 1, pass@10 0.5, pass@2 0.3"

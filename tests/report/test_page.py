@@ -51,10 +51,11 @@ def test_it_has_the_curves_the_samples_and_the_settings(run, caplog):
 
     late = plain.read_lines(found.output_dir / "final_completions.jsonl")
     assert [row["prompt"] for row in late[::2]] == [row["prompt"] for row in tiny.QUESTIONS[:4]]
-    assert page.tags.count("pre") == 4 * (1 + 2 + 2)
+    assert page.tags.count("pre") == 2 * (1 + 2 + 2)  # the held-out prompts
     before, after = (row["eval_reward"] for row in found.metrics if "eval_reward" in row)
-    assert f"Reward: {before:.4g} before, {after:.4g} after (held out, steps 0 and 2)" in caplog.text
-    assert f"{before:.4g} → {after:.4g}" in page.text
+    for text in (caplog.text, page.text):
+        assert "On the held-out rows, steps 0 and 2" in text
+        assert re.search(rf"Reward from spread_reward\D+{before:.4g} +± \S+\s+{after:.4g} +± ", text)
     assert "can stay at 0" in caplog.text
     assert f"The model is in {found.output_dir}" in caplog.text
 
@@ -63,7 +64,7 @@ def test_preferences_have_margins(run, caplog):
     page = Page(run(DPO(), max_steps=4, learning_rate=0.01, write_report=True).output_dir / "report.html")
     assert "Margins" in page.text
     assert "pre" not in page.tags
-    assert "Preference accuracy: " in caplog.text
+    assert "Preference accuracy  " in caplog.text
     assert "training rows, the first and the last 2 steps" in caplog.text
 
 
@@ -112,7 +113,7 @@ def test_a_prompt_that_comes_up_again_shows_its_newest_samples(run, report):
     with (folder / "completions.jsonl").open("a") as log:
         log.write(f'{{"step": 4, "prompt": "{tiny.QUESTIONS[0]["prompt"]}", "completion": "cut sh')
     report(folder)
-    assert re.findall(r"Step (\d)", Page(folder / "report.html").text) == list("1133") * 3
+    assert re.findall(r"(?:Before|After) \(step (\d)", Page(folder / "report.html").text) == list("13") * 3
 
 
 def test_runs_are_overlaid_with_their_differences(run, report, tmp_path):
