@@ -120,11 +120,11 @@ def _trackio_space(options: ReportOptions) -> dict[str, Any]:
 
 @contextmanager
 def _hidden_from_the_command(secret: str | None) -> Iterator[None]:
-    """Weights & Biases uploads the command line that it finds when it starts."""
-    arguments = sys.argv
+    """Weights & Biases and trackio record the command line that they find when they start."""
+    originals = (sys.argv, sys.orig_argv)
     if secret:
-        sys.argv = [argument.replace(secret, "HIDDEN") for argument in arguments]
+        sys.argv, sys.orig_argv = ([word.replace(secret, "HIDDEN") for word in words] for words in originals)
     try:
         yield
     finally:
-        sys.argv = arguments
+        sys.argv, sys.orig_argv = originals

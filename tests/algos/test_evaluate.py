@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from algos import DPO, GRPO, Callback, Distill, Evaluate, RewardModel, UserError, train
-from algos.base.reward_statistics import pass_at_k, reward_stderr
+from algos.base.reward_statistics import pass_at_k, standard_errors
 from algos.export import export
 from rollout import Completion, Group
 from sharding import Sharder
@@ -74,6 +74,9 @@ def test_an_unscored_sample_is_wrong_and_an_unscored_prompt_is_left_out():
 
 
 def test_the_standard_error_is_over_prompts():
+    def reward_stderr(groups):
+        return standard_errors(groups)["reward_stderr"]
+
     assert reward_stderr(scored((0, 0, 0), (1, 1, 0), (1, 1, 1))) == pytest.approx(stdev([0, 2 / 3, 1]) / math.sqrt(3))
     assert reward_stderr(scored((0,) * 50, (1,) * 50)) == reward_stderr(scored((0,), (1,))) == pytest.approx(0.5)
     assert reward_stderr(scored((0, 1), (None, None))) is None

@@ -38,7 +38,8 @@ class Notes(Callback):
 def test_a_callback_sees_each_event_and_can_end_the_run(run):
     notes = Notes(last=3)
     run(DPO(), callbacks=[notes], max_steps=9, save_steps=2, eval_dataset=tiny.PAIRS[:2], learning_rate=0.01)
-    assert notes.seen == ["evaluate 0", "step 1", "step 2", "checkpoint-2", "step 3", "evaluate 3", "end"]
+    last_events = ["step 3", "evaluate 3", "checkpoint-3", "end"]
+    assert notes.seen == ["evaluate 0", "step 1", "step 2", "checkpoint-2", *last_events]
     with pytest.raises(UserError, match=r"algos\.Callback"):
         run(DPO(), callbacks=[print])
 
@@ -49,7 +50,7 @@ def test_all_ranks_end_when_the_first_ranks_callback_says(two_ranks, model_dir, 
         job(GRPO(), model_dir, tmp_path / "run", callbacks=[notes], **settings)()
         return notes.seen
 
-    assert two_ranks(work) == [["step 1", "step 2", "end"], []]
+    assert two_ranks(work) == [["step 1", "step 2", "checkpoint-2", "end"], []]
     assert len(plain.read_lines(tmp_path / "run/final_completions.jsonl")) == 8
     assert len(list(tmp_path.glob("run/tensorboard/events*"))) == 1
 
