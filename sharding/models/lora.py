@@ -54,15 +54,16 @@ def has_adapter(model: Any) -> bool:
 
 
 def continue_adapter(model: Any, lora: Lora | None) -> None:
-    """Make the adapter that `model` already has trainable. `lora` must not ask for any setting."""
+    """Make the adapter that `model` already has trainable. `lora` may ask only for the settings that it has."""
     for config in model.peft_config.values():
         if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
             raise UserError("The model has an adapter that is not plain LoRA. Merge it into the model first.")
-    if lora not in (None, Lora()):
+    differences = _differences(lora, model) if lora else []
+    if differences:
         raise UserError(
-            "The model already has an adapter, which training continues, so --lora_r, --lora_alpha, "
-            "--lora_target_modules and the other LoRA settings do not apply. Drop them, or merge the adapter first to "
-            "train a new one."
+            f"The model already has an adapter, which training continues, and that has another {differences[0]} than "
+            "the LoRA flags ask for. Drop them, or to train a new adapter merge this one first, with python -m "
+            "algos.export --merge."
         )
     # Adapters are loaded frozen by default, and selecting one makes it trainable.
     if hasattr(model, "get_base_model"):
@@ -72,6 +73,22 @@ def continue_adapter(model: Any, lora: Lora | None) -> None:
         model.set_adapter(model.active_adapters())
     log.info("Training continues the model's LoRA adapter.")
     untie_head_lora_to_train(model)
+
+
+def _differences(lora: Lora, model: Any) -> list[str]:
+    """The fields of `LoraConfig` in which `lora` asks for something else than an adapter of `model` has."""
+
+    def comparable(value: Any) -> Any:
+        return sorted(value) if isinstance(value, list | set) else value
+
+    flags = {"r": lora.r, "lora_alpha": lora.alpha, "target_modules": lora.target_modules}
+    asked = {**lora.settings, **{name: value for name, value in flags.items() if value}}
+    return [
+        name
+        for config in model.peft_config.values()
+        for name, value in asked.items()
+        if value is not None and comparable(value) != comparable(getattr(config, name, None))
+    ]
 
 
 def untie_head_lora_to_train(model: Any) -> None:

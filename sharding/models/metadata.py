@@ -95,8 +95,6 @@ def adapter_of(source: Any) -> Lora | None:
         return None
     names = ("use_dora", "modules_to_save", "target_parameters")
     settings = {name: getattr(config, name) for name in names if getattr(config, name, None)}
-    if config.task_type == "SEQ_CLS":  # its saved modules are a classifier's
-        settings.pop("modules_to_save", None)
     return Lora(r=getattr(config, "r", None), settings=settings)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ class ModelSize:
         layer_weights = {weight for layer in find_layers(model) for weight in layer.parameters()}
         has_qk_norm = any(name.endswith("q_norm") for name, _ in model.named_modules())
         if lora:
-            model = add_adapter_outline(model, lora)
+            model = add_adapter_outline(model, _without_absent_modules(lora, model))
         layers = getattr(text_config, "num_hidden_layers", 1)
         embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
         magnitudes = [weight for name, weight in model.named_parameters() if ".lora_magnitude_vector." in name]
@@ -103,6 +103,13 @@ class ModelSize:
             dora_width=sum(weight.numel() for weight in magnitudes) // layers,
             targeted_parameters=sum(weight.numel() for weight in targeted),
         )
+
+
+def _without_absent_modules(lora: Lora, lm: Any) -> Lora:
+    """`lora` may save modules of a classifier or of a vision tower, which the language model `lm` does not have."""
+    saved = lora.settings.get("modules_to_save") or []
+    present = [target for target in saved if any(name.endswith(target) for name, _ in lm.named_modules())]
+    return replace(lora, settings={**lora.settings, "modules_to_save": present or None})
 
 
 def _mlp_width(config: Any) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ def lora_config(lora: Lora) -> Any:
     for name, choices in (("init_lora_weights", _INITS), ("bias", ("none", "all", "lora_only"))):
         if lora.settings.get(name, choices[0]) not in choices:
             raise UserError(f"{name} in --peft_config must be one of {', '.join(map(str, choices))}.")
+    for name in ("modules_to_save", "target_parameters"):
+        names = lora.settings.get(name) or []
+        if not isinstance(names, list) or not all(isinstance(item, str) for item in names):
+            raise UserError(f"{name} in --peft_config must be a list of names.")
 
     arguments = {"target_modules": "all-linear", **copy.deepcopy(dict(lora.settings))}
     if lora.target_modules:
@@ -84,6 +88,8 @@ def add_adapter(model: Any, lora: Lora, fetchers: Fetchers | None = None) -> Any
     config = lora_config(lora)
     config.task_type = "SEQ_CLS" if is_classifier(model) else "CAUSAL_LM"  # the first trains the head too
     config.revision = arguments_of(model.name_or_path).get("revision")
+    if is_classifier(model) and config.modules_to_save:  # a critic gets the policy's flags, and has another head
+        config.modules_to_save = [name for name in config.modules_to_save if name != "lm_head"]
     _require_targets(model, config)
     try:
         wrapper = get_peft_model(model, config)
@@ -91,6 +97,8 @@ def add_adapter(model: Any, lora: Lora, fetchers: Fetchers | None = None) -> Any
         raise
     except _PEFT_ERRORS as error:
         advice = "Check the LoRA flags and --peft_config." if lora.settings else "Set --lora_target_modules."
+        if "ParamWrapper" in str(error):
+            advice = "peft adapts fused experts that way. Leave them out, as in --lora_target_modules q_proj v_proj."
         raise UserError(f"Cannot add LoRA: {first_line(error)}\n{advice}") from error
     if fetchers:
         _fill_in_from_base(wrapper, fetchers)
@@ -100,7 +108,7 @@ def add_adapter(model: Any, lora: Lora, fetchers: Fetchers | None = None) -> Any
 def add_adapter_outline(model: Any, lora: Lora) -> Any:
     """Like `add_adapter`, for a model without values. Only the names and shapes of the result are right."""
     if reads_base(lora_config(lora)):
-        lora = Lora(lora.r, lora.alpha, lora.target_modules, {**lora.settings, "init_lora_weights": True})
+        lora = replace(lora, settings={**lora.settings, "init_lora_weights": True})
     with torch.device("meta"):
         return add_adapter(model, lora)
 

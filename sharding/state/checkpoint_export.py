@@ -24,7 +24,7 @@ from sharding.models.model_files import read_config
 from sharding.models.placement import Piece, Placement
 from sharding.models.prepared_model import PreparedModel
 from sharding.models.sequence_classifier import describes_classifier
-from sharding.source_arguments import with_arguments
+from sharding.source_arguments import loading_arguments, with_arguments
 from sharding.state.model_export import merge_adapter
 from sharding.state.save_pretrained import INFERENCE_FILES, SOURCE_MODEL, save_unsharded, write_adapter_weights
 from sharding.state.sharded_state import ADAPTER_KEYS, adapter_keys
@@ -161,4 +161,5 @@ def _export_merged(
                 shutil.copy(checkpoint / name, adapter_folder)
         merge_adapter(Path(adapter_folder), folder, dtype, base_kwargs)
     if (checkpoint / "config.json").exists():  # a classifier's, which has what training added to its base's
-        AutoConfig.from_pretrained(checkpoint / "config.json", dtype=dtype).save_pretrained(folder)
+        config = AutoConfig.from_pretrained(checkpoint / "config.json", dtype=dtype, **loading_arguments(checkpoint))
+        config.save_pretrained(folder)

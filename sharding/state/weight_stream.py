@@ -142,6 +142,11 @@ def _merge_adapter(module: Any) -> dict[str, Tensor]:
         merged = module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         return merged.state_dict()
     base = module.get_base_layer()
+    if any(getattr(module, "lora_bias", {}).values()) and base.bias is None:
+        raise UserError(
+            "The adapter has lora_bias on a layer that has no bias to merge it into. Use it unmerged, and sample with "
+            "--rollout torch."
+        )
     if not is_4bit(base):
         module.merge()
     else:  # peft's `merge` would round the sum to 4 bits again

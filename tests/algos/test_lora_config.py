@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from algos import DPO, GRPO
+from algos import DPO, GRPO, PPO, RewardModel
 from algos.export import export
 from sharding import Lora, LoraOptions, ModelSize, Ranks, SharderOptions, UserError, make_sharder
 from tests import plain, tiny
@@ -95,6 +95,28 @@ def test_the_flags_are_the_fields_and_override_them(run, saved_model):
     assert sorted(saved.target_parameters) == sorted(EXPERTS)
 
 
+@pytest.mark.parametrize(("algorithm", "head"), [(PPO(), "lm_head"), (RewardModel(), "score")], ids=["ppo", "reward"])
+def test_a_model_with_a_scalar_head_takes_the_flags_too(run, model_dir, algorithm, head):
+    settings = {"model": model_dir, "use_dora": True, "lora_modules_to_save": [head], "learning_rate": 0.01}
+    run(algorithm, check=True, **settings)
+    assert run(algorithm, **settings).metrics[0]["grad_norm"] > 0
+
+
+def test_the_flags_that_made_an_adapter_continue_it(run, model_dir):
+    flags = {"lora_r": 2, "lora_target_modules": ["v_proj", "q_proj"], "use_dora": True, "learning_rate": 0.01}
+    first = run(DPO(), model=model_dir, **flags).output_dir
+    second = run(DPO(), model=first, **flags | {"learning_rate": 1e-12}).output_dir
+    torch.testing.assert_close(load_file(second / WEIGHTS), load_file(first / WEIGHTS))
+    with pytest.raises(UserError, match="another use_rslora"):
+        run(DPO(), model=first, use_rslora=True, **flags)
+
+
+def test_a_bias_that_cannot_be_merged_is_explained(run, model_dir, tmp_path):
+    result = run(DPO(), model=model_dir, peft_config={"lora_bias": True})
+    with pytest.raises(UserError, match="no bias to merge it into"):
+        export(result.output_dir, tmp_path / "merged", merge=True)
+
+
 def test_an_object_keeps_pefts_defaults(run):
     saved = LoraConfig.from_pretrained(run(DPO(), peft_config=LoraConfig()).output_dir)
     assert (saved.r, saved.lora_alpha, saved.target_modules) == (8, 8, {"q_proj", "v_proj"})
@@ -146,6 +168,7 @@ def test_the_estimate_counts_what_peft_trains_and_vllm_gets_it_merged(case):
         ({"peft_config": "dora"}, "must be a JSON object"),
         ({"peft_config": {"use_dorra": True}}, "Did you mean use_dora"),
         ({"peft_config": {"use_dora": "false"}}, "true or false"),
+        ({"peft_config": {"modules_to_save": "lm_head"}}, "a list of names"),
         ({"peft_config": {"r": 0}}, "at least 1"),
         ({"peft_config": {"bias": "some"}}, "one of none, all, lora_only"),
         ({"peft_config": {"init_lora_weights": "eva"}}, "a pass over data"),
