@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
+class GRPO(losses.EntropyControl, OnlineAlgorithm):
     """Group Relative Policy Optimization: each sample is judged against the others for its prompt."""
 
     loss_scales_with_advantage = True
@@ -41,10 +41,6 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
             warnings.warn("--scale_rewards has no effect with normalize_then_sum.", stacklevel=3)
         if self.builtin_flags.loss_type == "vespo":  # it logs a mean over all samples, so none may be skipped
             self.loss_scales_with_advantage = False  # type: ignore[misc]
-
-    @property
-    def needs_entropy_gradient(self) -> bool:
-        return self.builtin_flags.entropy_coef != 0
 
     def advantages(self, group: Group) -> list[float]:
         baseline = mean(group.rewards)  # exact, so that equal rewards give exactly 0
@@ -91,10 +87,7 @@ class GRPO(losses.PolicyLossFlags, OnlineAlgorithm):
         policy_loss = losses.POLICY_LOSSES.get(flags.loss_type, losses.POLICY_LOSSES["dapo"])
         token_loss, metrics = policy_loss(batch, flags)
         shares = self.with_kl(batch, token_loss.where(losses.selected_tokens(batch, flags), 0.0))
-        if flags.entropy_coef:
-            shares["policy_loss"] = shares["loss"]
-            shares["loss"] = shares["loss"] - flags.entropy_coef * losses.entropy_bonus(batch, flags)
-        return shares | metrics
+        return self.with_entropy_bonus(batch, shares) | metrics
 
     def token_kl(self, batch: Batch) -> Tensor:
         if self.builtin_flags.use_bias_correction_kl:

@@ -7,6 +7,7 @@ from rewards.builtin.open_r1_rewards import OPEN_R1_PARAMETERS
 from rewards.function_lookup import name_for_config
 from rewards.inputs import TRAINED_PROMPT_FORMAT, RewardInput, TrainingProgress
 from rewards.options import RewardOptions
+from rewards.runners.reward_state import has_state
 from rewards.scorer import Score, Scorer, Scores
 from sharding._exports import keep_old_module
 
@@ -22,6 +23,7 @@ __all__ = [
     "accuracy",
     "exact_match",
     "gold_of",
+    "has_state",
     "length_penalty",
     "name_for_config",
     "overlong_penalty",

@@ -84,6 +84,7 @@ class Scorer:
     Attributes:
         names: The name of each reward, in the order of `functions`. A repeated name gets `_2`, `_3` and so on.
         weights: The weight of each reward in the sum, by its name.
+        stateful_copies: For each reward with `state_dict` and `load_state_dict`, its copies in this rank.
         stopping: An event to set when the run is stopping. `score` then raises instead of waiting or retrying.
     """
 
@@ -121,6 +122,7 @@ class Scorer:
             raise
         self.names = list(rewards)
         self.weights = dict(zip(self.names, weights or [1.0] * len(functions), strict=True))
+        self.stateful_copies = {name: len(f.runners) for name, f in self._functions.items() if f.signature.has_state}
         self._needs_gold = [name for name, function in self._functions.items() if function.signature.needs_gold]
 
     def __enter__(self) -> Self:
@@ -205,6 +207,17 @@ class Scorer:
             by_row.append(self._row_scores(results, range(start, end)))
             start = end
         return Scores(by_row, _mean_metrics(results))
+
+    def states_of(self, name: str) -> list[Any]:
+        """What `state_dict` returns in each of this rank's copies of the reward `name`."""
+        function = self._functions[name]
+        return [runner.state_dict(function.index) for runner in function.runners]
+
+    def load_states(self, name: str, states: Sequence[Any]) -> None:
+        """Give each of this rank's copies of the reward `name` one of `states`, through its `load_state_dict`."""
+        function = self._functions[name]
+        for runner, state in zip(function.runners, states, strict=True):
+            runner.load_state_dict(function.index, state)
 
     def close(self) -> None:
         """End the worker processes, and everything that they have started."""

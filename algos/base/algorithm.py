@@ -26,6 +26,8 @@ class Algorithm(ABC):
     A subclass is a dataclass whose fields are its flags. Its module should not import torch at the top, so that
     `--help` and mistyped flags are answered at once.
 
+    If it defines `state_dict()` and `load_state_dict(state)`, checkpoints hold that state.
+
     The loop reads the attributes from `beta` on. A subclass that declares one of them as a field makes it a flag.
 
     Attributes:
@@ -179,6 +181,13 @@ class Algorithm(ABC):
         The loop adds up the shares of all micro-batches and ranks. So divide by `batch.totals`, and never by the
         size of the batch, or the result will depend on how the step is split.
         """
+
+    def review_update(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Look at the `metrics` of an update that was applied, for example to adapt a weight of the loss.
+
+        Every rank calls it with the same values. What it returns is logged with them.
+        """
+        return {}
 
     def evaluate(self, step: Step) -> dict[str, float]:
         """Metrics on the held-out rows, which are the rows of `step`. By default they are those of `loss`."""

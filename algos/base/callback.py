@@ -7,7 +7,11 @@ from typing import Any
 
 
 class Callback:
-    """Hooks into a run. Override any of them, and give it to `train(callbacks=[...])`. Only rank 0 calls them."""
+    """Hooks into a run. Override any of them, and give it to `train(callbacks=[...])`. Only rank 0 calls them.
+
+    If it defines `state_dict()` and `load_state_dict(state)`, checkpoints hold that state. A run that it stops early
+    leaves a checkpoint.
+    """
 
     def on_step(self, metrics: dict[str, Any]) -> bool | None:
         """Called after each optimizer step, with its `metrics` as logged. Return True to make this step the last."""

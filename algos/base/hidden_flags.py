@@ -20,6 +20,7 @@ _LATER_FLAGS = """
     multi_objective_aggregation use_bias_correction_kl sapo_temperature_pos sapo_temperature_neg vespo_k_pos
     vespo_lambda_pos vespo_k_neg vespo_lambda_neg ld_alpha use_weighting f_divergence_type f_alpha_divergence_coef
     discopop_tau simpo_gamma generation_kwargs eval_temperature truncation_mode alpha
+    use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
 """
 _LATER_LOSS_TYPES = """
     bnpo sapo luspo vespo exo_pair nca_pair bco_pair sppo_hard aot aot_unpaired discopop udpo simpo orpo

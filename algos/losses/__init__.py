@@ -3,6 +3,7 @@
 Use it as `from algos import losses`. Importing it does not import torch.
 """
 
+from algos.losses.adaptive_entropy import EntropyControl
 from algos.losses.logistic import neg_log_sigmoid
 from algos.losses.pair_encoding import cut_answer, encode_pair, room_for_answer
 from algos.losses.pair_sums import Pairs, log_sum_squared_probs, pair_totals, with_prompt_in_answers
@@ -16,6 +17,7 @@ from algos.losses.token_selection import entropy_bonus, select_high_entropy_toke
 __all__ = [
     "POLICY_LOSSES",
     "PREFERENCE_LOSSES",
+    "EntropyControl",
     "Pairs",
     "PolicyLossFlags",
     "PreferenceLossFlags",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from algos.base.algorithm import Algorithm
 from algos.data.mixture_entries import MixtureEntry
 from algos.data.named_sets import NamedSets
 from rewards import name_for_config
+from sharding import Flag
 
 IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
 # Repeating a run from its config must neither overwrite it nor resume it.
@@ -48,10 +49,12 @@ class RunConfig:
     Attributes:
         values: The algorithm's name and every flag, as plain values.
         algorithm_flags: The names of the algorithm's own flags.
+        algorithm_defaults: Their defaults, as plain values.
     """
 
     values: dict[str, Any]
     algorithm_flags: list[str]
+    algorithm_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, algorithm: Algorithm, flag_values: Mapping[str, Any]) -> RunConfig:
@@ -59,7 +62,8 @@ class RunConfig:
         own = {item.name: getattr(algorithm, item.name) for item in fields(algorithm)}
         others = {name: value for name, value in flag_values.items() if name not in own}
         stored = {name: _stored(name, value) for name, value in (own | others).items()}
-        return cls({**algorithm_keys(type(algorithm)), **stored, **_NOT_REPEATED}, list(own))
+        defaults = {flag.name: _stored(flag.name, flag.default) for flag in Flag.of_fields(type(algorithm))}
+        return cls({**algorithm_keys(type(algorithm)), **stored, **_NOT_REPEATED}, list(own), defaults)
 
     def write(self, path: Path, began: str) -> None:
         """Replace the file atomically. `began` is the time that identifies the run."""

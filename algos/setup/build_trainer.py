@@ -14,9 +14,11 @@ from algos.data.row_stream import RowStream, TrlOrder
 from algos.data.splits import DatasetSplits
 from algos.data.tokenized_dataset import TokenizedDataset
 from algos.outputs.checkpoints.checkpoint_manager import CheckpointManager
+from algos.outputs.checkpoints.resume import Fingerprints
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.setup.further_models import load_critic, load_frozen_models, policy_head
 from algos.setup.preflight import Inputs, Plan, Run
+from algos.setup.resumed_run import prompts_fingerprint, without_outdated_samples
 from algos.setup.stop_tokens import declare_stop_tokens
 from algos.trainer.batch_feed import BatchFeed
 from algos.trainer.callback_list import open_callbacks
@@ -27,6 +29,7 @@ from algos.trainer.importance_sampling import ImportanceSamplingCorrection
 from algos.trainer.intervals import Intervals
 from algos.trainer.learner import Learner
 from algos.trainer.model_set import ModelSet
+from algos.trainer.plug_in_states import PlugInStates
 from algos.trainer.reference import Reference
 from algos.trainer.throughput import Throughput
 from algos.trainer.trainer import Trainer
@@ -113,14 +116,22 @@ def _make_checkpoint_manager(run: Run, inputs: Inputs, learner: Learner) -> Chec
     tensors = ShardedState(
         inputs.sharder, moving_reference=model if moves else None, critic=critic.sharder if critic else None
     )
+    fixed_reference = None if moves else model
+    with_reference = tensors.fingerprint(fixed_reference, frozen)
+    adds_weights = fixed_reference is not None and not fixed_reference.adapter_off
+    fingerprints = Fingerprints(
+        data=inputs.data.fingerprint,
+        prompts=prompts_fingerprint(inputs.data),
+        frozen=with_reference,
+        frozen_without_reference=tensors.fingerprint(None, frozen) if adds_weights else with_reference,
+    )
     return CheckpointManager(
         run.settings.checkpoints,
         run.directory,
         tensors,
         inputs.data.encoder.tokenizer,
         stores_columns=run.algorithm.needs_columns,
-        data_fingerprint=inputs.data.fingerprint,
-        frozen_fingerprint=tensors.fingerprint(fixed_reference=None if moves else model, frozen=frozen),
+        fingerprints=fingerprints,
     )
 
 
@@ -177,7 +188,13 @@ def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[
     directory = run.directory
 
     set_seed(settings.sharder.seed % 2**32)
-    state = models.checkpoints.load(directory.resume_from) if directory.resume_from else TrainerState()
+    plug_ins = PlugInStates(run.algorithm, inputs.scorer, callbacks, run.ranks)
+    state = TrainerState()
+    if directory.resume_from:
+        state = models.checkpoints.load(directory.resume_from)
+        state = without_outdated_samples(state, directory.resume_from, directory, schedule)
+        plug_ins.restore(state.plug_ins)
+    state = replace(state, plug_ins=plug_ins.snapshot())
     keeps_best = bool(settings.checkpoints.metric_for_best_model)
     directory.begin(schedule.steps, needs_checkpoints=intervals.saves_at_all or keeps_best)
     callback_list = run.cleanup.enter_context(
@@ -208,6 +225,7 @@ def build_trainer(run: Run, inputs: Inputs, models: Models, callbacks: Sequence[
         checkpoints=models.checkpoints,
         directory=directory,
         callbacks=callback_list,
+        plug_ins=plug_ins,
         state=state,
         writes_report=settings.report.write_report,
     )

@@ -14,7 +14,7 @@ from algos.config.sample_limits import check_sample_counts
 from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits, context_length_of, format_1_fingerprint, load_splits
 from algos.outputs.checkpoints.manifest import Checkpoint
-from algos.outputs.checkpoints.resume import find_resume_checkpoint, require_same_run
+from algos.outputs.checkpoints.resume import find_resume_checkpoint
 from algos.outputs.config_yaml import RunConfig
 from algos.outputs.run_directory import RunDirectory, default_output_dir
 from algos.report import hub
@@ -24,6 +24,7 @@ from algos.setup.extra_model_checks import check_declarations, check_extra_model
 from algos.setup.memory_budget import MemoryBudget
 from algos.setup.pass_at_checks import check_pass_at
 from algos.setup.reference_checks import check_reference
+from algos.setup.resumed_run import schedule_for, with_stored_defaults
 from algos.trainer.batch_sizes import settle_batch_sizes
 from algos.trainer.step_schedule import Schedule
 from rewards import Scorer
@@ -74,7 +75,7 @@ def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: Ex
     settled = replace(
         settings,
         output=replace(settings.output, output_dir=output_dir),
-        training=settle_batch_sizes(settings.training, algorithm, ranks.size),
+        training=settle_batch_sizes(with_stored_defaults(settings.training, resume_from, ranks), algorithm, ranks.size),
     )
 
     sources = [settings.run.model_name_or_path, model_config, settings.reference.ref_model]
@@ -133,14 +134,18 @@ def prepare_inputs(run: Run) -> Inputs:
         raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
     check_pass_at(run.algorithm.builtin_flags, scorer.names, evaluates=bool(data.held_out) or not run.algorithm.trains)
 
-    schedule = Schedule(settings.training, len(data.train), run.algorithm.num_iterations, run.algorithm.num_generations)
-    check_sample_counts(run.algorithm, schedule.prompts_per_step, len(data.held_out))
-    agreed = (schedule.steps, schedule.prompts_per_step, settings.sharder.seed, settings.checkpoints.save_steps)
-    run.ranks.require_same(agreed, "settings", "Give every node the same flags.")
     checkpoint = run.directory.resume_from
-    if checkpoint:
-        fingerprint = _fingerprint_to_resume_with(run, checkpoint, data, scorer)
-        require_same_run(checkpoint, run.directory.config, fingerprint, schedule.steps)
+    fingerprint = _fingerprint_to_resume_with(run, checkpoint, data, scorer) if checkpoint else data.fingerprint
+    schedule = schedule_for(run.algorithm, settings, run.directory, run.ranks, data, fingerprint)
+    check_sample_counts(run.algorithm, schedule.prompts_per_step, len(data.held_out))
+    agreed: tuple[object, ...] = (
+        schedule.steps,
+        schedule.prompts_per_step,
+        settings.sharder.seed,
+        settings.checkpoints.save_steps,
+    )
+    agreed += (settings.checkpoints.save_strategy, settings.training.data_seed)
+    run.ranks.require_same(agreed, "settings", "Give every node the same flags.")
     return Inputs(sharder=sharder, scorer=scorer, data=data, schedule=schedule)
 
 

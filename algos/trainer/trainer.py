@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -27,6 +29,7 @@ from algos.trainer.evaluator import Evaluator
 from algos.trainer.final_samples import log_final_samples
 from algos.trainer.intervals import Intervals
 from algos.trainer.learner import Learner
+from algos.trainer.plug_in_states import PlugInStates
 from algos.trainer.step_schedule import Schedule
 from algos.trainer.throughput import Throughput
 from rewards import TrainingProgress
@@ -53,6 +56,7 @@ class Trainer:
         checkpoints: What saves and prunes checkpoints.
         directory: The run's folder, with its logs.
         callbacks: The report, the trackers and the user's callbacks.
+        plug_ins: What reads the states of the algorithm, the rewards and the callbacks.
         state: That of the last finished step. It is replaced only once a step is done, so it is true after an error.
         writes_report: Whether there is a report, which shows samples from the final model.
     """
@@ -69,6 +73,7 @@ class Trainer:
     checkpoints: CheckpointManager
     directory: RunDirectory
     callbacks: CallbackList
+    plug_ins: PlugInStates
     state: TrainerState
     writes_report: bool
     _weights_are_ahead_of_state: bool = field(default=False, init=False)
@@ -155,7 +160,7 @@ class Trainer:
         state = self._apply_gradient(data, metrics)
 
         row = self._metrics_row(state, data.groups, metrics)
-        self.state = replace(state, metrics=row, rng_states=get_rng_states(self.ranks.device))
+        self.state = self._with_users_state(replace(state, metrics=row))
         self._weights_are_ahead_of_state = False
         self._last_groups = data.groups
 
@@ -164,6 +169,14 @@ class Trainer:
             if options.log_completions and number % options.log_completions_steps == 0:
                 self.directory.logs.add_completions(state.step, groups)
         self.directory.logs.add_metrics(row)
+
+    def _with_users_state(self, state: TrainerState) -> TrainerState:
+        """`state` with all that the user's code may have changed."""
+        return replace(state, rng_states=get_rng_states(self.ranks.device), plug_ins=self.plug_ins.snapshot())
+
+    def _call_callbacks(self, event: Callable[..., Any], argument: Any) -> None:
+        self._stop_requested |= self.callbacks.call(event, argument)
+        self.state = replace(self.state, plug_ins=self.state.plug_ins | self.plug_ins.snapshot_of_callbacks())
 
     def _compute_gradient(self, data: StepData) -> dict[str, float]:
         if not data.is_finite:
@@ -187,6 +200,7 @@ class Trainer:
         if math.isfinite(metrics["grad_norm"]):
             state = replace(state, applied_updates=state.applied_updates + 1, last_applied_step=state.step)
             self.collector.rollout.weights_changed()
+            metrics |= self.algorithm.review_update(dict(metrics))
         else:
             place = "gradient" if math.isfinite(metrics["loss"]) else "loss"
             if not data.is_finite:
@@ -227,7 +241,7 @@ class Trainer:
         if step % self.intervals.logging_steps == 0:
             shown = [*self.algorithm.headline, "grad_norm", "step_time", "perf/tokens_per_second"]
             log.info("Step %d: %s", step, format_metrics(self.state.metrics, shown))
-        self._stop_requested = self.callbacks.call(Callback.on_step, self.state.metrics)
+        self._call_callbacks(Callback.on_step, self.state.metrics)
 
         divergence.after_step(self.state, self._last_groups)
         is_best = self._evaluate_if_due()
@@ -244,10 +258,10 @@ class Trainer:
         metrics = self.evaluator.run(self._progress())
         row = {"step": step} | {f"eval_{name}": value for name, value in metrics.items()}
         self.directory.logs.add_metrics(row)
-        self.state = replace(self.state, rng_states=get_rng_states(self.ranks.device))
+        self.state = self._with_users_state(self.state)
         log_evaluation(row, self.algorithm.headline)
         with torch.no_grad():
-            self._stop_requested |= self.callbacks.call(Callback.on_evaluate, row)
+            self._call_callbacks(Callback.on_evaluate, row)
         return self.checkpoints.record_evaluation(row)
 
     def _save_checkpoint(self) -> None:

@@ -21,6 +21,7 @@ from rewards.builtin.reward_names import NEEDS_GOLD
 from rewards.function_lookup import find_function, users_traceback
 from rewards.inputs import input_format_advice
 from rewards.runners.outages import looks_like_outage
+from rewards.runners.reward_state import state_owner
 from sharding import UserError
 
 Source = str | Callable[..., Any]  # a reward function, or its name
@@ -36,6 +37,7 @@ class RewardSignature:
         required: Those of `named` that have no default.
         takes_kwargs: Whether it has `**kwargs`.
         needs_gold: Whether it is a built-in reward that needs a gold answer in every row.
+        has_state: Whether it has `state_dict` and `load_state_dict`, or is a method of an object that has.
     """
 
     name: str
@@ -43,6 +45,7 @@ class RewardSignature:
     required: frozenset[str]
     takes_kwargs: bool
     needs_gold: bool
+    has_state: bool
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> RewardSignature:
@@ -55,6 +58,7 @@ class RewardSignature:
             name=getattr(unwrapped, "__name__", type(unwrapped).__name__),
             named=frozenset(parameter.name for parameter in named),
             required=frozenset(parameter.name for parameter in named if parameter.default is parameter.empty),
+            has_state=state_owner(function) is not None,
             takes_kwargs=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
             needs_gold=unwrapped in NEEDS_GOLD,
         )
@@ -165,10 +169,26 @@ class InProcessRunner:
                 )
         return outcome
 
+    def state_dict(self, index: int) -> Any:
+        """The state of the function at `index`, which has to have one."""
+        return self._call_state_method(index, "state_dict")
+
+    def load_state_dict(self, index: int, state: Any) -> None:
+        """Give the function at `index` its `state`."""
+        self._call_state_method(index, "load_state_dict", state)
+
     def close(self) -> None:
         """Close the event loop of the async functions, if there is one."""
         if self._event_loop and not self._event_loop.is_running():
             self._event_loop.close()
+
+    def _call_state_method(self, index: int, method: str, *arguments: Any) -> Any:
+        try:
+            with chdir(self._folder):
+                return _call_users_code(getattr(state_owner(self._functions[index]), method), *arguments)
+        except (Exception, SystemExit) as error:
+            name = self.signatures[index].name
+            raise UserError(f"The {method} of the reward {name} failed. Fix this:\n{users_traceback(error)}") from error
 
     def _await(self, result: Awaitable[Any]) -> Any:
         # One loop serves the full run, because async clients bind to the loop on which they are first used.

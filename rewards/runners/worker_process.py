@@ -1,12 +1,13 @@
 """Calling reward functions in a process of their own, which can be killed whatever it is doing.
 
 The trainer and the worker talk over a pipe. The trainer sends its `sys.path`, and then one numbered request at a time:
-first the functions, and then the arguments of each call. A reply repeats its request's number. It holds the functions'
-signatures, a `CallOutcome`, or a string, which is the message of a `UserError`.
+first the functions, and then a method of `InProcessRunner` with its arguments. A reply repeats its request's number.
+It holds the functions' signatures, a `CallOutcome`, a pickled state, or a string, which is a `UserError`'s message.
 """
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import signal
@@ -26,6 +27,8 @@ import cloudpickle
 from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSignature, Source
 from rewards.runners.supervisor import fork_worker
 from sharding import RunError, UserError, escape_python_output
+
+log = logging.getLogger("policy_zoo")
 
 START_SECONDS = 1800  # for a worker to import the functions, which may load a model
 POLL_SECONDS = 0.1  # between checks of whether the run is stopping
@@ -94,6 +97,7 @@ class WorkerProcess:
         self._folder = os.getcwd()  # a restarted worker has to find the same files
         self._request_numbers = count()
         self._process: subprocess.Popen[bytes] | None = None  # the worker's supervisor
+        self._states: dict[int, bytes] = {}  # the last known, pickled, by the function's index
         self.signatures = self._start()
 
     def call(self, index: int, keywords: dict[str, Any], settings: dict[str, Any]) -> CallOutcome:
@@ -101,7 +105,7 @@ class WorkerProcess:
         if self._process is None:
             self._start()
         try:
-            return self._request(cloudpickle.dumps((index, keywords, settings)), self._timeout)
+            return self._request(cloudpickle.dumps(("call", index, keywords, settings)), self._timeout)
         except TimeoutError:
             self.close()
             failure = f"It ran past --reward_timeout of {self._timeout:g} s."
@@ -115,6 +119,29 @@ class WorkerProcess:
             self.close()  # it is still busy with this call, whose reply nobody will read
             raise
         return CallOutcome([None] * len(keywords["completions"]), failure, timed_out=True)
+
+    def state_dict(self, index: int) -> Any:
+        """The state of the function at `index`. If the worker is gone, it is the last known, for the next one."""
+        if self._process is not None:
+            try:
+                # A run that is stopping needs this answer for its checkpoint.
+                self._states[index] = self._request(pickle.dumps(("state_dict", index)), self._timeout, stops=False)
+            except (EOFError, OSError) as error:
+                self.close()
+                name = self.signatures[index].name
+                raise RunError(f"The reward {name} hung or ended its process in state_dict. Fix it.") from error
+        return pickle.loads(self._states[index])
+
+    def load_state_dict(self, index: int, state: Any) -> None:
+        """Give the function at `index` its `state`."""
+        self._states[index] = cloudpickle.dumps(state)
+        if self._process is not None:
+            try:
+                self._send_state(index)
+            except (EOFError, OSError) as error:
+                self.close()
+                name = self.signatures[index].name
+                raise RunError(f"The reward {name} hung or ended its process in load_state_dict. Fix it.") from error
 
     def close(self, grace: float = 0) -> int | None:
         """Kill the worker and all that it has started, after `grace` seconds for it to exit by itself.
@@ -150,7 +177,11 @@ class WorkerProcess:
             )
         try:
             self._pipe.send(sys.path)
-            return self._request(self._pickled_sources, START_SECONDS)
+            signatures = self._request(self._pickled_sources, START_SECONDS)
+            for index in self._states:
+                self._send_state(index)
+                log.warning("The reward %s was restarted with its state of the last step.", signatures[index].name)
+            return signatures
         except (EOFError, OSError) as error:
             status = self.close(grace=1)
             raise UserError(f"The rewards' process ended with {status} as it loaded them. {_REMEDY}") from error
@@ -158,13 +189,21 @@ class WorkerProcess:
             self.close()
             raise
 
-    def _request(self, message: bytes, seconds: float) -> Any:
-        """Send a pickled `message`, and return the worker's answer or raise `TimeoutError` after `seconds`."""
+    def _send_state(self, index: int) -> None:
+        state = pickle.loads(self._states[index])
+        self._request(cloudpickle.dumps(("load_state_dict", index, state)), START_SECONDS)
+
+    def _request(self, message: bytes, seconds: float, stops: bool = True) -> Any:
+        """Send a pickled `message`, and return the worker's answer or raise `TimeoutError` after `seconds`.
+
+        Unless `stops` is False, it gives up once the run is stopping.
+        """
         number = next(self._request_numbers)
         self._pipe.send((number, message))
         deadline = time.monotonic() + seconds
         while not self._pipe.poll(min(seconds, POLL_SECONDS)):
-            raise_if_stopping(self._stopping)
+            if stops:
+                raise_if_stopping(self._stopping)
             if time.monotonic() >= deadline:
                 raise TimeoutError
         answered, answer = self._pipe.recv()
@@ -173,6 +212,17 @@ class WorkerProcess:
         if isinstance(answer, str):
             raise UserError(answer)
         return answer
+
+
+def _answer(runner: InProcessRunner, method: str, index: int, *arguments: Any) -> Any:
+    result = getattr(runner, method)(index, *arguments)
+    if method != "state_dict":
+        return result
+    try:
+        return cloudpickle.dumps(result)
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        name = runner.signatures[index].name
+        raise UserError(f"The state of the reward {name} cannot be saved: {error}. Return only plain data.") from error
 
 
 def serve(trainer: int, descriptor: int) -> None:
@@ -199,7 +249,7 @@ def serve(trainer: int, descriptor: int) -> None:
                     runner = InProcessRunner(pickle.loads(message))
                     answer = runner.signatures
                 else:
-                    answer = runner.call(*pickle.loads(message))
+                    answer = _answer(runner, *pickle.loads(message))
             except UserError as error:
                 answer = str(error)
             pipe.send((number, answer))

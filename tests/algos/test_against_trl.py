@@ -135,6 +135,24 @@ def test_grpos_gates_masks_and_entropy_bonus_update_as_trls_do(run, model_dir, t
         assert ours.metrics[-1]["grad_norm"] != pytest.approx(unmasked.metrics[-1]["grad_norm"], rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"entropy_target": 9, "entropy_coef": 0.1, "entropy_coef_max": 0.5},
+        {"entropy_target": 9, "top_entropy_quantile": 0.5},
+        {"entropy_target": 0.1, "entropy_coef": 0.5, "entropy_coef_min": 0.1},
+    ],
+    ids=["rises", "rises from 0", "falls"],
+)
+def test_adaptive_entropy_updates_as_trls_does(run, model_dir, tmp_path, settings):
+    settings = REUSED_BATCH | {"use_adaptive_entropy": True, "entropy_coef_delta": 0.25} | settings
+    ours = our_grpo(run, settings)
+    trainer = trls_grpo(ours, model_dir, tmp_path, settings)
+    assert_same_run(ours, trainer, ["loss", "policy_loss", "grad_norm", "entropy_coef"])
+    has_bonus = [row["loss"] != row["policy_loss"] for row in ours.metrics]
+    assert has_bonus == [False] + [settings["entropy_target"] == 9] * 2
+
+
 def test_normalize_then_sum_updates_as_trl_does(run, model_dir, tmp_path):
     def with_gaps(completion_ids, **_):
         """The first group has one score, the second all, and the third three."""

@@ -158,10 +158,10 @@ def test_a_mesh_writes_each_piece_once(model_dir, tmp_path, tmp_path_factory):
     ("algorithm", "settings", "message"),
     [
         (GRPO(max_completion_length=4), {}, "the algorithm was DPO and is now GRPO"),
-        (DPO(beta=0.2), {}, "--beta was 0.1 and is now 0.2"),
+        (DPO(), {"optim": "sgd"}, "--optim was adamw and is now sgd, so the optimizer"),
         (DPO(), {"dataset": tiny.PAIRS[::-1]}, "the data set has changed"),
         (DPO(), {"system_prompt": "Be brief"}, "the data set has changed"),
-        (DPO(), {"seed": 1, "prompts_per_step": 3}, "--seed was 42 and is now 1; --prompts_per_step was 4"),
+        (DPO(), {"seed": 1, "data_seed": 3}, "--seed was 42 and is now 1 and --data_seed was None"),
         (DPO(), {"max_steps": 1}, "Raise --max_steps"),
         (DPO(), {"use_peft": True}, "is of another model"),
         (DPO(), {"ref_model": tiny.make_model(seed=1)}, "is not the one that"),

@@ -20,7 +20,7 @@ from algos.outputs.checkpoints.manifest import (
     checkpoint_folders,
     file_checksum,
 )
-from algos.outputs.checkpoints.resume import require_same_model
+from algos.outputs.checkpoints.resume import Fingerprints, require_same_frozen_weights, require_same_shapes
 from algos.outputs.checkpoints.state_schema import state_from_json, state_to_json
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.outputs.options import CheckpointOptions
@@ -57,8 +57,7 @@ class CheckpointManager:
         tensors: The weights and the optimizer state.
         tokenizer: It is saved in each checkpoint.
         stores_columns: Whether groups that are trained on again are stored with their columns.
-        data_fingerprint: A hash of the training rows.
-        frozen_fingerprint: A hash of the weights that are not stored.
+        fingerprints: Of the training rows, and of the weights that are not stored.
     """
 
     def __init__(
@@ -69,8 +68,7 @@ class CheckpointManager:
         tokenizer: Any,
         *,
         stores_columns: bool,
-        data_fingerprint: str,
-        frozen_fingerprint: str,
+        fingerprints: Fingerprints,
     ) -> None:
         self.options = options
         self.best: BestCheckpoint | None = None
@@ -78,8 +76,7 @@ class CheckpointManager:
         self._tensors = tensors
         self._tokenizer = tokenizer
         self._stores_columns = stores_columns
-        self._data_fingerprint = data_fingerprint
-        self._frozen_fingerprint = frozen_fingerprint
+        self._fingerprints = fingerprints
         self._ranks = tensors.sharder.ranks
         self._metric = evaluation_metric(options.metric_for_best_model) if options.metric_for_best_model else None
         self._last_saved_step: int | None = None
@@ -102,7 +99,8 @@ class CheckpointManager:
 
     def load(self, checkpoint: Checkpoint) -> TrainerState:
         """Read `checkpoint` into the models and the optimizer, and return the rest of it."""
-        require_same_model(checkpoint, self._tensors.shapes, self._frozen_fingerprint)
+        require_same_shapes(checkpoint, self._tensors.shapes)
+        require_same_frozen_weights(checkpoint, self._fingerprints)
         state = self._read_state(checkpoint)
         self._tensors.load(checkpoint.tensor_files, state.applied_updates, state.critic_updates)
         if checkpoint.folder.resolve() == self._folder(checkpoint.step).resolve():
@@ -190,8 +188,10 @@ class CheckpointManager:
             checksums={name: file.checksum for name, file in files.items()},
             log_checksums=self._directory.logs.checksums,
             shapes=self._tensors.shapes,
-            data_fingerprint=self._data_fingerprint,
-            frozen_fingerprint=self._frozen_fingerprint,
+            data_fingerprint=self._fingerprints.data,
+            prompts_fingerprint=self._fingerprints.prompts,
+            frozen_fingerprint=self._fingerprints.frozen,
+            fingerprint_without_reference=self._fingerprints.frozen_without_reference,
         ).write_manifest()
         for path in (*staged.glob("*.json"), staged, *self._directory.logs.paths):
             fsync(path)

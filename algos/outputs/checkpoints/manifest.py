@@ -32,6 +32,7 @@ _FIELDS = {
     "start": "frozen_fingerprint",
 }
 _FIELDS_SINCE_FORMAT_2 = {"checksums": "checksums", "logs": "log_checksums"}
+_OPTIONAL_FIELDS = {"prompts": "prompts_fingerprint", "start_without_reference": "fingerprint_without_reference"}
 _OWN_CHECKSUM = "manifest_checksum"  # of all the other keys
 _HASHING_THREADS = 8
 
@@ -58,6 +59,8 @@ class Checkpoint:
         format_version: The format that it was written in.
         checksums: The checksum of each file, by its path in the folder. Format 1 has none.
         log_checksums: For each of the run's logs, the checksum of each step's lines. Format 1 has none.
+        prompts_fingerprint: A hash of the training rows' prompts alone. Older checkpoints lack it.
+        fingerprint_without_reference: `frozen_fingerprint` with the reference left out. Older checkpoints lack it.
     """
 
     folder: Path
@@ -70,6 +73,8 @@ class Checkpoint:
     format_version: int = FORMAT_VERSION
     checksums: dict[str, str] = field(default_factory=dict)
     log_checksums: dict[str, dict[str, int]] = field(default_factory=dict)
+    prompts_fingerprint: str | None = None
+    fingerprint_without_reference: str | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Checkpoint:
@@ -87,6 +92,7 @@ class Checkpoint:
                 if manifest.pop(_OWN_CHECKSUM) != _manifest_checksum(manifest):
                     raise DamagedCheckpoint(folder, f"its {MANIFEST} does not match its checksum")
             values = {name: manifest[key] for key, name in fields.items()}
+            values |= {name: manifest.get(key) for key, name in _OPTIONAL_FIELDS.items()}
             checkpoint = cls(folder=folder, format_version=version, **values)
             checkpoint._check_files()
         except UserError:
@@ -112,7 +118,8 @@ class Checkpoint:
     def write_manifest(self) -> None:
         """Write policy_zoo.json into the folder."""
         manifest: dict[str, Any] = {"format_version": FORMAT_VERSION}
-        manifest |= {key: getattr(self, name) for key, name in (_FIELDS | _FIELDS_SINCE_FORMAT_2).items()}
+        fields = _FIELDS | _FIELDS_SINCE_FORMAT_2 | _OPTIONAL_FIELDS
+        manifest |= {key: getattr(self, name) for key, name in fields.items()}
         manifest[_OWN_CHECKSUM] = _manifest_checksum(manifest)
         (self.folder / MANIFEST).write_text(json.dumps(manifest) + "\n")
 

@@ -2,48 +2,49 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import yaml
-
+from algos.outputs.checkpoints.flag_changes import FlagChanges, read_flags
 from algos.outputs.checkpoints.manifest import (
     CONFIG,
+    STATE,
     Checkpoint,
     DamagedCheckpoint,
     checkpoint_folders,
     find_checkpoint,
     newest_checkpoint,
 )
-from algos.outputs.config_yaml import RunConfig, algorithm_of
+from algos.outputs.config_yaml import RunConfig
 from algos.outputs.jsonl_logs import COMPLETIONS, METRICS
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
 
 _NEW_RUN = "For a new run from its weights, export it with python -m algos.export."
-# A resume is refused if one of these, or of the algorithm's flags, has changed: they give the stored state its meaning.
-_MUST_NOT_CHANGE = (
-    *("seed", "prompts_per_step", "shuffle_dataset", "eval_fraction", "optim", "sync_ref_model", "load_in_4bit"),
-    *("lora_r", "lora_alpha", "lora_target_modules"),
-)
-# A resume warns if one of these has changed: the run can go on, but not as it would have.
-_CHANGES_THE_RESULT = (
-    *("max_steps", "num_train_epochs", "learning_rate", "lr_scheduler_type", "warmup_steps"),
-    *("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "router_aux_loss_coef"),
-    *("model_name_or_path", "reward_funcs", "reward_weights", "reward_kwargs"),
-    *("ref_model_sync_steps", "ref_model_mixup_alpha", "critic_learning_rate"),
-)
-# The algorithm's flags that change no sample and no update.
-_MAY_CHANGE = ("precompute_ref_log_probs", "pass_at", "pass_reward", "pass_threshold", "eval_temperature")
-# An evaluation's saved samples and scores depend on these, besides the algorithm's flags, the rows and the weights.
-_FIXED_IN_AN_EVALUATION = (
-    *("seed", "eval_fraction", "test_split_size", "num_generations_eval", "bf16", "load_in_4bit"),
-    *("reward_funcs", "reward_weights", "reward_kwargs", "reward_model_label", "eval_temperature"),
-)
+_NO_WEIGHTS = hashlib.sha256(b"{}").hexdigest()  # the fingerprint of a run that has no frozen weights to compare
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fingerprints:
+    """Hashes of what a checkpoint depends on and does not hold.
+
+    Attributes:
+        data: Of the training rows.
+        prompts: Of their prompts alone.
+        frozen: Of the weights that are not stored.
+        frozen_without_reference: Of those but the reference's.
+    """
+
+    data: str
+    prompts: str
+    frozen: str
+    frozen_without_reference: str
 
 
 def find_resume_checkpoint(asked: str | bool | None, output_dir: str | None) -> Checkpoint | None:
@@ -76,7 +77,7 @@ def logged_steps(checkpoint: Checkpoint) -> Mapping[str, Mapping[str, int | None
     """
     if checkpoint.format_version > 1:
         return checkpoint.log_checksums
-    flags = _read_flags(checkpoint.folder / CONFIG)
+    flags = read_flags(checkpoint.folder / CONFIG)
     steps = {METRICS: range(1, checkpoint.step + 1)}
     if flags.get("log_completions") and (checkpoint.folder.parent / COMPLETIONS).exists():
         interval = flags.get("num_iterations", 1) * flags.get("log_completions_steps", 1)
@@ -86,27 +87,36 @@ def logged_steps(checkpoint: Checkpoint) -> Mapping[str, Mapping[str, int | None
 
 def is_same_run(path: Path, config: RunConfig) -> bool:
     """Whether the config.yaml at `path` is of the run that `config` describes, on the same model and data set."""
-    return not _changes(path, config, [*_fixed_flags(config), "model_name_or_path", "dataset_name", "datasets"])
+    return not FlagChanges(path, config).make_another_run
 
 
-def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint: str, steps: int) -> None:
-    """Refuse a checkpoint of other settings or data, or one beyond the run's `steps`. Warn of lesser changes."""
-    path = checkpoint.folder / CONFIG
-    changes = _changes(path, config, _fixed_flags(config))
-    if not changes and checkpoint.data_fingerprint != data_fingerprint:
-        changes = ["the data set has changed: its rows, their order, or their tokens under the tokenizer and template"]
-    if changes:
-        raise UserError(f"Cannot resume from {checkpoint.folder}, as {'; '.join(changes)}. Undo that. {_NEW_RUN}")
-    if checkpoint.step > steps:
-        raise UserError(f"{checkpoint.folder} is beyond this run's {steps} steps. Raise --max_steps.")
-    for change in _changes(path, config, _CHANGES_THE_RESULT):
+def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint: str, prompts: str) -> None:
+    """Refuse a checkpoint that would lose its meaning under `config`, or with other rows. Warn of the rest."""
+    changes = FlagChanges(checkpoint.folder / CONFIG, config)
+    refusals = changes.refusals
+    # Another length limit cuts the answers elsewhere, which moves no row unless it drops some.
+    has_same_rows = changes.describe(["max_length"]) and checkpoint.prompts_fingerprint == prompts
+    if not refusals and checkpoint.data_fingerprint != data_fingerprint and not has_same_rows:
+        refusals = ["the data set has changed: its rows, their order, or their tokens under the tokenizer and template"]
+    if refusals:
+        raise UserError(f"Cannot resume from {checkpoint.folder}, as {'; '.join(refusals)}. Undo that. {_NEW_RUN}")
+    for change in changes.warnings:
         log.warning("The run goes on differently from its checkpoint, as %s.", change)
+
+
+def schedule_origin(checkpoint: Checkpoint, config: RunConfig) -> list[int]:
+    """The step and the position in the data at which the batches of `config` begin. It is empty for the run's start."""
+    try:
+        stored = json.loads((checkpoint.folder / STATE).read_bytes())
+        here = [stored["step"], stored["position"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(checkpoint.folder, f"its {STATE} cannot be read") from error
+    return here if FlagChanges(checkpoint.folder / CONFIG, config).restart_the_batch else stored.get("origin", [])
 
 
 def require_same_evaluation(path: Path, config: RunConfig) -> None:
     """Refuse to go on with the evaluation whose config.yaml is at `path`, if `config` would sample or score anew."""
-    names = dict.fromkeys([*_fixed_flags(config), *_FIXED_IN_AN_EVALUATION])
-    changes = _changes(path, config, [name for name in names if name in config.values])
+    changes = FlagChanges(path, config).of_an_evaluation
     if changes:
         raise UserError(
             f"Cannot resume the evaluation in {path.parent}, as {'; '.join(changes)}. Undo that, or give another "
@@ -124,39 +134,17 @@ def require_same_shapes(checkpoint: Checkpoint, shapes: dict[str, list[int]]) ->
             )
 
 
-def require_same_model(checkpoint: Checkpoint, shapes: dict[str, list[int]], frozen_fingerprint: str) -> None:
-    """Refuse a checkpoint whose weights have other `shapes`, or that was trained beside other frozen weights."""
-    require_same_shapes(checkpoint, shapes)
-    if frozen_fingerprint != checkpoint.frozen_fingerprint:
+def require_same_frozen_weights(checkpoint: Checkpoint, found: Fingerprints) -> None:
+    """Refuse a checkpoint that was trained beside other frozen weights than those `found`.
+
+    A reference may come or go, as it does when `--beta` leaves 0 or returns to it.
+    """
+    stored = checkpoint.frozen_fingerprint
+    has_gained_reference = stored == found.frozen_without_reference
+    has_lost_reference = found.frozen in (checkpoint.fingerprint_without_reference, _NO_WEIGHTS)
+    if stored != found.frozen and not (has_gained_reference or has_lost_reference):
         raise UserError(
             f"A frozen model, such as the reference, a teacher or an adapter's base, is not the one that "
             f"{checkpoint.folder} was trained with. Give --model, --ref_model and any other as they were when the run "
             "began; a model object has been trained in place."
         )
-
-
-def _fixed_flags(config: RunConfig) -> list[str]:
-    """A flag that names a column is left out, as the data's fingerprint covers it. So is one for evaluation alone."""
-    of_algorithm = [
-        name
-        for name in config.algorithm_flags
-        if not name.endswith(("_column", "_eval")) and name not in (*_MAY_CHANGE, *_CHANGES_THE_RESULT)
-    ]
-    return [*of_algorithm, *_MUST_NOT_CHANGE]
-
-
-def _read_flags(path: Path) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load(path.read_bytes()))
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise DamagedCheckpoint(path.parent, f"its {path.name} cannot be read") from error
-
-
-def _changes(path: Path, config: RunConfig, names: Iterable[str]) -> list[str]:
-    """How the flags `names` differ from the config.yaml at `path`. A flag that is newer than the file is no change."""
-    before = _read_flags(path)
-    now = config.values
-    if algorithm_of(before) != algorithm_of(now):
-        return [f"the algorithm was {algorithm_of(before)} and is now {algorithm_of(now)}"]
-    changed = [name for name in names if name in before and name in now and before[name] != now[name]]
-    return [f"--{name} was {before[name]} and is now {now[name]}" for name in changed]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ COMPLETION_KEYS = {
 # Tensors, stored as lists or null. Only the rank that has trained on a completion has them.
 COMPLETION_TENSOR_KEYS = {"old_logps": "old_logps", "ref_logps": "ref_logps", "gap": "gap"}
 # These are written only where they have a value, so a file may lack them.
-OPTIONAL_STATE_KEYS = {"critic_updates": "critic_updates"}
+OPTIONAL_STATE_KEYS = {"critic_updates": "critic_updates", "origin": "origin", "plug_ins": "plug_ins"}
 OPTIONAL_GROUP_KEYS = {"columns": "columns"}
 OPTIONAL_COMPLETION_KEYS = {"token_advantages": "token_advantages", "token_data": "token_data"}
 REQUEST_KEYS = {"prompt_ids": "prompt_ids", "seeds": "seeds", "max_tokens": "max_tokens"}
@@ -66,6 +67,11 @@ def state_to_json(state: TrainerState, ranks: Ranks, with_columns: bool) -> Json
         "ahead": ranks.on_first(lambda: _prefetched_to_json(state.prefetched)),
         "generators": ranks.gather(state.rng_states),
     }
+    plug_ins: dict[str, list[Any]] = {}
+    for of_rank in ranks.gather(state.plug_ins):
+        for name, copies in of_rank.items():
+            plug_ins.setdefault(name, []).extend(copies)
+    state = replace(state, plug_ins=plug_ins)
     return _dump(state, STATE_KEYS) | _dump_optional(state, OPTIONAL_STATE_KEYS) | nested
 
 

@@ -25,6 +25,9 @@ class TrainerState:
         sampled_finite: Whether the logits were finite while those groups were sampled.
         prefetched: The batch that `--max_staleness` is sampling ahead.
         rng_states: This rank's global random generators, from which only users' code draws.
+        origin: After a resume with other batch sizes, the step and `rows_drawn` at which those began.
+        plug_ins: The encoded states of the algorithm, the rewards and the callbacks, by their names. Each has a list
+            for this rank's copies, or as it is read from a checkpoint, for those of all ranks.
     """
 
     step: int = 0
@@ -39,3 +42,5 @@ class TrainerState:
     sampled_finite: bool = True
     prefetched: PrefetchedBatch | None = None
     rng_states: dict[str, Any] = field(default_factory=dict)
+    origin: list[int] = field(default_factory=list)
+    plug_ins: dict[str, list[Any]] = field(default_factory=dict)

@@ -1,0 +1,80 @@
+"""Fitting a run to the checkpoint that it resumes from, whose flags may differ."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from dataclasses import replace
+
+from algos.base.algorithm import Algorithm
+from algos.config.settings import Settings
+from algos.data.splits import DatasetSplits
+from algos.outputs.checkpoints.flag_changes import FlagChanges, read_flags
+from algos.outputs.checkpoints.manifest import CONFIG, Checkpoint
+from algos.outputs.checkpoints.resume import require_same_run, schedule_origin
+from algos.outputs.checkpoints.trainer_state import TrainerState
+from algos.outputs.run_directory import RunDirectory
+from algos.trainer.options import TrainingOptions
+from algos.trainer.step_schedule import Origin, Schedule
+from sharding import Ranks, UserError
+
+log = logging.getLogger("policy_zoo")
+
+
+def with_stored_defaults(options: TrainingOptions, checkpoint: Checkpoint | None, ranks: Ranks) -> TrainingOptions:
+    """A run keeps or skips an epoch's last rows as it did before `checkpoint`, unless `options` say otherwise."""
+    if checkpoint is None or options.dataloader_drop_last is not None:
+        return options
+    stored = ranks.on_first(lambda: read_flags(checkpoint.folder / CONFIG))
+    return replace(options, dataloader_drop_last=stored.get("dataloader_drop_last", False))
+
+
+def prompts_fingerprint(data: DatasetSplits) -> str:
+    """A hash of the prompts that `data` trains on, in order."""
+    digest = hashlib.sha256(str(len(data.train)).encode())
+    for stats in data.stats:
+        if stats.name == "training":
+            digest.update(stats.prompt_hashes)
+    return digest.hexdigest()
+
+
+def schedule_for(
+    algorithm: Algorithm,
+    settings: Settings,
+    directory: RunDirectory,
+    ranks: Ranks,
+    data: DatasetSplits,
+    data_fingerprint: str,
+) -> Schedule:
+    """The run's schedule. It refuses a checkpoint to resume from that does not fit the run."""
+    sizes = (len(data.train), algorithm.num_iterations, algorithm.num_generations)
+    checkpoint = directory.resume_from
+    if checkpoint is None:
+        return Schedule(settings.training, *sizes)
+
+    require_same_run(checkpoint, directory.config, data_fingerprint, prompts_fingerprint(data))
+    had_no_reference = read_flags(checkpoint.folder / CONFIG).get("beta") == 0
+    if settings.reference.sync_ref_model and algorithm.needs_reference and had_no_reference:
+        raise UserError(
+            f"{checkpoint.folder} was trained with --beta 0, so it holds no reference for --sync_ref_model. "
+            "Export it with python -m algos.export, and start a new run from that."
+        )
+    origin = ranks.on_first(lambda: schedule_origin(checkpoint, directory.config))
+    schedule = Schedule(settings.training, *sizes, Origin(*origin))
+    if checkpoint.step > schedule.steps:
+        raise UserError(f"{checkpoint.folder} is beyond this run's {schedule.steps} steps. Raise --max_steps.")
+    return schedule
+
+
+def without_outdated_samples(
+    state: TrainerState, checkpoint: Checkpoint, directory: RunDirectory, schedule: Schedule
+) -> TrainerState:
+    """The `state` of `checkpoint`, with only the samples that the run can still use under its present flags."""
+    changes = FlagChanges(checkpoint.folder / CONFIG, directory.config)
+    if changes.of_the_algorithm:
+        state = replace(state, prefetched=None)
+    if not changes.restart_the_batch:
+        return state
+    if state.groups:
+        log.warning("The checkpoint's half-used batch does not fit the new flags. The run goes on with the next rows.")
+    return replace(state, groups=[], prefetched=None, origin=list(schedule.origin))
