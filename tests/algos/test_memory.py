@@ -31,9 +31,10 @@ PAIRS = [{"prompt": f"{n}" + "q" * 40, "chosen": "x" * 200, "rejected": "z" * 20
         (DPO(), {"gradient_checkpointing": True}),
         (DPO(), {"bf16": True}),
         (DPO(), {"bf16": True, "use_peft": True}),
+        (DPO(), {"use_dora": True, "lora_modules_to_save": ["lm_head"]}),
         (GRPO(num_generations=32), {"max_completion_length": 64, "max_tokens_per_microbatch": 1, "use_peft": True}),
     ],
-    ids=["float32", "checkpointing", "bf16", "lora", "sampling"],
+    ids=["float32", "checkpointing", "bf16", "lora", "dora", "sampling"],
 )
 def test_the_estimate_is_within_15_percent_of_the_allocators_peak(run, saved_model, monkeypatch, algorithm, settings):
     estimates, plan = [], MemoryBudget.plan.func
