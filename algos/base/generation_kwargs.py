@@ -61,7 +61,8 @@ class GenerationSettings:
     @classmethod
     def of(cls, algorithm: Any) -> GenerationSettings:
         """Those of `algorithm`, which need not have the flag."""
-        return getattr(algorithm, "generation_settings", None) or cls()
+        settings = getattr(algorithm, "generation_settings", None)
+        return settings if isinstance(settings, cls) else cls()
 
     def override_flags(self, algorithm: Any) -> None:
         """Set the flags of `algorithm`, so that log-probs and lengths follow the values that are sampled with."""

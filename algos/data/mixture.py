@@ -219,13 +219,17 @@ def _repeated(indices: range, weight: float, stream: random.Random) -> list[int]
 def _select_columns(raw_rows: RawRows, columns: list[str]) -> RawRows:
     """A row may lack one of the `columns`, as a line of JSON can. A column that all rows lack is a mistake."""
     seen: dict[str, None] = {}
+    matched: set[str] = set()
     for row in raw_rows:
         if isinstance(row, RawRow):
             seen |= dict.fromkeys(row.columns)
-            kept = {name: row.columns[name] for name in columns if name in row.columns}
+            spellings = {name.strip().lower(): name for name in row.columns}
+            found = {name: name if name in row.columns else spellings.get(name.lower()) for name in columns}
+            kept = {name: row.columns[spelled] for name, spelled in found.items() if spelled is not None}
+            matched.update(kept)
             yield row._replace(columns=kept) if kept else BadRow(row.where, "has none of the `columns`.")
         else:
             yield row
-    missing = [name for name in columns if name not in seen]
+    missing = [name for name in columns if name not in matched]
     if seen and missing:
         raise UserError(f"There is no column {missing[0]!r} among: {', '.join(islice(seen, 50))}. Check `columns`.")

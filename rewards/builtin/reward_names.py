@@ -18,7 +18,7 @@ def _by_name(*functions: RewardFunction) -> dict[str, RewardFunction]:
 
 
 OWN_REWARDS = _by_name(accuracy, exact_match, regex_format, think_format, length_penalty, overlong_penalty)
-_TRL_REWARDS = {
+_TRL_REWARDS: dict[str, RewardFunction] = {
     **_by_name(trl_rewards.accuracy_reward, trl_rewards.reasoning_accuracy_reward, trl_rewards.think_format_reward),
     "get_soft_overlong_punishment": trl_rewards.soft_overlong_punishment_reward,
     "get_repetition_penalty_reward": trl_rewards.repetition_penalty_reward,

@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import yaml
 from datasets import Dataset, DatasetDict, concatenate_datasets, load_dataset
 
 from algos import DPO, GRPO, KTO, UserError
@@ -109,6 +110,12 @@ def test_a_dataset_mixture_has_the_rows_and_the_order_of_the_handbook(load, repo
 
     mixture = {"datasets": sources, "test_split_size": test_size} | ({} if seed is None else {"seed": seed})
     assert load(dataset_mixture=mixture) == (prompts(expected["train"]), prompts(expected["test"]))
+
+
+def test_columns_match_a_spreadsheets_header_in_any_case(load, tmp_path):
+    (tmp_path / "rows.csv").write_text("PROMPT;Answer;Question\na;1;b\n")
+    source = {"id": str(tmp_path / "rows.csv"), "columns": ["prompt", "answer"]}
+    assert load(dataset_mixture={"datasets": [source]})[0] == ["a"]
 
 
 def test_a_dropped_row_moves_no_other_and_a_rows_groups_stay_together(load):
@@ -242,3 +249,25 @@ def test_maths_rows_as_open_r1_has_them_train(run):
     result = run(GRPO(num_generations=2), dataset=Dataset.from_list(rows), reward_funcs=names, reward_workers=0)
     assert {sample["prompt"] for sample in result.samples} == {row["problem"] for row in rows[:3]}
     assert all(f"rewards/{name}/mean" in result.metrics[-1] for name in names)
+
+
+def test_a_run_on_a_recipes_mixture_resumes_from_its_own_config(jsonl, model_dir, tmp_path):
+    mixture = {"datasets": [{"id": str(jsonl(tiny.QUESTIONS)), "split": "train[1:]", "weight": 0.9}], "seed": 5}
+    recipe = {
+        "model_name_or_path": str(model_dir),
+        "dataset_mixture": mixture | {"test_split_size": 1},
+        "reward_funcs": ["length_penalty"],
+        "reward_workers": 0,
+        "generation_kwargs": {"stop_strings": ["e", "s"], "max_new_tokens": 8, "temperature": 0.8},
+        "prompts_per_step": 2,
+        "max_steps": 2,
+        "save_steps": 1,
+        "learning_rate": 0.01,
+        "write_report": False,
+        "output_dir": str(tmp_path / "run"),
+    }
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    GRPO.main(["--config", str(tmp_path / "recipe.yaml")])
+    resume = ["--resume_from_checkpoint", str(tmp_path / "run/checkpoint-1"), "--output_dir", str(tmp_path / "again")]
+    GRPO.main(["--config", str(tmp_path / "run/config.yaml"), *resume])
+    assert (tmp_path / "again/model.safetensors").read_bytes() == (tmp_path / "run/model.safetensors").read_bytes()

@@ -202,7 +202,7 @@ class ColocatedVllmRollout(Rollout):
         sampling_params = [SamplingParams(**parameters, detokenize=False) for _, parameters in inputs]
         request_ids = self._enqueue(prompts, sampling_params) if prompts else []
         stop_strings = self.setup.stop_strings
-        watchers = defaultdict(stop_strings.watcher) if stop_strings else None
+        watchers: dict[str, StopWatcher] | None = defaultdict(stop_strings.watcher) if stop_strings else None
 
         # This is `LLM.generate`'s loop, with a way out. Ranks that share an engine could not take it at the same step.
         engine = self.llm.llm_engine
