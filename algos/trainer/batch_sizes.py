@@ -89,6 +89,8 @@ def _generation_size(options: TrainingOptions, algorithm: Algorithm, microbatch:
 
 def _check_regrouping(algorithm: Algorithm, step_size: int, generation_size: int) -> None:
     name = type(algorithm).__name__
+    if step_size > MAX_STEP_SAMPLES:
+        raise UserError(f"A step has {step_size:,} completions, over the limit of {MAX_STEP_SAMPLES:,}. Lower that.")
     if algorithm.whole_groups and step_size % algorithm.num_generations:
         raise UserError(
             f"{name} keeps each group of {algorithm.num_generations} completions together, so a step cannot have "

@@ -38,7 +38,7 @@ _CHANGES_THE_RESULT = """
     adam_epsilon weight_decay max_grad_norm router_aux_loss_coef model_name_or_path model_revision model_init_kwargs
     reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label ref_model_sync_steps
     ref_model_mixup_alpha max_staleness vllm_importance_sampling_correction vllm_importance_sampling_mode
-    vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max
+    vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token
 """
 # The algorithm's flags that change no sample and no update.
 _MAY_CHANGE = """
@@ -47,7 +47,7 @@ _MAY_CHANGE = """
 # An evaluation's saved samples and scores depend on these, besides the algorithm's flags, the rows and the weights.
 _FIXED_IN_AN_EVALUATION = """
     seed eval_fraction test_split_size num_generations_eval eval_temperature bf16 model_revision model_init_kwargs
-    reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label
+    reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label eos_token
 """
 
 
@@ -114,7 +114,8 @@ class FlagChanges:
     @property
     def make_another_run(self) -> bool:
         """Whether the algorithm, its flags, the batch sizes, the model or the data set differ."""
-        names = [*self._algorithm_flags, "prompts_per_step", "model_name_or_path", "dataset_name", "datasets"]
+        names = [*self._algorithm_flags, "seed", "prompts_per_step", "completions_per_step", "generation_batch_size"]
+        names += ["model_name_or_path", "dataset_name", "datasets"]
         return bool(self.refusals or self.describe(names))
 
     def describe(self, names: Iterable[str]) -> list[str]:
