@@ -90,7 +90,8 @@ def load_splits(
     known_columns = _known_columns(algorithm, options)
 
     # All sources are opened first, so that a missing one shows before any time is spent on tokenizing.
-    source = _open_training_data(options, known_columns)
+    has_only_named_sets = not algorithm.trains and isinstance(options.eval_dataset, NamedSets)
+    source = None if has_only_named_sets else _open_training_data(options, known_columns)
     needs_eval_split = needs_eval_split and not options.test_split_size
     test_splits = {}
     if needs_eval_split and isinstance(source, Mixture) and options.eval_dataset is None:
@@ -98,7 +99,10 @@ def load_splits(
     eval_sources = _open_held_out_data(options, known_columns) if needs_eval_split and not test_splits else {}
 
     preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length)
-    if isinstance(source, Mixture):
+    set_sizes: dict[str, int] = {}
+    if source is None:
+        mixed, set_sizes = _tokenize_held_out(eval_sources, preprocessor)
+    elif isinstance(source, Mixture):
         mixed = source.load(preprocessor, seed)
     else:
         rows, train_stats = preprocessor.run(source, preprocessor.purpose)
@@ -111,12 +115,10 @@ def load_splits(
     train = mixed.rows.select(train_indices)
     held_out = mixed.rows.select(held_indices)
     all_stats = list(mixed.stats)
-    held_out_sets = {}
-    for name, eval_rows in eval_sources.items():
-        held_out_sets[name], eval_stats = _tokenize_held_out(name, eval_rows, preprocessor)
-        all_stats.append(eval_stats)
-    if held_out_sets:
-        held_out = joined(list(held_out_sets.values()))
+    if eval_sources and source is not None:
+        of_all_sets, set_sizes = _tokenize_held_out(eval_sources, preprocessor)
+        held_out = of_all_sets.rows
+        all_stats += of_all_sets.stats
     if test_splits and isinstance(source, Mixture):
         held_out, test_stats = source.load_test_splits(test_splits, preprocessor)
         scorer.expect(set().union(*(stats.columns for stats in test_stats)), held_out[0].prompt)
@@ -143,7 +145,7 @@ def load_splits(
     return DatasetSplits(
         train=train,
         held_out=held_out,
-        set_sizes={name: len(rows) for name, rows in held_out_sets.items() if name},
+        set_sizes=set_sizes,
         stats=all_stats,
         encoder=encoder,
         context_length=context_length,
@@ -238,16 +240,23 @@ def _open_named_set(name: str, options: DataOptions, known_columns: frozenset[st
 
 
 def _tokenize_held_out(
-    name: str, raw_rows: RawRows, preprocessor: DatasetPreprocessor
-) -> tuple[TokenizedDataset, DatasetStats]:
-    try:
-        rows, stats = preprocessor.run(raw_rows, "evaluation", name and f"the held-out set {name}")
-        preprocessor.scorer.expect(stats.columns, rows[0].prompt)
-    except UserError as error:
-        if not name:
-            raise
-        raise UserError(f"In the held-out set {name}: {error}") from error
-    return rows, stats
+    sources: Mapping[str, RawRows], preprocessor: DatasetPreprocessor
+) -> tuple[MixedRows, dict[str, int]]:
+    """The rows of all sets, one after the other, and the size of each set that has a name."""
+    sets = {}
+    all_stats = []
+    for name, raw_rows in sources.items():
+        try:
+            sets[name], stats = preprocessor.run(raw_rows, "evaluation", name and f"the held-out set {name}")
+            preprocessor.scorer.expect(stats.columns, sets[name][0].prompt)
+        except UserError as error:
+            if not name:
+                raise
+            raise UserError(f"In the held-out set {name}: {error}") from error
+        all_stats.append(stats)
+    sizes = {name: len(rows) for name, rows in sets.items() if name}
+    rows = joined(list(sets.values()))
+    return MixedRows(rows, range(len(rows)), all_stats), sizes
 
 
 def _open_eval_split(options: DataOptions, known_columns: frozenset[str]) -> RawRows:
@@ -270,7 +279,7 @@ def _open_eval_split(options: DataOptions, known_columns: frozenset[str]) -> Raw
 
 
 def _fingerprint(options: DataOptions, mixed: MixedRows, train_indices: Sequence[int]) -> str:
-    if not (options.datasets or options.test_split_size):
+    if len(mixed.stats) == 1 and not (options.datasets or options.test_split_size):
         return mixed.stats[0].fingerprint  # as released checkpoints have it
     digest = hashlib.sha256("".join(stats.fingerprint for stats in mixed.stats).encode())
     digest.update(array("q", train_indices))

@@ -38,6 +38,7 @@ class EvaluationProgress:
         log_bytes: How much of completions.jsonl holds whole chunks. Anything after that was cut short.
         log_checksum: The CRC-32 of those bytes.
         counts: What the evaluation has counted so far, and the samples do not tell.
+        named_counts: The same for each set, if the sets have names.
     """
 
     began: str
@@ -46,6 +47,12 @@ class EvaluationProgress:
     log_bytes: int = 0
     log_checksum: int = 0
     counts: dict[str, Any] = field(default_factory=dict)
+    named_counts: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def counts_by_set(self) -> dict[str, dict[str, Any]]:
+        """The counts of each set that has saved samples. A single set's name is empty."""
+        return {"": self.counts} if self.counts else self.named_counts
 
 
 class EvaluationDirectory(RunDirectory):
@@ -85,16 +92,17 @@ class EvaluationDirectory(RunDirectory):
             samples += batch
         return iter(samples)
 
-    def add_chunk(self, groups: Sequence[Group], counts: dict[str, Any]) -> None:
-        """Append the samples of `groups` to completions.jsonl, and then record them and the `counts` as done."""
+    def add_chunk(self, set_name: str, groups: Sequence[Group], counts: dict[str, Any]) -> None:
+        """Append a set's `groups` to completions.jsonl, and then record them and the `counts` as done."""
 
         def write() -> EvaluationProgress:
-            lines = b"".join(map(encode_row, _sample_rows(groups)))
+            lines = b"".join(map(encode_row, _sample_rows(set_name, groups)))
             progress = replace(
                 self.progress,
                 log_bytes=self.progress.log_bytes + len(lines),
                 log_checksum=zlib.crc32(lines, self.progress.log_checksum),
-                counts=counts,
+                counts={} if set_name else counts,
+                named_counts=self.progress.named_counts | {set_name: counts} if set_name else {},
             )
             try:
                 with (self.folder / COMPLETIONS).open("ab") as file:
@@ -198,11 +206,11 @@ class EvaluationDirectory(RunDirectory):
         )
 
 
-def _sample_rows(groups: Sequence[Group]) -> Iterable[dict[str, Any]]:
+def _sample_rows(set_name: str, groups: Sequence[Group]) -> Iterable[dict[str, Any]]:
     for group in groups:
         for sample in [*group.completions, group.greedy] if group.greedy else group.completions:
             own = {"row": group.position, "finished": sample.finished, "logp": sum(sample.sampling_logps)}
-            yield completion_row(0, group, sample) | own
+            yield {"step": 0, "set": set_name} | completion_row(0, group, sample) | own
 
 
 def _sample_of(row: dict[str, Any]) -> Completion:

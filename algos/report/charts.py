@@ -18,6 +18,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from algos.base.reward_statistics import stderr_metric
 from algos.outputs.held_out_sets import unscored_rows
 from algos.report.log_reader import Line, RunLog, has_critic, pass_at_names, values
 
@@ -25,7 +26,12 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 MOST_POINTS = 300  # in one curve
 _FEW_POINTS = 12  # a curve with fewer gets a marker at each
 
-Curve = list[tuple[float, float]]  # (step, value)
+
+class Curve(NamedTuple):
+    """The `points`, as (step, value), and a standard error for each if they have `errors`."""
+
+    points: list[tuple[float, float]]
+    errors: list[float] | None = None
 
 
 class _ChartSpec(NamedTuple):
@@ -43,6 +49,12 @@ def _minimizes_a_loss(record: RunLog) -> bool:
     return not record.learns_from_rewards
 
 
+def _has_parts(record: RunLog) -> bool:
+    """Whether the reward is a sum of several functions. A single one's chart would repeat the reward's."""
+    return len({name for row in record.steps for name in row if re.fullmatch(r"rewards/.+/mean", name)}) > 1
+
+
+_BARS = "Any bar is ± one standard error."
 _CHARTS = (
     _ChartSpec(
         "Loss",
@@ -50,15 +62,17 @@ _CHARTS = (
         "It should fall. If the held-out loss rises while the other falls, the model is overfitting.",
         _minimizes_a_loss,
     ),
-    _ChartSpec("Reward", r"(reward|greedy_reward)", "It should rise. Each step has other prompts, so it is noisy."),
-    _ChartSpec("Evaluation", r"eval_(reward|rewards/accuracies)", "The same held-out rows each time."),
+    _ChartSpec("Held-out reward by function", r"eval_rewards/(.+)/mean", f"Before weighting. {_BARS}", _has_parts),
+    _ChartSpec("Training reward by function", r"rewards/(.+)/mean", "Before weighting.", _has_parts),
+    _ChartSpec("Held-out reward", r"eval_(reward)", f"The same rows each time. {_BARS}"),
+    _ChartSpec(
+        "Training reward", r"(reward|greedy_reward)", "It should rise. Each step has other prompts, so it is noisy."
+    ),
     _ChartSpec("pass@k", r"eval_(pass@\d+)", "The share of held-out prompts with a right sample among k."),
     _ChartSpec("Accuracy", r"((?:eval_)?accuracy)", "The share of pairs in which the chosen answer scores higher."),
     _ChartSpec("Scores", r"(margin|mean_reward)", "The margin should rise. The mean may drift without harm."),
     _ChartSpec("Token accuracy", r"((?:eval_)?mean_token_accuracy)", "How often the likeliest token is the right one."),
-    _ChartSpec("Reward by function", r"rewards/(.+)/mean", "Before weighting."),
-    _ChartSpec("Evaluation by function", r"eval_rewards/(.+)/mean", "Before weighting."),
-    _ChartSpec("Preference accuracy", r"rewards/(accuracies)", "The share of pairs whose margin is above 0."),
+    _ChartSpec("Preference accuracy", r"((?:eval_)?rewards/accuracies)", "The share of pairs whose margin is above 0."),
     _ChartSpec(
         "Margins", r"rewards/(margins|chosen|rejected)", "The margin should rise, and chosen should not fall far."
     ),
@@ -79,6 +93,8 @@ _CHARTS = (
     _ChartSpec(
         "Loss", r"((?:eval_)?loss)", "When a model learns from rewards, this can stay at 0.", _learns_from_rewards
     ),
+)
+_SPEED_CHARTS = (
     _ChartSpec("Time by phase", r"(.+)_time", "Seconds in each step."),
     _ChartSpec("Throughput", r"perf/(tokens_per_second)", "Prompt and completion tokens, over the full step's time."),
     _ChartSpec("Matmul rate", r"perf/(mfu)", "The update's FLOP/s, as a share of the devices' matmul rate (MFU)."),
@@ -95,18 +111,20 @@ class Chart:
         note: A sentence or two on how to read it.
         svg: The `<svg>` element.
         legend: The label and the colour of each curve.
+        is_of_speed: Whether it shows time or memory, and not what the model learns.
     """
 
     title: str
     note: str
     svg: str
     legend: list[tuple[str, str]]
+    is_of_speed: bool = False
 
 
 def draw_charts(runs: dict[str, RunLog]) -> Iterator[Chart]:
     """Each chart for which there is data, with the curves of all `runs`, which are given by name."""
     yield from _pass_at_k_chart({name: record for name, record in runs.items() if not record.trains})
-    for spec in _CHARTS:
+    for spec in (*_CHARTS, *_SPEED_CHARTS):
         curves: dict[str, Curve] = {}
         for run_name, record in runs.items():
             prefix = f"{run_name}: " if len(runs) > 1 else ""
@@ -115,12 +133,14 @@ def draw_charts(runs: dict[str, RunLog]) -> Iterator[Chart]:
         if curves and not _is_flat_zero(spec, curves.values()):
             legend = list(zip(curves, cycle(COLOURS)))
             caveats = _unscored_caveats(runs) if spec.pattern.startswith("eval_") else []
-            yield Chart(spec.title, " ".join([spec.note, *caveats]), _draw_svg(curves.values()), legend)
+            is_of_speed = spec in _SPEED_CHARTS
+            svg = _draw_svg(curves.values(), starts_at_zero=is_of_speed)
+            yield Chart(spec.title, " ".join([spec.note, *caveats]), svg, legend, is_of_speed)
 
 
 def _is_flat_zero(spec: _ChartSpec, curves: Iterable[Curve]) -> bool:
     """Nothing is ever clipped with one update on each batch, which is not worth a chart."""
-    return spec.pattern.startswith("clip_ratio/") and not any(value for curve in curves for _, value in curve)
+    return spec.pattern.startswith("clip_ratio/") and not any(value for curve in curves for _, value in curve.points)
 
 
 def _pass_at_k_chart(runs: dict[str, RunLog]) -> Iterator[Chart]:
@@ -131,8 +151,8 @@ def _pass_at_k_chart(runs: dict[str, RunLog]) -> Iterator[Chart]:
             names = pass_at_names(evaluation)
             if names:
                 label = f"{run_name}: {set_name}" if set_name else run_name
-                curves[label] = [(int(name.partition("@")[2]), evaluation[f"eval_{name}"]) for name in names]
-    if sum(map(len, curves.values())) > 1:
+                curves[label] = Curve([(int(name.partition("@")[2]), evaluation[f"eval_{name}"]) for name in names])
+    if sum(len(curve.points) for curve in curves.values()) > 1:
         note = "The share of prompts with a right sample among k."
         yield Chart("pass@k", note, _draw_svg(curves.values(), "k"), list(zip(curves, cycle(COLOURS))))
 
@@ -165,13 +185,15 @@ def _curves_in(rows: list[Line], record: RunLog, pattern: str) -> Iterator[tuple
         match = re.fullmatch(pattern, metric)
         if not match:
             continue
-        curve = _points(rows, metric)
-        is_unused_phase = metric.endswith("_time") and all(seconds == 0 for _, seconds in curve)
-        if curve and not is_unused_phase:
-            yield match[1], curve
+        points = _points(rows, metric)
+        errors = [error for _, error in _points(rows, stderr_metric(metric))]
+        has_bars = len(errors) == len(points) < _FEW_POINTS
+        is_unused_phase = metric.endswith("_time") and all(seconds == 0 for _, seconds in points)
+        if points and not is_unused_phase:
+            yield match[1], Curve(points, errors if has_bars else None)
 
 
-def _points(rows: list[Line], metric: str) -> Curve:
+def _points(rows: list[Line], metric: str) -> list[tuple[float, float]]:
     """A metric's curve. In a long run each point is the mean of several steps, to stay within `MOST_POINTS`."""
     rows = [row for row in rows if values([row], metric)]
     rows_per_point = max(1, math.ceil(len(rows) / MOST_POINTS))
@@ -179,16 +201,20 @@ def _points(rows: list[Line], metric: str) -> Curve:
     return [(fmean(values(bucket, "step")), fmean(values(bucket, metric))) for bucket in buckets]
 
 
-def _draw_svg(curves: Iterable[Curve], x_label: str = "step") -> str:
+def _draw_svg(curves: Iterable[Curve], x_label: str = "step", starts_at_zero: bool = False) -> str:
     with rc_context({"svg.fonttype": "none", "font.size": 9, "text.usetex": False}):
         figure = Figure(figsize=(4.2, 2.3))
         axes = figure.add_axes((0.14, 0.19, 0.83, 0.72))
         for curve, colour in zip(curves, cycle(COLOURS)):
-            steps, heights = zip(*curve, strict=True)
-            marker = "o" if len(curve) < _FEW_POINTS else ""
+            steps, heights = zip(*curve.points, strict=True)
+            marker = "o" if len(steps) < _FEW_POINTS else ""
             axes.plot(steps, heights, color=colour, linewidth=1.3, marker=marker, markersize=4)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(4))
+            if curve.errors:
+                axes.errorbar(steps, heights, curve.errors, fmt="none", color=colour, elinewidth=1, capsize=3)
+        if starts_at_zero:
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axes.set_xlabel(x_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

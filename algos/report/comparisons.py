@@ -18,6 +18,7 @@ from algos.report.findings import WINDOW
 from algos.report.log_reader import Line, RunLog, pass_at_names, values
 from algos.report.sample_reader import rows_starting_with
 
+TRAINING_ROWS = "the training rows"
 # The metrics besides the rewards and the loss, each with its title.
 MAIN_METRICS = {
     "completions/mean_length": "Tokens in a sample",
@@ -29,6 +30,7 @@ MAIN_METRICS = {
     "critic/explained_variance": "Variance that the critic explains",
 }
 _LOSS = {"loss": "Loss"}
+_SHARES_OF_PAIRS = ("rewards/accuracies", "accuracy")  # each row counts as 0 or 1
 # What an evaluation's scores depend on besides the policy, as eval_scores.jsonl has it.
 _CONDITIONS = {
     "temperature": "the temperature",
@@ -62,6 +64,9 @@ class _Side:
             return None
         errors = values(self.lines, stderr_metric(metric))
         deviation = values(self.lines, stderr_metric(metric).removesuffix("stderr") + "std")
+        rows = values(self.lines, "rows")
+        if metric in _SHARES_OF_PAIRS and len(logged) == len(rows) == 1 and rows[0] > 1 and 0 <= logged[0] <= 1:
+            errors = [math.sqrt(logged[0] * (1 - logged[0]) / (rows[0] - 1))]
         if len(logged) == 1 and (errors or deviation == [0]):
             return Estimate(logged[0], errors[0] if errors else 0.0)
         return Estimate(fmean(logged))
@@ -79,7 +84,7 @@ def comparisons(record: RunLog) -> list[Comparison]:
 
 def held_out_title(set_name: str) -> str:
     """What a heading calls the held-out set `set_name`."""
-    return f"the held-out set {set_name}" if set_name else "the held-out rows"
+    return f'the held-out set "{set_name}"' if set_name else "the held-out rows"
 
 
 def _on_held_out_rows(record: RunLog, set_name: str, first: Line, last: Line) -> Comparison:
@@ -98,11 +103,13 @@ def _on_held_out_rows(record: RunLog, set_name: str, first: Line, last: Line) ->
             for name, words in _CONDITIONS.items()
             if early[name] != late[name]
         ]
-    prompts = f"{last['eval_rows']} prompts" if "eval_rows" in last else "prompts"
+    prompts = (
+        f"{last['eval_rows']} {'prompts' if 'eval_reward' in last else 'rows'}" if "eval_rows" in last else "prompts"
+    )
     notes = _note_on_errors(changes, f"{prompts}, paired for the change" if is_paired else prompts)
     notes += [f"At step {line['step']}, {unscored_rows(line)}." for line in (first, last) if unscored_rows(line)]
     if first.get("eval_rewards/accuracies") == 0 == first.get("eval_rewards/margins"):
-        notes.append("The policy starts as its own reference, so no pair counts as right at first. Chance is 0.5.")
+        notes.append("The policy starts as its own reference, with every margin 0. So compare the accuracy with 0.5.")
     return Comparison(
         rows=held_out_title(set_name),
         basis=f"steps {first['step']} and {last['step']}",
@@ -145,7 +152,7 @@ def _on_training_rows(record: RunLog) -> list[Comparison]:
     unit = "steps" if len(batches) == len(record.steps) else "batches"
     return [
         Comparison(
-            rows="the training rows",
+            rows=TRAINING_ROWS,
             basis=f"the first and the last {count} {unit}" if count > 1 else "the first and the last batch",
             step=record.steps[-1]["step"],
             changes=changes,
@@ -244,7 +251,7 @@ def _changed_functions(before: _Side, after: _Side) -> list[str]:
 def _note_on_errors(changes: list[Change], clusters: str) -> list[str]:
     rewards = [change for change in changes if change.is_reward]
     notes = []
-    if any(change.stderr is not None for change in rewards):
+    if any(change.after.stderr is not None for change in changes):
         notes.append(f"± is the standard error over {clusters}.")
     if any(change.stderr is None for change in rewards):
         notes.append("A figure without ± has too few prompts in the logs for a standard error.")

@@ -74,6 +74,7 @@ def _describe_run(name: str, record: RunLog, planned: int | None) -> dict[str, A
         "config": record.config,
         "step": record.steps[-1]["step"] if record.steps else 0,
         "trains": record.trains,
+        "set_names": list(record.held_out_sets),
         "comparisons": summary.comparisons,
         "measurements": summary.measurements,
         "note_on_the_loss": note_on_the_loss(record),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from algos.report.change import Change, Comparison
+from algos.report.comparisons import TRAINING_ROWS
 from algos.report.findings import Finding
 
 _NEARLY_ALL = 0.9  # of the gain in the weighted sum
@@ -51,7 +52,7 @@ def _findings(comparison: Comparison, learns_from_rewards: bool) -> Iterator[tup
     if noisy:
         moves = _listed(f"{_name(change)} changed by {change.difference_text}" for change in noisy)
         more_prompts = (
-            "hold rows out with --eval_fraction" if "training" in comparison.rows else "evaluate on more rows"
+            "hold rows out with --eval_fraction" if comparison.rows == TRAINING_ROWS else "evaluate on more rows"
         )
         yield (
             "The change is within noise" if total.is_noise else "A reward's change is within noise",

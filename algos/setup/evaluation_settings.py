@@ -8,6 +8,7 @@ from pathlib import Path
 
 from algos.config.settings import Settings
 from algos.config.training_only import training_flags
+from algos.data.named_sets import NamedSets, parse_eval_dataset
 from algos.data.options import DataOptions
 from algos.data.sources import DatasetReader, NoSuchSplit
 from algos.outputs.jsonl_logs import PROGRESS
@@ -49,6 +50,16 @@ def folder_to_resume(settings: Settings) -> str | None:
     return asked
 
 
+def with_named_sets(options: DataOptions) -> DataOptions:
+    """An `--eval_dataset` that stands alone arrives as `--dataset`, which may thus name several sets."""
+    source = options.dataset_name
+    if type(source) not in (str, list, dict):  # a DatasetDict holds splits
+        return options
+    return replace(
+        options, dataset_name=parse_eval_dataset(source, options.dataset_train_split, options.dataset_test_split)
+    )
+
+
 def choose_rows(options: DataOptions) -> tuple[DataOptions, str]:
     """Options whose training split is the rows to evaluate on, or holds them out, and those rows in words."""
     if options.eval_fraction or options.test_split_size:
@@ -57,6 +68,8 @@ def choose_rows(options: DataOptions) -> tuple[DataOptions, str]:
     if options.datasets and options.eval_dataset is None:
         return options, "the mixture in --datasets, where an entry without a `split` gives its train split"
     source = options.dataset_name if options.eval_dataset is None else options.eval_dataset
+    if isinstance(source, NamedSets):
+        return replace(options, eval_dataset=source), f"the sets {', '.join(source)}"
     name = "--dataset" if options.eval_dataset is None else "--eval_dataset"
     split = options.dataset_test_split
     if options.dataset_train_split != DataOptions.dataset_train_split and split == DataOptions.dataset_test_split:

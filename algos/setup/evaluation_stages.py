@@ -1,6 +1,6 @@
 """The stages of a run that only evaluates. It shares `prepare_inputs` and `plan_run` with a run that trains.
 
-open_evaluation → prepare_inputs → plan_run → load_frozen_policy → ResumableEvaluation
+open_evaluation → prepare_inputs → plan_run → load_frozen_policy → evaluate_sets
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoConfig, set_seed
+from transformers import PreTrainedConfig, set_seed
 
 from algos.base.algorithm import Algorithm
 from algos.base.callback import Callback
@@ -26,7 +26,7 @@ from algos.report.trackers import require_trackers_installed
 from algos.setup import dry_run
 from algos.setup.build_trainer import make_collector
 from algos.setup.checkpoint_as_model import ExportedCheckpoint, checkpoint_in
-from algos.setup.evaluation_settings import choose_rows, folder_to_resume, without_training_flags
+from algos.setup.evaluation_settings import choose_rows, folder_to_resume, with_named_sets, without_training_flags
 from algos.setup.memory_budget import MemoryBudget
 from algos.setup.memory_planner import MemoryPlan, MemoryPlanner
 from algos.setup.out_of_memory import explain_out_of_memory
@@ -35,7 +35,7 @@ from algos.setup.stop_tokens import declare_stop_tokens
 from algos.trainer.callback_list import open_callbacks
 from algos.trainer.collector import Collector
 from algos.trainer.evaluator import evaluation_sizes
-from algos.trainer.resumable_evaluation import ResumableEvaluation
+from algos.trainer.resumable_evaluation import evaluate_sets
 from rollout import RolloutManager, choose_logprob_path
 from sharding import Ranks, ShardedState, UserError, describes_classifier, load_config, rehearse_loading, tuned_malloc
 
@@ -97,9 +97,7 @@ def set_up_and_evaluate(
         run.directory.start(ShardedState(sharder).fingerprint(fixed_reference=sharder.policy))
         callback_list = cleanup.enter_context(open_callbacks(callbacks, run.settings.report, run.directory, 0, ranks))
         sizes = evaluation_sizes(run.settings.evaluation, inputs.schedule, algorithm, ranks.size)
-        dropped_rows = sum(stats.rows_read - stats.rows_kept for stats in inputs.data.stats)
-        evaluation = ResumableEvaluation(inputs.data.held_out, collector, sizes, run.directory)
-        evaluation.run(algorithm, callback_list, dropped_rows)
+        evaluate_sets(algorithm, inputs.data, collector, sizes, run.directory, callback_list)
     return run
 
 
@@ -110,7 +108,8 @@ def open_evaluation(algorithm: Algorithm, given: Settings, ranks: Ranks, cleanup
     output_dir = ranks.on_first(
         lambda: folder_to_resume(given) or given.output.output_dir or default_output_dir(type(algorithm).__name__)
     )
-    settings = replace(settings, output=replace(settings.output, output_dir=output_dir))
+    output = replace(settings.output, output_dir=output_dir)
+    settings = replace(settings, output=output, data=with_named_sets(settings.data))
 
     unused = training_flag_names()
     config = RunConfig.of(algorithm, {name: x for name, x in settings.flag_values().items() if name not in unused})
@@ -124,7 +123,7 @@ def open_evaluation(algorithm: Algorithm, given: Settings, ranks: Ranks, cleanup
     exported = None
     if checkpoint:
         if "config.json" in checkpoint.files:
-            _refuse_classifier(AutoConfig.from_pretrained(checkpoint.folder / "config.json"))
+            _refuse_classifier(PreTrainedConfig.from_json_file(checkpoint.folder / "config.json"))  # runs no code
         exported = cleanup.enter_context(closing(ExportedCheckpoint(checkpoint, ranks)))
         exported.write_configs()
         source = str(exported.folder)
@@ -171,7 +170,7 @@ def _with_evaluation_rows(run: EvaluationRun, inputs: Inputs) -> Inputs:
     data = inputs.data
     rows = data.held_out or data.train
     check_sample_counts(run.algorithm, prompts_per_step=0, held_out_rows=len(rows))
-    run.directory.require_same_data(data.fingerprint)
+    run.directory.require_same_data(" ".join([data.fingerprint, *data.set_sizes]))
     samples = getattr(run.algorithm, "samples_in_evaluation", run.algorithm.num_generations)
     if not run.settings.run.check:  # which prints it with the rest
         log.info("Evaluating on %s: %d rows, with %d sample(s) each.", run.chosen_rows, len(rows), samples)

@@ -47,7 +47,7 @@ def require_evaluation_metric(
         for set_name, rows in by_set(data.held_out, data.set_sizes).items():
             step = _TrialStep(algorithm, replace(data, held_out=rows), scorer, has_router_loss)
             with torch.no_grad():
-                of_set = [*algorithm.evaluate(step), *step.metrics, *step.reward_metrics, "runtime"]
+                of_set = [*algorithm.evaluate(step), *step.metrics, *step.reward_metrics, "rows", "runtime"]
             names |= {metric_prefix(set_name) + metric for metric in of_set}
     except Exception as error:
         if is_built_in or isinstance(error, UserError):
@@ -91,7 +91,7 @@ class _TrialStep(Step):
         inputs = [RewardInput(row.prompt, row.columns, [_TRIAL_TEXT], [ids], row.where) for row in rows]
         tried = self._scorer.score(inputs)
         self.reward_metrics |= tried.metrics
-        self.metrics |= {"rows": len(rows), "unscored_rows": 0}
+        self.metrics |= {"unscored_rows": 0}
         for name in self._scorer.names:
             if rows and name not in tried.by_row[0][0].by_function:  # a reward model, which is not loaded
                 self.reward_metrics |= {f"rewards/{name}/failures": 0, f"rewards/{name}/truncated_ratio": 0}

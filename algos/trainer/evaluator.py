@@ -131,8 +131,9 @@ def evaluation_metrics(
     metrics = algorithm.evaluate(step)
     if not step.sampled_finite:
         log.warning("%sNaN or inf in the logits ended some of the evaluation's samples.", warning_prefix)
+    metrics = {"rows": len(step.rows)} | metrics
     if step.sampled_rows:
-        metrics = metrics | {"rows": step.sampled_rows}
+        metrics["rows"] = step.sampled_rows
     if step.sampled_rows and has_rewards:
         metrics["unscored_rows"] = step.unscored_rows
     return step.reward_metrics | metrics | step.metrics

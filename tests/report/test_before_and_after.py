@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from algos import GRPO
+from algos import DPO, GRPO
 from algos.base.reward_statistics import ClusteredMean
 from algos.report.change import Change, Comparison, Estimate
 from algos.report.html_report import write_report
@@ -201,13 +201,13 @@ def test_each_set_has_its_figures_and_its_prompts_and_text_stays_text(run):
     page = Page(folder / "report.html")
     assert not {"script", "img"} & set(page.tags)
     assert page.text.count(ATTACK) == 2
-    easy = page.text.partition("Before and after, on the held-out set easy")[2].partition("held-out set odd")[0]
+    easy = page.text.partition('Before and after, on the held-out set "easy"')[2].partition('set "odd"')[0]
     assert re.findall(r"What is (\d) \+ 1\?\s+Gold: (\d)", easy) == [(str(n), str(n + 1)) for n in range(4)]
     samples = [row for row in plain.read_lines(folder / "eval_completions.jsonl") if row["set"] == "easy"]
     shown = [samples[15 * step + 3 * row + index] for row in range(4) for step in (0, 1) for index in (0, 1)]
     assert re.findall(r"\(b\) ([\d.]+)", easy) == [f"{sample['reward']:.3g}" for sample in shown]
     card = (folder / "README.md").read_text()
-    assert "On the held-out set odd, steps 0 and 1" in card
+    assert 'On the held-out set "odd", steps 0 and 1' in card
     assert r"| Reward from \<img\>\|\[a\](b) |" in card
 
 
@@ -215,3 +215,9 @@ def test_one_evaluation_is_shown_as_it_is(run):
     found = run(GRPO(num_generations=2), eval_dataset=QUESTIONS[:4], eval_on_start=False, **SMALL | {"max_steps": 2})
     assert [comparison.rows for comparison in summary(found).comparisons] == ["the training rows"]
     assert summary(found).measurements[0].value.startswith(f"{found.metrics[-1]['eval_reward']:.4g} ± ")
+
+
+def test_a_share_of_pairs_has_its_standard_error(run):
+    flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in tiny.PAIRS[:1]]
+    accuracy = first_change(run(DPO(), eval_dataset=tiny.PAIRS[:3] + flipped, learning_rate=0.01))
+    assert (accuracy.after.value, accuracy.after.stderr) == pytest.approx((0.75, stdev([1, 1, 1, 0]) / 2))

@@ -54,7 +54,9 @@ def test_a_finding_is_given_once_in_the_terminal_and_in_the_report(run, caplog, 
 def test_a_calm_run_has_none(run, caplog, algorithm):
     folder = trained(run, algorithm, {})
     assert not [title for title in CASES if title in caplog.text]
-    assert "No sign of trouble" in (folder / "report.html").read_text()
+    # At this learning rate a reward moves only by chance.
+    expected = "The change is within noise" if algorithm.needs_rewards else "No sign of trouble"
+    assert expected in (folder / "report.html").read_text()
 
 
 def test_a_resumed_run_counts_the_steps_before_it(run, model_dir, tmp_path, caplog):

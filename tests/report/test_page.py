@@ -44,7 +44,7 @@ def test_it_has_the_curves_the_samples_and_the_settings(run, caplog):
     settings = {"max_steps": 2, "learning_rate": 0.01, "eval_dataset": tiny.QUESTIONS[:2], "write_report": True}
     found = run(GRPO(beta=0.1), **settings)
     page = Page(found.output_dir / "report.html")
-    titles = ["Reward by function", "Evaluation", "KL", "Entropy", "Length", "Gradient norm", "Time by phase"]
+    titles = ["Training reward", "Held-out reward", "KL", "Entropy", "Length", "Gradient norm", "Time by phase"]
     assert [title for title in [*titles, "spread_reward", "learning_rate"] if title not in page.text] == []
     assert page.tags.count("svg") == page.tags.count("figure") > len(titles)
     assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
