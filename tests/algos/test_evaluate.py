@@ -235,20 +235,23 @@ def test_an_interrupted_evaluation_goes_on_exactly(evaluate, sampling):
 
 
 def test_named_sets_are_evaluated_and_resumed_as_each_would_be_alone(evaluate, jsonl):
-    sets = {"low": str(jsonl(tiny.QUESTIONS[:3], "low.jsonl")), "high": str(jsonl(tiny.QUESTIONS[3:], "high.jsonl"))}
+    sets = {
+        "low": str(jsonl(tiny.QUESTIONS[:3], "low.jsonl")),
+        "high": str(jsonl(tiny.QUESTIONS[3:] * 2, "high.jsonl")),
+    }
     settings = {"dataset": None, "eval_dataset": sets, "write_report": True}
     folder = interrupt(evaluate, **settings)
     assert read_config(str(folder / "config.yaml"), Evaluate).values["dataset_name"] == sets
     judge = Judge()
     evaluate(reward_funcs=[judge], eval_chunk_size=2, resume_from_checkpoint=True, **settings)
-    assert judge.golds == {10}
+    assert min(judge.golds) == 6
 
     expected = {}
     for name, path in sets.items():
         alone = results_in(evaluate(name, reward_funcs=[Judge()], eval_chunk_size=2, dataset=path))
         expected |= {f"{name}_{metric}": value for metric, value in alone.items()}
     assert {name: x for name, x in results_in(folder).items() if "runtime" not in name} == expected
-    assert [sample["set"] for sample in samples_in(folder)] == ["low"] * 12 + ["high"] * 12
+    assert [sample["set"] for sample in samples_in(folder)] == ["low"] * 12 + ["high"] * 24
     assert "pass@1 on high" in (folder / "report.html").read_text()
 
 

@@ -12,6 +12,7 @@ from algos import DPO, GRPO, UserError
 from algos.data.options import DataOptions
 from algos.outputs.held_out_sets import split_by_set
 from tests import plain, tiny
+from tests.sharding.layouts import job
 
 EASY = tiny.QUESTIONS[:2]
 HARD = tiny.QUESTIONS[2:]
@@ -37,6 +38,14 @@ def test_each_set_gets_the_metrics_that_it_would_get_alone(run, caplog):
         alone = evaluations(run(GRPO(num_generations=2), eval_dataset=rows))
         assert [row[f"eval_{name}_reward"] for row in together] == [row["eval_reward"] for row in alone]
         assert plain.without_timings(split_by_set(together[1])[name]) == plain.without_timings(alone[1])
+
+
+def test_two_ranks_save_the_samples_of_one(two_ranks, model_dir, tmp_path):
+    settings = {"eval_dataset": {"one": EASY[:1], "hard": HARD}, "max_steps": 1}
+    two_ranks(job(GRPO(eval_temperature=0.5), model_dir, tmp_path / "ranks", sharding="fsdp2", **settings))
+    job(GRPO(eval_temperature=0.5), model_dir, tmp_path / "alone", **settings)()
+    for name in ("eval_completions.jsonl", "eval_scores.jsonl"):
+        assert plain.read_lines(tmp_path / "ranks" / name) == plain.read_lines(tmp_path / "alone" / name) != []
 
 
 def test_a_metric_that_ends_in_runtime_is_no_set():
