@@ -17,7 +17,10 @@ class DataOptions(FlagGroup):
     dataset_name: Any = flag(None, "File, folder or Hub id of the data set", alias="dataset")
     datasets: Any = flag(None, 'Several data sets to mix, as JSON: [{"path": "a.jsonl", "weight": 2}, ...]')
     mixture_seed: int | None = flag(
-        None, "Choose, order and hold out the rows of --datasets as `datasets` would with this seed", minimum=0
+        None,
+        "Choose, order and hold out the rows of --datasets as `datasets` would with this seed",
+        minimum=0,
+        maximum=2**63 - 1,
     )
     dataset_config: str | None = flag(None, "The configuration of a Hub data set, or a sub-folder of a local one")
     dataset_train_split: str = flag("train", "The split to train on")

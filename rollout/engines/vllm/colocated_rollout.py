@@ -155,7 +155,12 @@ class ColocatedVllmRollout(Rollout):
         if self.asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["weights"])
-        weights = self.setup.sharder.stream_as(self.llm.model_config.dtype)
+        # Vectors come in float32, as the engine keeps some so. It would warn of each that it had to round itself.
+        [dtypes] = self.llm.apply_model(lambda model: {name: weight.dtype for name, weight in model.named_parameters()})
+        weights = (
+            (name, tensor.bfloat16() if dtypes.get(name) == torch.bfloat16 else tensor)
+            for name, tensor in self.setup.sharder.stream_as(self.llm.model_config.dtype)
+        )
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         for _ in weights:  # gathering a weight needs every rank, so read them all even if vLLM has stopped early
             pass
