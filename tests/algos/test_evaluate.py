@@ -243,12 +243,12 @@ def test_named_sets_are_evaluated_and_resumed_as_each_would_be_alone(evaluate, j
     folder = interrupt(evaluate, **settings)
     assert read_config(str(folder / "config.yaml"), Evaluate).values["dataset_name"] == sets
     judge = Judge()
-    evaluate(reward_funcs=[judge], eval_chunk_size=2, resume_from_checkpoint=True, **settings)
+    evaluate(reward_funcs=[judge], eval_chunk_size=2, prompts_per_step=1, resume_from_checkpoint=True, **settings)
     assert min(judge.golds) == 6
 
     expected = {}
     for name, path in sets.items():
-        alone = results_in(evaluate(name, reward_funcs=[Judge()], eval_chunk_size=2, dataset=path))
+        alone = results_in(evaluate(name, reward_funcs=[Judge()], eval_chunk_size=2, prompts_per_step=1, dataset=path))
         expected |= {f"{name}_{metric}": value for metric, value in alone.items()}
     assert {name: x for name, x in results_in(folder).items() if "runtime" not in name} == expected
     assert [sample["set"] for sample in samples_in(folder)] == ["low"] * 12 + ["high"] * 24

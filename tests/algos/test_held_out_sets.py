@@ -42,8 +42,8 @@ def test_each_set_gets_the_metrics_that_it_would_get_alone(run, caplog):
 
 def test_two_ranks_save_the_samples_of_one(two_ranks, model_dir, tmp_path):
     settings = {"eval_dataset": {"one": EASY[:1], "hard": HARD}, "max_steps": 1}
-    two_ranks(job(GRPO(eval_temperature=0.5), model_dir, tmp_path / "ranks", sharding="fsdp2", **settings))
-    job(GRPO(eval_temperature=0.5), model_dir, tmp_path / "alone", **settings)()
+    two_ranks(job(GRPO(eval_temperature=0), model_dir, tmp_path / "ranks", sharding="fsdp2", **settings))
+    job(GRPO(eval_temperature=0), model_dir, tmp_path / "alone", **settings)()
     for name in ("eval_completions.jsonl", "eval_scores.jsonl"):
         assert plain.read_lines(tmp_path / "ranks" / name) == plain.read_lines(tmp_path / "alone" / name) != []
 

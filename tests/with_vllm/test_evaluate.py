@@ -2,7 +2,7 @@
 
 import pytest
 
-from algos import DPO, Evaluate, train
+from algos import DPO, GRPO, Evaluate, train
 from tests import plain, tiny
 from tests.with_vllm.conftest import ON_CPU
 
@@ -36,6 +36,21 @@ def test_an_engine_in_the_process_gets_the_checkpoints_weights(checkpoints, mode
     expected = greedy(checkpoints[kind], tmp_path / "torch", rollout="torch")()
     assert expected != greedy(model_dir, tmp_path / "base", rollout="torch")()
     assert greedy(checkpoints[kind], tmp_path / "vllm", rollout="vllm")() == expected
+
+
+def test_an_evaluation_during_training_has_its_own_temperature(model_dir, tmp_path):
+    def first_samples(rollout, temperature):
+        folder = tmp_path / f"{rollout}-{temperature}"
+        algorithm = GRPO(
+            num_generations=2, num_generations_eval=1, max_completion_length=4, eval_temperature=temperature
+        )
+        settings = {"dataset": tiny.QUESTIONS, "eval_dataset": tiny.QUESTIONS[:3], "reward_funcs": [tiny.spread_reward]}
+        train(
+            algorithm, model=model_dir, output_dir=folder, rollout=rollout, max_steps=1, write_report=False, **settings
+        )
+        return [row["completion_ids"] for row in plain.read_lines(folder / "eval_completions.jsonl")[:3]]
+
+    assert first_samples("vllm", 0) == first_samples("vllm", 0.01) == first_samples("torch", 0)
 
 
 def test_sharded_ranks_stream_a_frozen_adapter(two_ranks, checkpoints, tmp_path):
