@@ -64,8 +64,13 @@ def choose_rows(options: DataOptions) -> tuple[DataOptions, str]:
     """Options whose training split is the rows to evaluate on, or holds them out, and those rows in words."""
     if options.eval_fraction or options.test_split_size:
         size_flag = "--eval_fraction" if options.eval_fraction else "--test_split_size"
-        return options, f"the training rows that {size_flag} holds out with this --seed"
+        seed_flag = "--seed" if options.eval_fraction or options.mixture_seed is None else "--mixture_seed"
+        return options, f"the training rows that {size_flag} holds out with this {seed_flag}"
     if options.datasets and options.eval_dataset is None:
+        tested = [entry for entry in options.datasets if entry.test_split]
+        if tested:
+            whole = [replace(entry, split=entry.test_split, head=None, weight=None, fraction=None) for entry in tested]
+            return replace(options, datasets=whole, mixture_seed=None), "the test splits of the mixture"
         return options, "the mixture in --datasets, where an entry without a `split` gives its train split"
     source = options.dataset_name if options.eval_dataset is None else options.eval_dataset
     if isinstance(source, NamedSets):

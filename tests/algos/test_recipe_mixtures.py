@@ -11,6 +11,7 @@ from algos.data.options import DataOptions
 from algos.data.recipe_mixtures import translate_mixture
 from algos.data.sources import DatasetReader
 from algos.data.splits import load_splits
+from algos.setup.evaluation_settings import choose_rows
 from rewards import Scorer
 from rollout import Encoder
 from tests import tiny
@@ -149,6 +150,12 @@ def test_a_dataset_mixer_takes_first_rows_and_evaluates_on_whole_test_splits(loa
     )
     expected = Dataset.from_list(questions("a", 4) + questions("b", 5)).shuffle(seed=42)
     assert loaded == (prompts(expected), ["x0", "x1", "x2", "y0", "y1"])
+
+
+def test_an_evaluation_reads_a_mixers_test_split(load, repository):
+    folder = repository("set", train=questions("a", 4), test=questions("x", 3))
+    options, _ = choose_rows(DataOptions(**translate_mixture({"dataset_mixer": {folder: 0.5}})[0]))
+    assert load(datasets=options.datasets, mixture_seed=options.mixture_seed)[0] == ["x0", "x1", "x2"]
 
 
 def test_dataset_replaces_a_mixture_and_a_file_stands_for_any_split(jsonl, tmp_path):
