@@ -11,7 +11,7 @@ demo: .venv/.runtime
 	$(BIN)/python -m algos.demo $(ARGS)
 
 # Write docs/flags.md and docs/api.md again, after a change to a flag or a public docstring.
-docs: .venv/.runtime
+docs: .venv/.dev
 	$(BIN)/python docs/generate_reference.py
 
 test: .venv/.dev

@@ -1,4 +1,4 @@
-"""Write flags.md and api.md from the code. `make docs` runs this, and a test checks that both pages are current."""
+"""Write flags.md, api.md and the table in from-trl.md. `make docs` runs this; a test checks that they are current."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import algos
+from algos.config import trl_flags
 from algos.config.command_line import title_of
+from algos.config.flag_schema import FlagSchema
 from algos.config.settings import Settings
 from sharding import Flag, FlagGroup
 
@@ -32,6 +34,41 @@ that span several flags."""
 API_INTRODUCTION = """\
 These are the public names: those in each package's `__all__`. Import them from the package, as in
 `from rollout import Group`. A released name keeps working. Anything that is not listed here may change."""
+
+TRL_NOTICE = (
+    "<!-- From here on, `make docs` generates this page from algos/config/trl_flags.py and the installed TRL. -->"
+)
+# Our command for each of TRL's trainers, by the name of its config, and the module of its script.
+TRL_TRAINERS = {
+    "SFT": (algos.SFT, "sft"),
+    "DPO": (algos.DPO, "dpo"),
+    "KTO": (algos.KTO, "kto"),
+    "Reward": (algos.RewardModel, "reward"),
+    "GRPO": (algos.GRPO, "grpo"),
+    "RLOO": (algos.RLOO, "rloo"),
+    "Distillation": (algos.Distill, "distillation"),
+}
+TRL_KINDS = ("refused", "translated", "no effect", "same")
+_INIT_KWARGS = "A few keys, such as `quantization_config`, as the run decides [how a model loads](models.md)."
+_IN_A_STEP = "[`--prompts_per_step`](runs.md#set-the-batch-size). Memory has its own flag"
+# Our own flags that do not do all that TRL's of that name do. One that refuses ordinary values counts as refused.
+NOT_THE_SAME = {
+    "deepspeed": ("refused", "A dict in place of the file, and [some settings](sharding.md) such as fp16."),
+    "generation_kwargs": (
+        "refused",
+        "Keys that not every Rollout can follow, such as beam search. [The others](rollouts.md) work.",
+    ),
+    "lr_scheduler_type": ("refused", "The two that follow a metric, as the rate is a function of the step here."),
+    "model_init_kwargs": ("refused", _INIT_KWARGS),
+    "teacher_model_init_kwargs": ("refused", _INIT_KWARGS),
+    "optim": ("refused", "All but SGD and AdamW (also 8-bit and paged), whose state the Sharders checkpoint."),
+    "report_to": ("refused", "All but `tensorboard`, `wandb`, `trackio` and `mlflow`. Use a callback for another."),
+    "gradient_accumulation_steps": ("translated", _IN_A_STEP),
+    "per_device_train_batch_size": ("translated", _IN_A_STEP),
+    "lora_dropout": ("no effect", "Dropout stays off"),
+    "packing": ("no effect", "Rows are always packed, and a step's size counts rows, not packs"),
+    "remove_unused_columns": ("no effect", "Every column is kept"),
+}
 
 
 def flags_page() -> str:
@@ -81,6 +118,59 @@ def default_of(flag: Flag) -> str:
         return ""
     values = flag.default if isinstance(flag.default, list) else [flag.default]
     return f"`{' '.join(map(str, values)).lower()}`"
+
+
+def from_trl_page() -> str:
+    """The page's own text, and after it a row for each of TRL's flags."""
+    text = (Path(__file__).parent / "from-trl.md").read_text(encoding="utf-8").partition(TRL_NOTICE)[0]
+    rulings = trl_rulings()
+    counts = {kind: len({name for name, found, _ in rulings if found == kind}) for kind in TRL_KINDS}
+    total = len({name for name, _, _ in rulings})
+    listed = ", ".join(f"{count} {kind}" for kind, count in counts.items())
+    rows = []
+    for (name, kind, note), commands in sorted(rulings.items(), key=lambda item: (TRL_KINDS.index(item[0][1]), item)):
+        rows.append([f"`{name}`", "all" if len(commands) == len(TRL_TRAINERS) else ", ".join(commands), kind, note])
+    in_trl = {name for name, _, _ in rulings}
+    others = [name for name in sorted(trl_flags.TRL_ONLY_FLAGS - in_trl) if not is_our_flag(name)]
+    blocks = [
+        text + TRL_NOTICE,
+        f"TRL {import_module('trl').__version__} has {total} flags for these trainers: {listed}.",
+        table(["Flag", "Commands", "Here", "Note"], rows),
+        "## Keys of other versions and other projects",
+        "These come from older releases of TRL and transformers, from CPO, open-r1 and the alignment handbook.",
+        table(["Key", "Here", "Note"], [[f"`{name}`", *ruling_on(name)] for name in others]),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def trl_rulings() -> dict[tuple[str, str, str], list[str]]:
+    """For each flag of TRL's scripts, with its kind and its note, the commands in which that holds."""
+    trl = import_module("trl")
+    rulings: dict[tuple[str, str, str], list[str]] = {}
+    for trainer, (algorithm, script) in TRL_TRAINERS.items():
+        arguments = getattr(import_module(f"trl.scripts.{script}"), f"{trainer}ScriptArguments", trl.ScriptArguments)
+        classes = (getattr(trl, f"{trainer}Config"), trl.ModelConfig, arguments, trl.DatasetMixtureConfig)
+        schema = FlagSchema(algorithm, {})
+        for name in {field.name for cls in classes for field in fields(cls) if field.init}:
+            kind, note = NOT_THE_SAME.get(name, ("same", "")) if schema.knows(name) else ruling_on(name)
+            rulings.setdefault((name, kind, note), []).append(algorithm.__module__.rpartition(".")[2])
+    return rulings
+
+
+def ruling_on(name: str) -> tuple[str, str]:
+    """The kind and the note of a setting that is no flag here."""
+    if name in trl_flags.RENAMED:
+        new_name = trl_flags.RENAMED[name]
+        return "refused" if new_name in trl_flags.REFUSED else "translated", f"Another name for `{new_name}`"
+    if name in trl_flags.TRANSLATED:
+        return "translated", trl_flags.TRANSLATED[name]
+    kind = "refused" if name in trl_flags.REFUSED else "no effect"
+    reason = (trl_flags.REFUSED.get(name) or trl_flags.NO_EFFECT[name]).reason
+    return kind, re.sub(r"--\w+", r"`\g<0>`", reason[:1].upper() + reason[1:])
+
+
+def is_our_flag(name: str) -> bool:
+    return any(FlagSchema(algorithm, {}).knows(name) for algorithm, _ in TRL_TRAINERS.values())
 
 
 def api_page() -> str:
@@ -192,7 +282,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
 
 
-PAGES = {"flags.md": flags_page, "api.md": api_page}
+PAGES = {"flags.md": flags_page, "api.md": api_page, "from-trl.md": from_trl_page}
 
 if __name__ == "__main__":
     for file_name, page in PAGES.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, get_args, get_origin
 
@@ -25,9 +25,11 @@ class FlagSchema:
         given: The flags that were given. Only `PLUG_IN_FLAGS` are read.
 
     Attributes:
+        algorithm: The algorithm's class.
         groups: The class of each field of `Settings`.
         algorithm_flags: The names of the algorithm's own flags.
         flags_by_owner: The flags of the algorithm and of each group, in the order of `--help`.
+        problems: A message for each plug-in that cannot be used. Its flags are then missing.
     """
 
     def __init__(self, algorithm: type[Algorithm], given: Mapping[str, Any]) -> None:
@@ -35,6 +37,7 @@ class FlagSchema:
         self.algorithm = algorithm
         self.algorithm_flags = {flag.name for flag in own_flags}
         self.groups = Settings.groups()
+        self.problems: list[str] = []
         self._add_plug_ins({name: value for name, value in given.items() if name not in self.algorithm_flags})
 
         self.flags_by_owner: dict[type, list[Flag]] = {algorithm: own_flags}
@@ -79,10 +82,15 @@ class FlagSchema:
         return f"There is no setting {key!r} for {self.algorithm.__name__}. {advice}"
 
     def _add_plug_ins(self, given: Mapping[str, Any]) -> None:
-        self._use_group("sharder", sharder_options_class(given.get("sharding", "auto")))
+        plug_ins: list[tuple[str, str, Callable[[str], Any]]] = [("sharder", "sharding", sharder_options_class)]
         may_sample = "max_completion_length" in self.algorithm_flags or self.algorithm.max_completion_length
         if may_sample:
-            self._use_group("rollout", rollout_options_class(given.get("rollout", "auto")))
+            plug_ins.append(("rollout", "rollout", rollout_options_class))
+        for field, name, options_class in plug_ins:
+            try:
+                self._use_group(field, options_class(given.get(name, "auto")))
+            except UserError as error:
+                self.problems.append(str(error))
 
     def _use_group(self, field: str, group: Any) -> None:
         """Put a plug-in's subclass in the place of its base, unless one of its new flags is taken."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from algos.config.flag_schema import FlagSchema
@@ -12,6 +13,7 @@ from algos.config.translation import Translation, as_mapping, as_number, is_unse
 from algos.config.trl_flags import NO_EFFECT, RENAMED, TRANSLATED, TRL_ONLY_FLAGS
 from algos.config.yaml_settings import ConfigFile
 from algos.trainer.options import MAX_STEP_SAMPLES, OWN_BATCH_SIZE_FLAGS, TRL_BATCH_SIZE_FLAGS
+from sharding import UserError
 
 # The arguments of TRL's trainers. They are as good as our own names, so nothing is said about them.
 _TRAINER_ARGUMENTS = {"train_dataset": "dataset_name", "processing_class": "tokenizer_name_or_path"}
@@ -44,10 +46,16 @@ _ALSO_DROPS = {
     "rollout": {"vllm_mode"},
     "sharding": {"fsdp_config"},
     "vllm_server_base_url": {"use_vllm", "vllm_mode"},
-    "peft_config": {
-        *("use_peft", "use_dora", "use_rslora", "lora_r", "lora_alpha", "lora_dropout"),
-        *("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
-    },
+    "peft_config": {"use_peft"},
+}
+# The flag for each of these fields of a `peft_config`, and for each of these keys of `generation_kwargs`.
+_LORA_FLAGS = {
+    **{name: f"lora_{name}" for name in ("r", "target_modules", "target_parameters", "modules_to_save")},
+    **{name: name for name in ("lora_alpha", "lora_dropout", "use_dora", "use_rslora")},
+}
+_SAMPLING_FLAGS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+    **dict.fromkeys(("max_new_tokens", "max_tokens"), "max_completion_length"),
 }
 # A value of the first belongs to that of the second, and goes when a later layer changes the second.
 _BELONGS_TO = {
@@ -83,6 +91,8 @@ def merge(translation: Translation, layers: Sequence[Mapping[str, Any]]) -> None
         _drop_what_belongs_to_overridden(translation, named)
         with translation.collecting_problems():
             _keep_steps_in_a_generation(translation, named)
+        with suppress(UserError):  # a mapping that cannot be read is reported with its flag's other faults
+            _override_between_mappings_and_flags(values, named)
         for name in _overridden_by(named):
             values.pop(name, None)
         values |= named
@@ -115,6 +125,15 @@ def _keep_steps_in_a_generation(translation: Translation, layer: Mapping[str, An
     translation.values["steps_per_generation"] = steps
     source = f"steps_per_generation {given} with gradient_accumulation_steps {accumulation}"
     translation.note(source, {"steps_per_generation": steps}, "in optimizer steps, as their size is overridden")
+
+
+def _override_between_mappings_and_flags(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+    """Within one layer the LoRA flags win over `peft_config`, and `generation_kwargs` over the sampling flags."""
+    for field in as_mapping("peft_config", layer.get("peft_config")).keys() & _LORA_FLAGS.keys():
+        values.pop(_LORA_FLAGS[field], None)
+    kwargs = as_mapping("generation_kwargs", values.get("generation_kwargs"))
+    if kwargs:
+        values["generation_kwargs"] = {key: kwargs[key] for key in kwargs if _SAMPLING_FLAGS.get(key) not in layer}
 
 
 def _overridden_by(layer: Mapping[str, Any]) -> set[str]:

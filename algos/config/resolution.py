@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from algos.base.algorithm import Algorithm
@@ -17,6 +19,7 @@ from algos.config.settings import Settings
 from algos.config.translation import Translation
 from algos.config.translators import translate
 from algos.outputs.config_yaml import IN_MEMORY
+from algos.report.trackers import require_trackers_installed
 from sharding import UserError
 
 
@@ -31,7 +34,7 @@ def resolve(
     The values are left to `check_settings`. Only if a name is unknown or refused, or there are `problems` already, are
     they checked here, so that the error lists their faults too.
     """
-    translation = Translation(schema, problems=list(problems))
+    translation = Translation(schema, problems=[*schema.problems, *problems])
     merge(translation, layers)
     translate(translation)
     for name, value in translation.values.items():
@@ -56,15 +59,13 @@ def check_settings(
     Raises:
         UserError: With the `earlier_problems`, and every fault in `values`.
     """
-    problems = list(earlier_problems)
     schema = FlagSchema(algorithm if isinstance(algorithm, type) else type(algorithm), values)
+    problems = [*earlier_problems, *schema.problems]
     own = {name: value for name, value in values.items() if name in schema.algorithm_flags}
     shared = {name: value for name, value in values.items() if name not in own}
-    with _collecting(problems):
-        if isinstance(algorithm, type):
-            algorithm = algorithm(**own)
-        elif own:
-            algorithm = replace(algorithm, **own)
+    if own or isinstance(algorithm, type):
+        make = algorithm if isinstance(algorithm, type) else partial(replace, algorithm)
+        algorithm = _made_despite_faults(lambda flags: make(**flags), own, problems) or algorithm
     if not algorithm.trains and shared.get("dataset_name") is None:
         shared["dataset_name"] = shared.pop("eval_dataset", None)
 
@@ -75,6 +76,9 @@ def check_settings(
         groups = _sound_groups(schema, {**algorithm.flag_defaults, **shared}, problems)
         problems += str(error).splitlines()
     problems += _problems_with_plug_ins(algorithm, schema, groups)
+    missing = _missing_packages(groups)
+    if len(problems) + len(missing) > 1:  # one alone is left to the stage that needs it, which knows on which ranks
+        problems += missing
 
     if problems:
         raise _listing(problems)
@@ -83,12 +87,30 @@ def check_settings(
 
 
 def _sound_groups(schema: FlagSchema, values: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
-    """The groups of flags that have no fault. The others' faults are added to `problems`."""
-    groups = {}
-    for name, group in schema.groups.items():
-        with _collecting(problems), warnings.catch_warnings(action="ignore"):
-            groups[name] = group.from_flags(values)
-    return groups
+    """The groups that can be made without their faulty flags. The faults are added to `problems`."""
+    with warnings.catch_warnings(action="ignore"):
+        groups = {
+            name: _made_despite_faults(group.from_flags, values, problems) for name, group in schema.groups.items()
+        }
+    return {name: group for name, group in groups.items() if group is not None}
+
+
+def _made_despite_faults(make: Callable[[dict[str, Any]], Any], values: Mapping[str, Any], problems: list[str]) -> Any:
+    """What `make` gives for `values`, or None. It stops at a fault, so it is called again without that flag."""
+    left_out: set[str] = set()
+    while True:
+        try:
+            return make({name: value for name, value in values.items() if name not in left_out})
+        except UserError as error:
+            faulty = set()
+            for line in str(error).splitlines():  # one for each bad value
+                named = re.findall(r"--(\w+)", line)
+                if left_out.isdisjoint(named):  # or else leaving that flag out may be the cause
+                    problems.append(line)
+                faulty.update([name for name in named if name in values and name not in left_out][:1])
+            if not faulty:
+                return None
+            left_out |= faulty
 
 
 def _problems_with_plug_ins(
@@ -109,12 +131,16 @@ def _problems_with_plug_ins(
                 yield f"--callbacks takes file.py:Class or module:Class, not {name!r}."
 
 
-@contextmanager
-def _collecting(problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        problems += str(error).splitlines()  # a group has one line for each bad value
+def _missing_packages(groups: Mapping[str, Any]) -> list[str]:
+    missing: list[str] = []
+    if "report" in groups:
+        try:
+            require_trackers_installed(groups["report"])
+        except UserError as error:
+            missing.append(str(error))
+    if "rollout" in groups and groups["rollout"].rollout == "vllm" and find_spec("vllm") is None:
+        missing.append("--rollout vllm needs vLLM. Install the extra, pip install '.[vllm]', or use --rollout torch.")
+    return missing
 
 
 def _listing(problems: Sequence[str]) -> UserError:

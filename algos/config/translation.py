@@ -124,7 +124,7 @@ def as_mapping(name: str, value: Any) -> dict[str, Any]:
     """The `value` of the setting `name`: a mapping, a dataclass, JSON, or the path of a JSON file."""
     if is_unset(value):
         return {}
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return {item.name: getattr(value, item.name) for item in fields(value)}
     if isinstance(value, str):
         try:

@@ -101,7 +101,7 @@ def _warmup_ratio(translation: Translation) -> None:
         return
     source = f"warmup_ratio {given}"
     if translation.value_of("lr_scheduler_type") == "constant":
-        translation.ignore(source, "the constant schedule has no warm-up, as in transformers")
+        translation.ignore(source, "as in transformers, the constant schedule has no warm-up")
         return
     if str(translation.values.get("warmup_steps")) in ("0", "0.0"):  # transformers' way to leave it to the ratio
         del translation.values["warmup_steps"]
@@ -263,6 +263,15 @@ def _optim_args(translation: Translation) -> None:
         translation.ignore("optim_args", "AdamW reads none, as in transformers")
 
 
+def _dataset_kwargs(translation: Translation) -> None:
+    """With all of its switches off, as older recipes have them, it asks for nothing."""
+    if "dataset_kwargs" in translation.values and not translation.schema.knows("dataset_kwargs"):
+        switches = as_mapping("dataset_kwargs", translation.values["dataset_kwargs"])
+        if switches and not any(switches.values()):
+            del translation.values["dataset_kwargs"]
+            translation.ignore(f"dataset_kwargs {shown(switches)}", "special tokens come from the chat template")
+
+
 def _open_r1_reward_parameters(translation: Translation) -> None:
     rewards = _as_list(translation.values.get("reward_funcs"))
     for name, reward in OPEN_R1_PARAMETERS.items():
@@ -287,6 +296,18 @@ def _open_r1_callbacks(translation: Translation) -> None:
         translation.ignore("The callback push_to_hub_revision", "checkpoints are not sent to the Hub")
 
 
+def _environment(translation: Translation) -> None:
+    """The values may be secrets, so only the names are shown."""
+    given = translation.take("env")
+    if given is None:
+        return
+    is_mapping = isinstance(given, dict) and all(str(name).isidentifier() for name in given)
+    if not is_mapping or any("\0" in str(value) for value in given.values()):
+        raise UserError("`env` must map the names of environment variables to their values, in a --config file.")
+    os.environ.update({str(name): str(value) for name, value in given.items()})
+    translation.notes.append(f"env sets {', '.join(map(str, given))}")
+
+
 def _as_list(value: Any) -> list[Any]:
     if is_unset(value):
         return []
@@ -307,6 +328,8 @@ _TRANSLATORS = (
     _mixture,
     _reward_model,
     _optim_args,
+    _dataset_kwargs,
     _open_r1_reward_parameters,
     _open_r1_callbacks,
+    _environment,
 )

@@ -16,6 +16,7 @@ RENAMED = {
     "hub_model_revision": "hub_revision",
     "max_seq_length": "max_length",
     "no_cuda": "use_cpu",
+    "text_column": "dataset_text_field",
     "torch_dtype": "dtype",
     "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
     "vllm_max_model_len": "vllm_max_model_length",
@@ -31,6 +32,7 @@ TRANSLATED = {
     "dataset_mixture": "`--datasets`",
     "dataset_splits": "The `split` of each entry in `--datasets`",
     "dtype": "`--save_dtype`, and for bfloat16 `--bf16`. The weights train in float32",
+    "env": "Sets these environment variables, as TRL's parser does. They are not stored in config.yaml",
     "fsdp": "`--sharding fsdp2`, with `--cpu_offload`, `--reshard_after_forward` or `--shard_group_size`",
     "fsdp_config": "`--cpu_offload`, `--reshard_after_forward` and `--gradient_checkpointing`",
     "reward_model_name_or_path": "The first of `--reward_funcs`",
@@ -49,7 +51,7 @@ TRANSLATED = {
 _HARMLESS = """
     attn_implementation batch_eval_metrics bf16_full_eval bnb_4bit_quant_storage cache_implementation
     dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers
-    dataloader_pin_memory dataloader_prefetch_factor dataset_num_proc dataset_streaming ddp_backend
+    dataloader_pin_memory dataloader_prefetch_factor dataset_batch_size dataset_num_proc dataset_streaming ddp_backend
     ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph debug do_eval do_predict
     do_train enable_jit_checkpoint eval_accumulation_steps eval_do_concat_batches eval_packing eval_use_gather_object
     fp16_full_eval generate_during_eval gradient_checkpointing_kwargs ignore_bias_buffers include_for_metrics
@@ -90,14 +92,14 @@ _DIFFERENCES = {
         "hub_strategy=end hub_always_push=false push_to_hub_revision=false overwrite_hub_revision=false"
     ),
     "no second, static Space is made after the run; trackio.freeze makes one": "trackio_static_space_id=false",
+    "as in transformers, AdamW and SGD do not read it": "optim_target_modules",
     "no benchmark is run": "benchmarks",
     "set WANDB_ENTITY or WANDB_RUN_GROUP in the environment": "wandb_entity wandb_run_group",
     "no empty system turn is added; --system_prompt gives one": "auto_insert_empty_system_msg=false",
 }
 
 _REFUSALS = {
-    "It chooses the layers of GaLore and APOLLO, which need whole gradients. Use LoRA.": "optim_target_modules",
-    "It needs every token's log-prob of the whole vocabulary. Write that loss with `reduce_logits`.": (
+    "It needs the log-probs of the whole vocabulary, which are not kept. Write that loss with `reduce_logits`.": (
         "label_smoothing_factor=0"
     ),
     "Noise in the embeddings would depend on how a step is split. Drop it.": "neftune_noise_alpha=0",
@@ -105,15 +107,15 @@ _REFUSALS = {
     "The trainer's log-probs would not be those of a constrained sampler. Use the reward regex_format.": (
         "vllm_structured_outputs_regex"
     ),
-    "There is only data parallelism. Use --sharding fsdp2, and --shard_group_size for hybrid sharding.": (
-        "parallelism_config"
-    ),
-    "Rows are always tokenized here. To train on your own token ids, override `encode` (docs/custom-algorithm.md).": (
+    "There is only data parallelism. Choose its layout with --sharding and --shard_group_size.": ("parallelism_config"),
+    "Rows are always tokenized, so there is no `skip_prepare_dataset`. For your own token ids, override `encode`.": (
         "dataset_kwargs"
     ),
-    "AdamW ignores it in transformers too, and there it is accepted. SGD has no momentum here.": "optim_args",
+    "SGD has no momentum here. With AdamW it is accepted and has no effect, as in transformers.": "optim_args",
+    "The `trl` command starts ranks, and this one does not. Run it under `accelerate launch` or torchrun.": (
+        "accelerate_config num_processes=1 num_machines=1"
+    ),
     "Use a decoder-only model.": "is_encoder_decoder=false",
-    "It is not supported. Drop it.": "hub_token hub_revision trackio_space_id trackio_bucket_id",
     # An algorithm that has one of these as a flag never gets here.
     "It is a flag of another algorithm (docs/flags.md). Drop it, or use that algorithm.": (
         "delta sapo_temperature_neg=1.05 sapo_temperature_pos=1 vespo_k_pos=2 vespo_lambda_pos=3 vespo_k_neg=3 "
@@ -121,7 +123,7 @@ _REFUSALS = {
         "use_bias_correction_kl=true multi_objective_aggregation=sum_then_normalize ld_alpha "
         "f_divergence_type=reverse_kl f_alpha_divergence_coef=0.5 use_weighting=false discopop_tau=0.05 alpha=0 "
         "use_adaptive_entropy=false entropy_coef_min=0 entropy_coef_max=1 entropy_coef_delta=0.005 entropy_target=0.2 "
-        "generation_kwargs truncation_mode=keep_start eos_token teacher_model_revision=main teacher_model_init_kwargs"
+        "generation_kwargs truncation_mode=keep_start teacher_model_revision=main teacher_model_init_kwargs"
     ),
 }
 

@@ -58,5 +58,5 @@ def set_up_and_train(
 
     if repository and ranks.rank == 0:  # with no rank waiting, as it can take longer than --ddp_timeout
         with terminal_logging(rank=0):
-            hub.push(repository, run.directory.folder, run.directory.final_files)
+            hub.push(repository, run.directory.folder, run.directory.final_files, settings.report)
     return metrics, run.directory.folder

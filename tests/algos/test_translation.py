@@ -1,6 +1,7 @@
 """TRL's other spellings become our flags, a later layer wins, and all problems come in one error."""
 
 import json
+import os
 import shlex
 import warnings
 
@@ -64,6 +65,7 @@ TRANSLATIONS = [
         {"sharding": "fsdp2", "reshard_after_forward": False, "gradient_checkpointing": True},
     ),
     ({"train_sampling_strategy": "sequential"}, {"shuffle_dataset": False}),
+    ({"dataset_kwargs": {"add_special_tokens": False}}, {}),
     ({"top_k": -1, "min_p": None}, {"top_k": 0}),
     ({"reward_model_name_or_path": "a/b"}, {"reward_funcs": ["a/b"]}),
     ({"lora_target_modules": "q_proj,v_proj"}, {"lora_target_modules": ["q_proj", "v_proj"]}),
@@ -127,6 +129,8 @@ OVERRIDES = [
     ),
     ({"generation_batch_size": 16}, "--steps_per_generation 2", {"steps_per_generation": "2"}),
     ({"lr_scheduler_type": "a", "lr_scheduler_kwargs": {"b": 1}}, "--lr_scheduler_type c", {"lr_scheduler_type": "c"}),
+    ({"generation_kwargs": {"top_k": 1, "stop": "a"}}, "--top_k 0", {"generation_kwargs": {"stop": "a"}, "top_k": "0"}),
+    ({"lora_r": 1, "lora_alpha": 2}, """--peft_config '{"r": 4}'""", {"lora_alpha": 2, "peft_config": '{"r": 4}'}),
     ({"test_split_size": 100}, "--eval_fraction 0.1", {"eval_fraction": "0.1"}),
     ({"fsdp": "full_shard offload"}, "--sharding zero3", {"sharding": "zero3"}),
     ({"neftune_noise_alpha": 5}, "--neftune_noise_alpha none", {}),
@@ -157,6 +161,13 @@ def test_one_block_says_what_was_translated_and_ignored(read):
     ]
 
 
+def test_env_sets_variables_and_shows_only_their_names(read, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "")
+    with pytest.warns(UserWarning, match="env sets JUDGE_KEY$"):
+        assert read(file={"env": {"JUDGE_KEY": "secret"}}) == {}
+    assert os.environ["JUDGE_KEY"] == "secret"
+
+
 def test_our_own_flags_and_the_other_ranks_say_nothing(read, monkeypatch):
     with warnings.catch_warnings(action="error"):
         read("--model m --warmup_steps 3 --rollout vllm --lora_target_modules q_proj v_proj")
@@ -176,6 +187,8 @@ FAULTS = {
     "learning_rate": ("fast", "--learning_rate must be a number"),
     "seed": (-1, "--seed must be at least 0"),
     "load_best_model_at_end": (True, "needs --metric_for_best_model"),
+    "max_steps": (0, "--max_steps must be at least 1"),
+    "sharding": ("zero4", "no Sharder 'zero4'"),
     "callbacks": ("stop", "file.py:Class"),
 }
 
@@ -197,6 +210,19 @@ def test_every_problem_is_reported_at_once(read, way):
 def test_bad_values_alone_are_reported_at_once_too(read):
     with pytest.raises(UserError, match=r"(?s)3 problems.*--beta.*--dataset_name is missing.*--max_steps"):
         check_settings(DPO, read("--model m --beta -1 --max_steps soon", algorithm=DPO))
+
+
+def test_a_fault_is_not_followed_by_those_that_come_of_it(read):
+    with pytest.raises(UserError, match=r"^--loss_type must be one of [^\n]*$"):
+        check_settings(DPO, read("--model m --dataset d --loss_type a b --loss_weights 1 2", algorithm=DPO))
+
+
+def test_missing_packages_are_among_the_problems(read, monkeypatch):
+    for module in ("algos.config.resolution", "algos.report.trackers"):
+        monkeypatch.setattr(f"{module}.find_spec", lambda name: None)
+    values = read("--model m --dataset d --reward_funcs accuracy --use_vllm --report_to wandb")
+    with pytest.raises(UserError, match=r"(?s)2 problems.*pip install wandb.*needs vLLM"):
+        check_settings(GRPO, values)
 
 
 def test_words_that_argparse_cannot_read_are_among_the_problems(read):

@@ -1,13 +1,18 @@
 """Settings that are mistyped, or that come from TRL."""
 
+import re
+import warnings
 from dataclasses import dataclass, fields
+from importlib import import_module
 
 import pytest
 
 from algos import DPO, GRPO, KTO, RLOO, SFT, Distill, RewardModel, UserError, flag, losses
 from algos.config.command_line import parse
 from algos.config.flag_schema import FlagSchema
-from algos.config.trl_flags import TRL_ONLY_FLAGS
+from algos.config.resolution import check_settings
+from algos.config.trl_flags import NO_EFFECT, TRL_ONLY_FLAGS
+from docs import generate_reference
 from sharding import Flag
 from tests import tiny
 
@@ -31,6 +36,49 @@ def test_each_of_trls_flags_is_known(algorithm):
     ours = {name for group in flags for item in group for name in (item.name, item.alias)}
     assert theirs - ours - TRL_ONLY_FLAGS == set()
     assert ours & TRL_ONLY_FLAGS <= {item.name for item in fields(algorithm)}  # which other algorithms refuse
+
+
+@pytest.fixture(scope="module")
+def table():
+    """The rows of the table in from-trl.md, as (flag, commands, kind, note)."""
+    page = generate_reference.from_trl_page().partition("## Keys of other")[0]
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (same|translated|no effect|refused) \| (.*)\|$", page, re.MULTILINE)
+    assert len(rows) > 200
+    return rows
+
+
+def test_the_table_has_every_flag_of_trls_scripts_and_few_are_refused(table):
+    for trainer, (algorithm, script) in generate_reference.TRL_TRAINERS.items():
+        parser = import_module(f"trl.scripts.{script}").make_parser()
+        command = algorithm.__module__.rpartition(".")[2]
+        listed = {name for name, commands, _, _ in table if commands == "all" or command in commands.split(", ")}
+        assert listed == {action.dest for action in parser._actions} - {"help"}, trainer
+    refused = {name: note for name, _, kind, note in table if kind == "refused"}
+    assert len(refused) <= 15
+    assert all(len(note) > 30 and "another algorithm" not in note for note in refused.values())
+
+
+def test_a_flag_that_the_table_calls_the_same_takes_all_of_trls_choices(table):
+    same = {name for name, _, kind, _ in table if kind == "same"}
+    checked = set()
+    for algorithm, script in generate_reference.TRL_TRAINERS.values():
+        for action in import_module(f"trl.scripts.{script}").make_parser()._actions:
+            if action.dest not in same:
+                continue
+            for choice in action.choices or []:
+                try:
+                    check_settings(algorithm, parse(algorithm, [f"--{action.dest}", str(choice)]))
+                except UserError as error:
+                    assert f"--{action.dest} must be" not in str(error)
+                checked.add(action.dest)
+    assert {"eval_strategy", "save_strategy", "truncation_mode"} <= checked
+
+
+def test_a_flag_that_the_table_says_has_no_effect_is_accepted_with_a_word():
+    for name in NO_EFFECT:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert parse(GRPO, [f"--{name}", "7"]) == {}
+        assert [name in str(warning.message) for warning in caught] == [True]
 
 
 @pytest.mark.filterwarnings("ignore:.*experimental")
@@ -57,7 +105,8 @@ def test_the_losses_flags_have_trls_defaults_and_each_loss_type_is_in_its_table(
     theirs = {item.name: item.default for item in fields(getattr(peer, f"{algorithm.__name__}Config"))}
     ours = {item.name: item for item in Flag.of_fields(base)}
     assert set(ours.pop("loss_type").choices) == set(table)
-    ours.pop("simpo_gamma", None)  # TRL has it in another trainer
+    for name in ("simpo_gamma", "alpha"):  # TRL has them in another trainer
+        ours.pop(name, None)
     assert {name: item.default for name, item in ours.items()} == {name: theirs[name] for name in ours}
 
 
