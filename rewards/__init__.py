@@ -4,7 +4,7 @@ from rewards.builtin.accuracy import accuracy, exact_match
 from rewards.builtin.format_and_length import length_penalty, overlong_penalty, regex_format, think_format
 from rewards.builtin.golds import gold_of
 from rewards.builtin.open_r1_rewards import OPEN_R1_PARAMETERS
-from rewards.function_lookup import name_for_config
+from rewards.function_lookup import check_reward_name, name_for_config
 from rewards.inputs import TRAINED_PROMPT_FORMAT, RewardInput, TrainingProgress
 from rewards.options import RewardOptions
 from rewards.runners.reward_state import has_state
@@ -21,6 +21,7 @@ __all__ = [
     "Scores",
     "TrainingProgress",
     "accuracy",
+    "check_reward_name",
     "exact_match",
     "gold_of",
     "has_state",

@@ -40,6 +40,18 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format()).strip()
 
 
+def check_reward_name(source: Any) -> None:
+    """Raise `UserError` if the reward `source` is a name that stands for nothing. No user's code is imported."""
+    if not isinstance(source, str) or is_model(source) or find_built_in(source):
+        return
+    if "." not in source and ":" not in source:
+        raise _unknown_reward(source)
+
+
+def _unknown_reward(name: str) -> UserError:
+    return UserError(f"Unknown reward {name!r}. {ACCEPTED_FORMS}")
+
+
 def find_function(name: str, imported_files: dict[Path, ModuleType]) -> Callable[..., Any]:
     """The reward function that a name stands for.
 
@@ -56,7 +68,7 @@ def find_function(name: str, imported_files: dict[Path, ModuleType]) -> Callable
     is_file = source.endswith(".py")
     is_module = all(word.isidentifier() for word in source.split(".")) and attribute != "py"
     if not (is_file or is_module):
-        raise UserError(f"Unknown reward {name!r}. {ACCEPTED_FORMS}")
+        raise _unknown_reward(name)
 
     try:
         module = _import_file(Path(source).expanduser(), imported_files) if is_file else importlib.import_module(source)

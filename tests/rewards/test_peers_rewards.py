@@ -10,7 +10,7 @@ import trl.rewards
 from trl.rewards import accuracy_rewards
 
 from algos import GRPO
-from rewards import RewardInput, Scorer
+from rewards import RewardInput, Scorer, check_reward_name
 from sharding import UserError
 
 GOLDS = [r"\frac{1}{3}", "42", r"Add them, and get $\boxed{x^2 + 1}$.", "no idea", r"$5 \text{ cm}$"]
@@ -117,6 +117,14 @@ def test_open_r1s_rewards(name, expected):
 def test_a_peers_reward_that_is_missing_says_what_to_use(name, message):
     with pytest.raises(UserError, match=message):
         Scorer([name], workers=0)
+
+
+def test_a_name_is_checked_with_no_import(tmp_path):
+    for source in ("format", "missing.py:f", "missing.f", "org/model", str(tmp_path), len):
+        check_reward_name(source)
+    for source in ("acuracy", "code", "trl.rewards.other"):
+        with pytest.raises(UserError, match=source):
+            check_reward_name(source)
 
 
 def for_messages(prompts, completions):
