@@ -74,7 +74,7 @@ class Evaluator:
     def run(self, progress: TrainingProgress) -> dict[str, float]:
         """The metrics of the policy as it is now, without their `eval_` prefix. A named set's start with its name."""
         started = time.perf_counter()
-        metrics = {}
+        metrics: dict[str, float] = {}
         for set_name, rows in by_set(self.rows, self.set_sizes).items():
             of_set = self._run_set(set_name, rows, progress)
             metrics |= {metric_prefix(set_name) + name: value for name, value in of_set.items()}
