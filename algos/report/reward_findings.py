@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from algos.report.change import Change, Comparison
 from algos.report.comparisons import TRAINING_ROWS
@@ -13,19 +14,23 @@ _NEARLY_ALL = 0.9  # of the gain in the weighted sum
 
 def reward_findings(comparisons: Sequence[Comparison], learns_from_rewards: bool) -> list[Finding]:
     """What has to be said beside the `comparisons`. Unless a run `learns_from_rewards`, they need not rise."""
-    return [
-        Finding(comparison.step, title, f"on {comparison.rows}, {text}")
-        for comparison in comparisons
-        for title, text in _findings(comparison, learns_from_rewards)
-    ]
+    found: dict[str, Finding] = {}
+    remedies = {}
+    for comparison in comparisons:
+        for title, evidence, remedy in _findings(comparison, learns_from_rewards):
+            start = f"{found[title].text} On" if title in found else "on"  # several sets share one finding
+            found[title] = Finding(comparison.step, title, f"{start} {comparison.rows}, {evidence}.")
+            remedies[title] = remedy
+    return [replace(finding, text=f"{finding.text} {remedies[title]}") for title, finding in found.items()]
 
 
-def _findings(comparison: Comparison, learns_from_rewards: bool) -> Iterator[tuple[str, str]]:
+def _findings(comparison: Comparison, learns_from_rewards: bool) -> Iterator[tuple[str, str, str]]:
+    """The title, the evidence and the remedy of each."""
     if comparison.differences:
-        cause = _listed(comparison.differences)
         yield (
             "Before and after were measured differently",
-            f"{cause}, which can move the figures by itself. Compare the two models with python -m algos.evaluate.",
+            _listed(comparison.differences),
+            "That can move the figures by itself. Compare the two models with python -m algos.evaluate.",
         )
     rewards = [change for change in comparison.changes if change.is_reward]
     if not rewards:
@@ -38,14 +43,15 @@ def _findings(comparison: Comparison, learns_from_rewards: bool) -> Iterator[tup
     if others:
         yield (
             "One reward makes all the gain" if len(gainers) == 1 else "Only some rewards make the gain",
-            f"{_listed(map(_movement, gainers))}, while {_listed(map(_movement, others))}. The weighted sum hides "
-            "that, so judge the run by the reward that measures your task. If that one has not moved, read the "
-            "samples, and try other --reward_weights or easier rows.",
+            f"{_listed(map(_movement, gainers))}, while {_listed(map(_movement, others))}",
+            "The weighted sum hides that, so judge the run by the reward that measures your task. If that one has not "
+            "moved, read the samples, and try other --reward_weights or easier rows.",
         )
     elif learns_from_rewards and total.difference <= 0 and not total.is_noise:
         yield (
             "The reward has not risen",
-            f"{_movement(total)}. Read the samples, and try another --learning_rate or more steps.",
+            _movement(total),
+            "Read the samples, and try another --learning_rate or more steps.",
         )
 
     noisy = [change for change in rewards if change.is_noise and change not in others]
@@ -56,7 +62,8 @@ def _findings(comparison: Comparison, learns_from_rewards: bool) -> Iterator[tup
         )
         yield (
             "The change is within noise" if total.is_noise else "A reward's change is within noise",
-            f"{moves}, which chance alone could give. Train for longer, or {more_prompts}.",
+            moves,
+            f"Chance alone could give that. Train for longer, or {more_prompts}.",
         )
 
 

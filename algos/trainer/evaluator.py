@@ -131,7 +131,7 @@ def evaluation_metrics(
     metrics = algorithm.evaluate(step)
     if not step.sampled_finite:
         log.warning("%sNaN or inf in the logits ended some of the evaluation's samples.", warning_prefix)
-    metrics = {"rows": len(step.rows)} | metrics
+    metrics = metrics | {"rows": metrics.get("rows", len(step.rows))}
     if step.sampled_rows:
         metrics["rows"] = step.sampled_rows
     if step.sampled_rows and has_rewards:

@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev, variance
 
@@ -186,7 +187,9 @@ def test_what_is_said_of_a_gain(functions, titles):
     parts = [moved(*function) for function in functions]
     total = moved(None, 0, sum(part.weight * part.difference for part in parts))
     comparison = Comparison(rows="rows", basis="", step=1, changes=[*parts, total], notes=[], differences=[])
-    assert [finding.title for finding in reward_findings([comparison], learns_from_rewards=True)] == titles
+    findings = reward_findings([comparison, replace(comparison, rows="others")], learns_from_rewards=True)
+    assert [finding.title for finding in findings] == titles
+    assert all(re.match(r"on rows, .*\. On others, ", finding.text) for finding in findings)
 
 
 def test_each_set_has_its_figures_and_its_prompts_and_text_stays_text(run):
