@@ -20,6 +20,7 @@ from algos.config.translation import Translation
 from algos.config.translators import translate
 from algos.outputs.config_yaml import IN_MEMORY
 from algos.report.trackers import require_trackers_installed
+from rewards import check_reward_name
 from sharding import UserError
 
 
@@ -124,6 +125,11 @@ def _problems_with_plug_ins(
             yield f"{title} needs --reward_funcs, such as `accuracy`."
         if rewards and not (algorithm.needs_rewards or algorithm.accepts_rewards):
             yield f"{title} takes no --reward_funcs."
+        for source in rewards:
+            try:
+                check_reward_name(source)
+            except UserError as error:
+                yield str(error)
     if "run" in groups:
         for name in groups["run"].callbacks or []:
             source, _, attribute = name.rpartition(":")

@@ -217,6 +217,11 @@ def test_a_fault_is_not_followed_by_those_that_come_of_it(read):
         check_settings(DPO, read("--model m --dataset d --loss_type a b --loss_weights 1 2", algorithm=DPO))
 
 
+def test_unknown_rewards_are_among_the_problems(read):
+    with pytest.raises(UserError, match=r"(?s)3 problems.*--beta.*'acuracy'.*'code' is not built in"):
+        check_settings(GRPO, read("--model m --dataset d --beta -1 --reward_funcs acuracy format code"))
+
+
 def test_missing_packages_are_among_the_problems(read, monkeypatch):
     for module in ("algos.config.resolution", "algos.report.trackers"):
         monkeypatch.setattr(f"{module}.find_spec", lambda name: None)
