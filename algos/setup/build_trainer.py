@@ -165,11 +165,6 @@ def _make_feed(run: Run, inputs: Inputs, models: Models, collector: Collector) -
     data_seed = settings.training.data_seed
     order = None if data_seed is None else TrlOrder(data_seed, samples=run.algorithm.max_completion_length > 0)
     shuffle = settings.data.shuffle_dataset
-    if schedule.epoch_rows < schedule.rows:
-        log.warning(
-            "Each epoch skips its last %d of %d rows, which fill no batch. --dataloader_drop_last false keeps them.",
-            *(schedule.rows - schedule.epoch_rows, schedule.rows),
-        )
     return BatchFeed(
         algorithm=run.algorithm,
         schedule=schedule,

@@ -137,6 +137,11 @@ def prepare_inputs(run: Run) -> Inputs:
     checkpoint = run.directory.resume_from
     fingerprint = _fingerprint_to_resume_with(run, checkpoint, data, scorer) if checkpoint else data.fingerprint
     schedule = schedule_for(run.algorithm, settings, run.directory, run.ranks, data, fingerprint)
+    if schedule.epoch_rows < schedule.rows:
+        log.warning(
+            "Each epoch skips its last %d of %d rows, which fill no batch. --dataloader_drop_last false keeps them.",
+            *(schedule.rows - schedule.epoch_rows, schedule.rows),
+        )
     check_sample_counts(run.algorithm, schedule.prompts_per_step, len(data.held_out))
     agreed: tuple[object, ...] = (
         schedule.steps,

@@ -115,6 +115,7 @@ class TrainingOptions(FlagGroup):
                 "The constant schedule has no warm-up, as in TRL. Use --lr_scheduler_type constant_with_warmup.",
                 stacklevel=4,
             )
+            object.__setattr__(self, "warmup_steps", 0.0)  # so that a copy does not warn again
         if self.lr_scheduler_kwargs:
             kwargs = {key: _number_if_it_is_one(value) for key, value in self.lr_scheduler_kwargs.items()}
             object.__setattr__(self, "lr_scheduler_kwargs", kwargs)
