@@ -1,5 +1,7 @@
 import itertools
 import json
+import os
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
@@ -8,6 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+
+if "--rehearse-gpu" in sys.argv and not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, and transformers imports Triton
 
 from algos import train
 from tests import gpu_stand_ins, plain, tiny

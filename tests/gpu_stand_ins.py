@@ -89,7 +89,7 @@ def install(monkeypatch):
     """Make runs on the CPU take the GPU's kernels, its graphs and its memory plan."""
     _register_operators()
     monkeypatch.setattr(packed_attention, "packed_kernel_for", lambda _: packed_attention.varlen)
-    monkeypatch.setattr(decode_kernels, "decode_kernel_for", lambda _: decode_kernels.varlen)
+    monkeypatch.setattr(decode_kernels, "decode_kernels_for", lambda _: [decode_kernels.varlen])
     monkeypatch.setattr(cuda_graphs, "available", lambda _: True)
     monkeypatch.setattr(cuda_graphs.CudaGraphRecorder, "record", trace)
     monkeypatch.setattr(memory_planner, "device_memory", lambda _: 80e9)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -60,11 +60,13 @@ class LogProbPath:
         head: What applies the LM head in chunks, to completion tokens only. With None, the model computes all logits.
             For a critic or a reward model, it is what reads the scalar head.
         kernel: The attention kernel for the packed layout.
+        score_kernel: What turns logits into log-probs and entropies. It has the signature of `score_tokens`.
     """
 
     layout: Literal["packed", "padded", "single"]
     head: ChunkedHead | ScalarHead | None
     kernel: PackedKernel = by_segment
+    score_kernel: Callable[[Tensor, Tensor, float, bool], Tensor] = score_tokens
 
     def __call__(
         self,
@@ -102,7 +104,7 @@ class LogProbPath:
             def score(logits: Tensor, targets: Tensor, first_token: int) -> Tensor:
                 if requested:
                     return requested(logits, targets, earlier_tokens + first_token)
-                return score_tokens(logits, targets, temperature, details)
+                return self.score_kernel(logits, targets, temperature, details)
 
             return path._forward(lm, pass_groups, model.device, score, options)
 

@@ -17,11 +17,12 @@ from rollout.fast_path_checks import (
     plain_logps,
     probe_groups,
     probe_groups_with_shared_prefix,
+    relative_error,
     require_close,
 )
 from rollout.groups import Completion, Group
 from rollout.logprobs import packed_attention
-from rollout.logprobs.chunked_head import ChunkedHead
+from rollout.logprobs.chunked_head import ChunkedHead, score_tokens
 from rollout.logprobs.logprob_path import LogProbPath
 from rollout.logprobs.scalar_head import ScalarHead
 from sharding import PreparedModel, UserError
@@ -94,7 +95,7 @@ def choose_logprob_path(
             check, and raises UserError for others. `plain` never packs.
         router_loss: Whether a mixture of experts' load-balancing loss will be asked for. It is computed for each
             sequence, so each then gets its own forward pass.
-        fast_kernels: Whether the packed layout may use the device's fast attention kernel.
+        fast_kernels: Whether to use the device's fast kernels, for packed attention and for the log-softmax.
     """
     original_attention = model.lm.config._attn_implementation
     try:
@@ -103,6 +104,8 @@ def choose_logprob_path(
                 path = _choose_path(model.in_float32(), longest, request, router_loss)
                 if fast_kernels and path.layout == "packed":
                     path = _with_fast_kernel(model, path)
+                if fast_kernels and model.device.type == "cuda" and not is_classifier(model.lm):
+                    path = _with_fused_scores(path, model.device)
             yield path
     finally:
         model.lm.set_attn_implementation(original_attention)
@@ -203,6 +206,31 @@ def _with_fast_kernel(model: PreparedModel, path: LogProbPath) -> LogProbPath:
         return path
     log.info("Attention: the %s kernel.", kernel.__name__)
     return replace(path, kernel=kernel)
+
+
+def _with_fused_scores(path: LogProbPath, device: torch.device) -> LogProbPath:
+    """`path` with the Triton kernels for the log-softmax, if they run and agree with torch."""
+
+    @torch.enable_grad()
+    def scores_and_gradient(score_kernel: Any) -> Tensor:
+        logits = torch.arange(300.0, device=device).sin().view(3, 100).requires_grad_()
+        scores = score_kernel(5 * logits, torch.tensor([0, 7, 99], device=device), 0.7, True)
+        [gradient] = torch.autograd.grad(scores[:, 0].sum(), logits)
+        return torch.cat([scores.detach(), gradient], dim=1)
+
+    def check() -> None:
+        nonlocal path
+        from rollout.logprobs.fused_scores import fused_score_tokens
+
+        error = relative_error(scores_and_gradient(fused_score_tokens), scores_and_gradient(score_tokens))
+        if not error <= 1e-4:
+            raise FastPathUnsupported(f"its scores or gradient were off by {error:.1g}")
+        path = replace(path, score_kernel=fused_score_tokens)
+
+    reason = failure_reason(check)
+    if reason:
+        log.info("The log-softmax keeps torch's kernels, which is slower. Triton's failed its check: %s.", reason)
+    return path
 
 
 def _require_finite_and_causal(model: PreparedModel, group: Group, expected: Tensor) -> None:

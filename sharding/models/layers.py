@@ -45,6 +45,16 @@ def has_forward_of(module: Any, known_class: Any) -> bool:
 
     `isinstance` cannot tell, as most model families copy Llama's modules under their own names.
     """
-    code = getattr(type(module).forward, "__code__", None)
-    known_code = known_class.forward.__code__
-    return code is not None and code.co_code == known_code.co_code and code.co_names == known_code.co_names
+    return has_same_code(type(module).forward, known_class.forward)
+
+
+def has_same_code(function: Any, known_function: Any) -> bool:
+    """Whether two functions have the same bytecode, names and constants, whatever their docstrings."""
+
+    def code_of(candidate: Any) -> tuple[Any, ...]:
+        code = candidate.__code__
+        constants = [constant for constant in code.co_consts if not isinstance(constant, str)]
+        return code.co_code, code.co_names, constants
+
+    are_functions = hasattr(function, "__code__") and hasattr(known_function, "__code__")
+    return are_functions and code_of(function) == code_of(known_function)

@@ -8,7 +8,8 @@ from sharding.activations.gradient_checkpointing import wrap_layers
 from sharding.activations.selective_checkpointing import checkpoint_selectively
 from sharding.cpu.onednn_linear import patch_onednn_linear
 from sharding.models.forward_patch import ForwardPatch
-from sharding.models.fused_rms_norm import fuse_rms_norms
+from sharding.models.fused_layers import fuse_layers
+from sharding.models.fused_lora import fuse_lora
 from sharding.models.prepared_model import PreparedModel
 from sharding.models.qlora import follow_autocast
 
@@ -39,7 +40,9 @@ class ModelPatches:
         if not fast_kernels:
             return
         if model.device.type == "cuda":
-            self.add(fuse_rms_norms(model.lm))
+            self.add(fuse_layers(model.lm, model.device))
+            if model.has_adapter and not model.placement.split and not model.compiled:
+                self.add(fuse_lora(model.lm))
         if model.device.type == "cpu" and not model.placement.split and not model.compiled:
             self.add(patch_onednn_linear(model.module))
             if trainable and not checkpointing and not model.bf16:

@@ -10,8 +10,6 @@ from algos.trainer import learner, throughput
 from algos.trainer.learner import Learner
 from rollout.engines.torch import continuous_batching
 from sharding.backends.replicated import Replicated
-from sharding.models.fused_rms_norm import fuse_rms_norms
-from tests import plain, tiny
 from tests.waits import HostWaits
 
 
@@ -113,11 +111,3 @@ def test_compiled_layers_give_the_same_update_and_are_not_compiled_again_for_a_n
     assert graphs[0] < graphs[1] == graphs[2]
     assert compiled.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     torch.testing.assert_close(compiled.weights, run(DPO(), **settings).weights, rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize(("kind", "norms"), [("llama", 5), ("qwen3", 9), ("gemma2", 0)])
-def test_the_fused_norm_replaces_only_norms_that_it_equals(kind, norms):
-    model, truth, groups = tiny.make_model(kind), tiny.make_model(kind), tiny.random_groups()
-    assert len(fuse_rms_norms(model)) == norms
-    found, expected = (plain.gradient(x, plain.group_logps(x, groups).sum()) for x in (model, truth))
-    assert plain.relative_error(found, expected) < 1e-5

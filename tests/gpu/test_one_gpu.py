@@ -21,14 +21,16 @@ from rollout.engines.torch import decode_attention as decode_kernels
 from rollout.engines.torch.torch_rollout import TorchRollout
 from rollout.logprobs import chunked_head, packed_attention
 from rollout.logprobs.path_selection import choose_logprob_path
+from sharding.models.forward_patch import is_patched
 from tests import plain, tiny
 from tests.algos.test_models import assert_starts_at_its_reference
 from tests.rollout.test_batching import with_large_biases
-from tests.rollout.test_kernels import assert_same_samples, sample, with_a_common_start
+from tests.rollout.test_kernels import assert_same_samples, missing, sample, with_a_common_start
 
 pytestmark = pytest.mark.gpu
 REAL = torch.cuda.is_available()
 SHAPE = {"head_dim": 32, "hidden_size": 64, "initializer_range": 0.1}
+DECODE_KERNEL = decode_kernels.split_keys if REAL else decode_kernels.varlen  # a trace cannot record Triton
 GAP = "sampling/sampling_logp_difference/mean"
 
 
@@ -59,6 +61,8 @@ def test_flash_attention_gives_the_plain_log_probs_and_gradients_in_bf16(kind, f
         gradient = plain.gradient(model, found @ signs).cpu()
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert (path.kernel, len(flash_calls)) == (packed_attention.varlen, 4)  # two for each layer
+    assert path.score_kernel.__name__ == ("fused_score_tokens" if REAL else "score_tokens")
+    assert is_patched(model.model.layers[0].self_attn) == REAL
     torch.testing.assert_close(found, expected, rtol=0, atol=0.08)
     assert plain.relative_error(gradient, plain.gradient(truth, expected @ signs)) < 0.06
 
@@ -74,9 +78,18 @@ def test_cuda_graphs_give_the_eager_samples_in_float32(kind):
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral"])
 def test_flash_decoding_in_cuda_graphs_samples_the_models_policy(kind, flash_calls):
     rollout, samples = sample(make_model(kind), use_cpu=False, bf16=True, max_sequences_in_flight=11)
-    assert (rollout.decoding.kernel, rollout.decoding.use_graphs) == (decode_kernels.varlen, True)
+    assert (rollout.decoding.kernel, rollout.decoding.use_graphs) == (DECODE_KERNEL, True)
     assert flash_calls
     truth = make_model(kind)
+    for prompt, completion in samples:
+        assert completion.sampling_logps == pytest.approx(plain.logps(truth, prompt, completion.ids).tolist(), abs=0.08)
+
+
+def test_if_tritons_kernel_fails_a_gpu_samples_with_flash_attention(monkeypatch):
+    monkeypatch.setattr(decode_kernels, "split_keys", missing)
+    rollout, samples = sample(make_model(), use_cpu=False, bf16=True)
+    assert (rollout.decoding.kernel, rollout.decoding.use_graphs) == (decode_kernels.varlen, True)
+    truth = make_model()
     for prompt, completion in samples:
         assert completion.sampling_logps == pytest.approx(plain.logps(truth, prompt, completion.ids).tolist(), abs=0.08)
 
@@ -88,7 +101,7 @@ def test_large_query_and_key_biases_leave_the_sampler_on_the_trainers_policy():
         rollout = TorchRollout(tiny.setup_of(policy, ()))
         [group.completions] = rollout.generate([Request(group.prompt_ids, list(range(8)), 24)], Sampling())
         trainers = path(policy, [group]).logps.cpu()
-    assert (path.kernel, rollout.decoding.kernel) == (packed_attention.varlen, decode_kernels.varlen)
+    assert (path.kernel, rollout.decoding.kernel) == (packed_attention.varlen, DECODE_KERNEL)
     samplers = torch.tensor([logp for completion in group.completions for logp in completion.sampling_logps])
     assert (samplers - trainers).abs().max() < 0.02
 

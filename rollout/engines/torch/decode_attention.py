@@ -1,8 +1,8 @@
-"""The attention kernels for a decode step: `sliced` for a CPU, `varlen` for a GPU, and the fallback `padded`.
+"""The attention kernels for a decode step: `sliced` for a CPU, `split_keys` and `varlen` for a GPU, and `padded`.
 
 Each row of the batch is one sequence's new token. It attends to its prompt and to its completion so far, which have
 separate slots in the KV cache. Every kernel reads a prompt's keys once for all rows that share it, and computes scores
-in float32. The fast kernels have to agree with `padded`.
+in float32. The fast kernels have to agree with `padded`, which is the fallback.
 
 In einops patterns, b is the rows, p the prompts, s a prompt's rows, h the key heads, r the query heads that share a key
 head, t the keys' tokens, and d the head dimension.
@@ -27,9 +27,9 @@ from rollout.fast_path_checks import relative_error
 DecodeKernel = Callable[[DecodeBatch, Tensor, Tensor, Tensor, AttentionMaskSpec, AttentionScaling], Tensor]
 
 
-def decode_kernel_for(device: torch.device) -> DecodeKernel:
-    """The fast kernel for `device`."""
-    return varlen if device.type == "cuda" else sliced
+def decode_kernels_for(device: torch.device) -> list[DecodeKernel]:
+    """The fast kernels for `device`, fastest first."""
+    return [split_keys, varlen] if device.type == "cuda" else [sliced]
 
 
 class _PaddedSlots(NamedTuple):
@@ -177,6 +177,22 @@ def _equal_length_runs(batch: DecodeBatch) -> Iterator[tuple[slice, int, int]]:
             first = stop
 
 
+def split_keys(
+    batch: DecodeBatch,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask_spec: AttentionMaskSpec,
+    scaling: AttentionScaling,
+) -> Tensor:
+    """The GPU's fastest kernel, `flash_decoding`. It needs Triton, and leaves sliding windows to `varlen`."""
+    from rollout.engines.torch import flash_decoding
+
+    if keys.shape != values.shape or not mask_spec.is_causal_within(_max_sequence_length(batch)):
+        return varlen(batch, query, keys, values, mask_spec, scaling)
+    return flash_decoding.attend(batch, query, keys, values, scaling)
+
+
 def varlen(
     batch: DecodeBatch,
     query: Tensor,
@@ -185,7 +201,7 @@ def varlen(
     mask_spec: AttentionMaskSpec,
     scaling: AttentionScaling,
 ) -> Tensor:
-    """The GPU's kernel: one variable-length FlashAttention call, which reads no padding.
+    """One variable-length FlashAttention call, which reads no padding.
 
     Each query is passed twice, to attend to its completion and to its prompt. The two results are then merged.
     """

@@ -90,18 +90,18 @@ def _choose_decoder_class(model: PreparedModel) -> DecoderConfig:
 
 def _with_fast_attention(model: PreparedModel, config: DecoderConfig) -> DecoderConfig:
     prefill_kernel = packed_attention.packed_kernel_for(model.device)
-    decode_kernel = decode_attention.decode_kernel_for(model.device)
-    checked_config = replace(
-        config,
-        prefill_kernel=packed_attention.checked_packed_kernel(prefill_kernel),
-        kernel=decode_attention.checked_decode_kernel(decode_kernel),
-    )
-    reason = _run_check(_require_finite, model, checked_config)
-    if reason:
+    for decode_kernel in decode_attention.decode_kernels_for(model.device):
+        checked_config = replace(
+            config,
+            prefill_kernel=packed_attention.checked_packed_kernel(prefill_kernel),
+            kernel=decode_attention.checked_decode_kernel(decode_kernel),
+        )
+        reason = _run_check(_require_finite, model, checked_config)
+        if not reason:
+            return replace(config, prefill_kernel=prefill_kernel, kernel=decode_kernel)
         name = decode_kernel.__name__
-        log.info("Sampling uses the fallback attention kernel. The fast one (%s) failed its check: %s.", name, reason)
-        return config
-    return replace(config, prefill_kernel=prefill_kernel, kernel=decode_kernel)
+        log.info("Sampling uses a slower attention kernel. The fast one (%s) failed its check: %s.", name, reason)
+    return config
 
 
 def _with_cuda_graphs(model: PreparedModel, config: DecoderConfig) -> DecoderConfig:
