@@ -1,6 +1,10 @@
 """The Triton kernels against plain torch. Without a GPU, --rehearse-gpu runs them in Triton's interpreter."""
 
 import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -191,3 +195,14 @@ def test_fused_lora_layers_compute_what_pefts_do(options, is_fused):
     ids = torch.tensor([[5, 6]], device=DEVICE)
     with model.disable_adapter():
         torch.testing.assert_close(model(ids).logits, tiny.make_model("qwen2").to(DEVICE)(ids).logits)
+
+
+@pytest.mark.skipif(REAL, reason="the other tests have compiled them")
+def test_every_kernel_compiles_for_a_gpu():
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
+    compiling = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=compiling, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    shared_bytes = dict(line.split() for line in done.stdout.splitlines())
+    assert len(shared_bytes) == 9
+    assert max(map(int, shared_bytes.values())) <= 99 * 1024  # what the smallest GPU with bf16 has
