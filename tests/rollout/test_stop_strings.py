@@ -1,12 +1,15 @@
 """`--generation_kwargs`, and the stop strings that it gives."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from algos import GRPO, Evaluate, UserError
-from rollout import StopStrings
+from rollout import Request, Sampling, StopStrings
+from rollout.engines.torch.torch_rollout import TorchRollout
 from tests import tiny
 
 
@@ -77,6 +80,13 @@ def test_a_run_trains_on_samples_up_to_their_stop(run, tokenizer, rollout):
     assert token not in result.model.generation_config.eos_token_id
     config = yaml.safe_load((result.output_dir / "config.yaml").read_text())
     assert config["generation_kwargs"]["stop"] == strings
+
+
+def test_the_built_in_rollout_decodes_no_further_than_a_stop_string(tokenizer):
+    stop_strings = StopStrings(list("aeiost"), tokenizer)
+    setup = replace(tiny.setup_of(tiny.prepared(tiny.make_model()), end_tokens=[]), stop_strings=stop_strings)
+    [samples] = TorchRollout(setup).generate([Request([5, 6, 7], [1, 2, 3, 4], 60)], Sampling())
+    assert [len(sample.ids) for sample in samples] == [stop_strings.length(sample.ids) for sample in samples]
 
 
 def test_generation_kwargs_replace_the_sampling_flags():

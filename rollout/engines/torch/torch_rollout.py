@@ -48,7 +48,9 @@ class TorchRollout(Rollout):
                 return [[] for _ in requests]
             capacity = CacheCapacity.for_requests(requests, options.max_sequences_in_flight)
             with self.decoding.open_decoder(lm, capacity) as decoder:
-                batcher = ContinuousBatcher(decoder, sampling, self.setup.end_tokens, options.max_tokens_per_microbatch)
+                batcher = ContinuousBatcher(
+                    decoder, sampling, self.setup.end_tokens, options.max_tokens_per_microbatch, self.setup.stop_strings
+                )
                 results = batcher.run(requests, is_stopping=lambda: bool(self.model.ranks.signals.received))
             self.decode_steps += batcher.decode_steps
             return results
