@@ -57,9 +57,8 @@ def _explain_refusal(name: str) -> Iterator[None]:
         raise UserError(f"Cannot make {name} on the Hub: {first_line(error)} {remedy}") from error
 
 
-def push(repository: str, folder: Path, model_files: list[str], options: ReportOptions | None = None) -> None:
+def push(repository: str, folder: Path, model_files: list[str], options: ReportOptions) -> None:
     """Upload the `model_files` and our card. Logs and checkpoints stay here, as they hold the training data."""
-    options = options or ReportOptions()
     files = list(model_files)
     if is_own(folder / "README.md", CARD_MARK):
         files.append("README.md")
