@@ -19,7 +19,10 @@ from algos.report.summary import Summary
 log = logging.getLogger("policy_zoo")
 
 CARD_MARK = "<!-- Written by policy-zoo. Remove this line to keep a later run from replacing the card. -->"
-_SHOWN_SETTINGS = ("prompts_per_step", "learning_rate", "lr_scheduler_type", "optim", "seed")
+_SHOWN_SETTINGS = (  # those of them that are set
+    *("prompts_per_step", "completions_per_step", "generation_batch_size"),
+    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "optim", "seed"),
+)
 _CLASSIFIER_USAGE = """
 ## Usage
 
@@ -72,9 +75,8 @@ class ModelCard(Callback):
         trained_from = f"`{base_model}`" if base_model else "a local model"
         trained_on = f"`{dataset}`" if dataset else "local data"
         steps = run.best["step"] if run.best else len(run.steps)
-        shown = [
-            name for name in (*self._algorithm_flags, *_SHOWN_SETTINGS) if "/" not in str(config[name])
-        ]  # no paths
+        names = [*self._algorithm_flags, *(name for name in _SHOWN_SETTINGS if config.get(name) is not None)]
+        shown = [name for name in names if "/" not in str(config[name])]  # no paths
         lines = [
             f"---\n{header.to_yaml()}\n---\n{CARD_MARK}\n",
             f"# {subject} trained with `{algorithm}`\n",
