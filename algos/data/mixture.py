@@ -153,6 +153,7 @@ class Mixture:
             unsplit_ok=split == "train",
             data_dir=entry.data_dir,
             data_files=entry.data_files,
+            exact_split=True,
         )
         with _naming(title):
             try:

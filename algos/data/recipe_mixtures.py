@@ -50,16 +50,16 @@ def translate_mixture(values: Mapping[str, Any], dataset_overrides: bool = True)
         splits = _as_list(given.get("dataset_splits", ["train", "test"]))
         translated = _from_mixer(given[key], splits, _as_list(given.get("dataset_configs", [])), notes)
         wants_test_split = any("train" not in split for split in splits)
-    says_what_to_evaluate = any(_is_given(flags.get(name)) for name in _HELD_OUT_FLAGS)
-    if says_what_to_evaluate:
+    if any(_is_given(flags.get(name)) for name in _HELD_OUT_FLAGS):
         translated.pop("test_split_size", None)
+        wants_test_split = False
 
     replacements = [name for name in ("dataset_name", "datasets") if _is_given(flags.get(name))]
     if replacements and dataset_overrides:
         notes = [f"{key} is replaced by --{replacements[-1]}."]
         translated = {name: value for name, value in translated.items() if name == "test_split_size"}
-        lacks_test_split = replacements[-1] == "dataset_name" and _has_no_splits(flags["dataset_name"])
-        lacks_test_split = lacks_test_split and "dataset_test_split" not in flags
+        is_one_file = replacements == ["dataset_name"] and _has_no_splits(flags["dataset_name"])
+        lacks_test_split = is_one_file and "dataset_test_split" not in flags
     else:
         notes += [f"{name} has no effect beside {key}." for name in replacements]
         flags.pop("dataset_name", None)
@@ -70,7 +70,7 @@ def translate_mixture(values: Mapping[str, Any], dataset_overrides: bool = True)
             del translated["mixture_seed"]
 
     evaluates = flags.get("eval_strategy") not in (None, "no", False) or flags.get("eval_steps") is not None
-    if wants_test_split and lacks_test_split and evaluates and not says_what_to_evaluate:
+    if evaluates and wants_test_split and lacks_test_split:
         translated["eval_strategy"] = "no"
         notes.append("Nothing is evaluated, as the data has no test split. Give --eval_dataset or --eval_fraction.")
     return flags | translated, notes
@@ -88,7 +88,7 @@ def _from_mixture(mixture: Any, notes: list[str]) -> dict[str, Any]:
         if source.get("id") is None:
             raise UserError(f"Data set {number} of dataset_mixture has no `id`. Give a file, a folder or a Hub id.")
         entry = {_ENTRY_KEYS[key]: value for key, value in ({"weight": 1.0} | dict(source)).items()}
-        entries.append(_for_its_source({key: value for key, value in entry.items() if value is not None}, notes))
+        entries.append(_for_its_source(entry, notes))
     flags = {"datasets": entries, "mixture_seed": mixture.get("seed") or 0}
     if mixture.get("test_split_size") is not None:
         flags["test_split_size"] = mixture["test_split_size"]
@@ -103,9 +103,9 @@ def _from_mixer(mixer: Any, splits: list[Any], configs: list[Any], notes: list[s
     for split in splits:
         if not isinstance(split, str) or not ("train" in split or "test" in split):
             raise UserError(f"Each of dataset_splits must have `train` or `test` in its name, and {split!r} has not.")
-    train_split = "+".join(split for split in splits if "train" in split)
+    train_splits = [split for split in splits if "train" in split]
     test_split = "+".join(split for split in splits if "train" not in split)
-    if not train_split:
+    if not train_splits:
         raise UserError("None of dataset_splits has `train` in its name. Add the split to train on.")
 
     entries = []
@@ -115,16 +115,20 @@ def _from_mixer(mixer: Any, splits: list[Any], configs: list[Any], notes: list[s
                 f"A share in dataset_mixer must be from 0 to 1, and that of {path} is {share}. "
                 "To repeat rows, use --datasets with a `weight`."
             )
-        entry = {"path": path, "name": config, "split": train_split, "test_split": test_split or None, "head": share}
-        entries.append(_for_its_source({key: value for key, value in entry.items() if value is not None}, notes))
+        for split in train_splits:
+            entry = {"path": path, "name": config, "split": split, "head": share}
+            if test_split and split == train_splits[0]:
+                entry["test_split"] = test_split
+            entries.append(_for_its_source(entry, notes))
     return {"datasets": entries, "mixture_seed": _MIXER_SEED}
 
 
 def _for_its_source(entry: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    """`entry`, without the names of splits if a single file has taken the place of a Hub data set."""
+    """The given keys of `entry`, without the names of splits if a file has taken the place of a Hub data set."""
+    entry = {key: value for key, value in entry.items() if value is not None}
     if not _has_no_splits(entry["path"]):
         return entry
-    entry = {key: value for key, value in entry.items() if key != "test_split"}
+    entry.pop("test_split", None)
     parts = parse_split(str(entry.get("split", "train")))
     names = {part.name for part in parts}
     if len(names) == 1 and names != {"train"}:

@@ -56,6 +56,7 @@ class DatasetReader:
         unsplit_ok: Whether a source that has no splits gives all of its rows. If not, it raises `NoSuchSplit`.
         data_dir: The folder inside the source that has the files.
         data_files: Patterns of the files to read, which are then the `train` split, or such a list for each split.
+        exact_split: Whether a folder's files that are named as just this split leave out others with its words.
     """
 
     split: str
@@ -65,6 +66,7 @@ class DatasetReader:
     unsplit_ok: bool = True
     data_dir: str | None = None
     data_files: list[str] | dict[str, list[str]] | None = None
+    exact_split: bool = False
 
     def read(self, source: Any, name: str = "the data set") -> RawRows:
         """The rows of `source`: a path, a Hub id, a `Dataset`, a `DatasetDict` or an iterable of dicts.
@@ -87,7 +89,7 @@ class DatasetReader:
             return rows
 
         def sliced_rows() -> RawRows:
-            count = sum(1 for _ in rows)
+            count = sum(1 for _ in islice(rows, part.rows_to_count))
             indices = part.indices(count)
             if not indices and is_only_part:
                 raise UserError(f"The slice {part} has none of the split's {count} rows. Widen it.")
@@ -215,10 +217,7 @@ class DatasetReader:
 
         names = self._files_of_split(folder)
         _refuse_duplicate_rows(folder, names)
-        listing = ", ".join(names[:_MAX_LOGGED_FILES])
-        if len(names) > _MAX_LOGGED_FILES:
-            listing += ", ..."
-        log.info("Reading %d file(s) in %s: %s.", len(names), folder, listing)
+        log.info("Reading %d file(s) in %s: %s.", len(names), folder, _listing(names))
         return chain.from_iterable(self._read_file(folder / name, _format_of(name)) for name in names)
 
     def _files_of_split(self, folder: Path) -> list[str]:
@@ -226,9 +225,15 @@ class DatasetReader:
         all_names = _data_files(folder)
         split_words = _words(self.split)
         names = [name for name in all_names if split_words <= _words(name)]
-        if len(split_words) > 1:  # `chat_think` must not take the files of `chat_no_think` too
-            exact = re.compile(rf"(^|/){re.escape(self.split)}([-_]\d+(-of-\d+.*)?)?(/|\.[^/_]+$)", re.IGNORECASE)
-            names = [name for name in names if exact.search(name)] or names
+        others = [name for name in names if not _is_named_as(self.split, name)]
+        if 0 < len(others) < len(names):
+            if self.exact_split:
+                log.info("In %s, the split %r leaves out %s.", folder, self.split, _listing(others))
+                return [name for name in names if name not in others]
+            log.warning(
+                "In %s, the split %r also takes %s. For the files of just that name, give the folder in --datasets.",
+                *(folder, self.split, _listing(others)),
+            )
         if names:
             return names
         if not self.unsplit_ok or any(_names_a_split(name) for name in all_names):
@@ -298,6 +303,18 @@ def _words(text: str) -> set[str]:
     """The lower-case words and numbers in a path. `trainset`, `training` and `myTrain1` all have the word `train`."""
     spaced = _CAMEL_CASE_BOUNDARY.sub(" ", text).lower()
     return {_SPLIT_SPELLING.sub(r"\1", word) for word in re.findall(r"[a-z]+|\d+", spaced)}
+
+
+def _is_named_as(split: str, name: str) -> bool:
+    """Whether the file `name` is of just this `split`, and not of `chat_no_think` for `chat_think`."""
+    is_hub_shard = re.search(rf"(^|/){re.escape(split)}-\d+-of-\d+[^/]*$", name)
+    has_whole_name = re.search(rf"(^|/){re.escape(split)}([-_]\d+)?[./]", name)
+    # To `datasets` too, `train.csv` and `train_more.csv` are one split.
+    return bool(is_hub_shard or (has_whole_name and len(_words(split)) > 1))
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(names[:_MAX_LOGGED_FILES]) + (", ..." if len(names) > _MAX_LOGGED_FILES else "")
 
 
 def _names_a_split(text: str) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import NamedTuple
 
 from sharding import UserError
 
 _BOUND = r"(?:-?\d[\d_]*%?)?"
 _PART = re.compile(rf"([^\[\]]+?)(\[{_BOUND}:{_BOUND}\](?:\(\w+\))?)?")
+_PLUS = re.compile(r"(?<=[^+])\+(?=[^+])")  # which leaves a split called `c++` whole
 
 
 class SplitSlice(NamedTuple):
@@ -19,6 +21,12 @@ class SplitSlice(NamedTuple):
 
     def __str__(self) -> str:
         return self.name + self.bounds
+
+    @property
+    def rows_to_count(self) -> int | None:
+        """How far the split has to be counted for `indices`, or None for all of it. `[:100]` needs no later row."""
+        match = re.fullmatch(r"\[(\d*):(\d+)\]", self.bounds)
+        return int(match[2]) if match and int(match[1] or 0) < int(match[2]) < sys.maxsize else None
 
     def indices(self, count: int) -> range:
         """Which of the split's `count` rows it has. `datasets` does the rounding, so that they are the same rows."""
@@ -34,7 +42,7 @@ class SplitSlice(NamedTuple):
 def parse_split(split: str) -> list[SplitSlice]:
     """The parts of `split`, between its `+` signs."""
     parts = []
-    for text in split.split("+"):
+    for text in _PLUS.split(split):
         match = _PART.fullmatch(re.sub(r"\s+(?=[^\[]*\])", "", text.strip()))
         if not match:
             raise UserError(

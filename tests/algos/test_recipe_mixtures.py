@@ -1,5 +1,6 @@
 """Slices of splits, and the mixtures of open-r1 and the alignment handbook. `datasets` gives the expected rows."""
 
+import itertools
 import logging
 
 import pytest
@@ -73,12 +74,31 @@ def test_slices_of_one_file_train_and_evaluate(load, jsonl):
     assert load(datasets=[{"path": iter(questions("a", 4)), "split": "train[1:3]"}])[0] == ["a1", "a2"]
 
 
+def test_a_slice_of_first_rows_reads_no_further():
+    class Endless:
+        def __iter__(self):
+            return ({"prompt": str(number)} for number in itertools.count())
+
+    assert [row.columns["prompt"] for row in DatasetReader("train[1:3]").read(Endless())] == ["1", "2"]
+
+
+def test_dataset_takes_every_file_with_a_splits_words_and_a_mixture_those_of_its_name(load, jsonl, tmp_path, caplog):
+    for name in ("c++", "train_prefs", "train_prefs_more"):
+        jsonl([{"prompt": name}], f"{name}.jsonl")
+    folder = str(tmp_path)
+    assert load(dataset_name=folder, dataset_train_split="c++")[0] == ["c++"]
+    assert load(dataset_name=folder, dataset_train_split="train_prefs")[0] == ["train_prefs", "train_prefs_more"]
+    assert "also takes train_prefs_more.jsonl" in caplog.text
+    assert load(datasets=[{"path": folder, "split": "train_prefs"}])[0] == ["train_prefs"]
+    assert load(datasets=[folder])[0] == ["train_prefs", "train_prefs_more"]
+
+
 @pytest.mark.parametrize(
     ("split", "message"),
     [
         ("train[:0.5%]", "whole numbers"),
         ("train[5]", "cannot be read"),
-        ("train+", "cannot be read"),
+        ("train[:2]+", "cannot be read"),
         ("train[:1%]", "none of the split's 4 rows"),
         ("train[:200%]", "cannot be taken"),
         ("train+test", "no 'test' split"),
@@ -150,6 +170,13 @@ def test_a_dataset_mixer_takes_first_rows_and_evaluates_on_whole_test_splits(loa
     )
     expected = Dataset.from_list(questions("a", 4) + questions("b", 5)).shuffle(seed=42)
     assert loaded == (prompts(expected), ["x0", "x1", "x2", "y0", "y1"])
+
+
+def test_a_dataset_mixer_takes_its_share_of_each_training_split(load, repository):
+    folder = repository("set", train=questions("a", 4), train_more=questions("b", 2), test=questions("x", 1))
+    splits = ["train", "train_more", "test"]
+    train, held_out = load(dataset_mixer={folder: 0.5}, dataset_splits=splits, evaluates=True)
+    assert (sorted(train), held_out) == (["a0", "a1", "b0"], ["x0"])
 
 
 def test_an_evaluation_reads_a_mixers_test_split(load, repository):
