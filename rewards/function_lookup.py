@@ -25,8 +25,10 @@ def is_model(source: Any) -> bool:
     """Whether the reward `source` is a model, or a model's folder or Hub id, rather than a function or its name."""
     if not isinstance(source, str):
         return hasattr(source, "config") and hasattr(source, "state_dict")
-    if source in BUILT_IN or ".py:" in source or source.endswith(".py"):
+    if source in OWN_REWARDS or ".py:" in source or source.endswith(".py"):
         return False
+    if source in BUILT_IN:  # a user's model may well be in a folder called `format`
+        return any((Path(source) / name).is_file() for name in ("config.json", "adapter_config.json"))
     # A Hub id has a slash or a hyphen, which `module.function` cannot have.
     return Path(source).expanduser().is_dir() or "/" in source or "-" in source
 
@@ -42,9 +44,8 @@ def users_traceback(error: BaseException) -> str:
 
 def check_reward_name(source: Any) -> None:
     """Raise `UserError` if the reward `source` is a name that stands for nothing. No user's code is imported."""
-    if not isinstance(source, str) or is_model(source) or find_built_in(source):
-        return
-    if "." not in source and ":" not in source:
+    is_bare_name = isinstance(source, str) and "." not in source and ":" not in source
+    if is_bare_name and not is_model(source) and not find_built_in(source):
         raise _unknown_reward(source)
 
 

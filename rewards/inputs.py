@@ -6,9 +6,7 @@ import copy
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
-
-from sharding import UserError
+from typing import Any, Literal
 
 InputFormat = Literal["auto", "text", "messages"]
 
@@ -67,8 +65,6 @@ def trl_keywords(
         progress: What to pass as `trainer_state`.
         input_format: The form of `prompts` and `completions`. With `auto`, it is that of each row's prompt.
     """
-    if input_format not in get_args(InputFormat):
-        raise UserError(f"input_format must be one of {', '.join(get_args(InputFormat))}, not {input_format!r}.")
     batch = [replace(row, prompt=_prompt_as(input_format, row.prompt)) for row in batch]
     row_of_completion = [row for row in batch for _ in row.texts]
     names = set(columns).union(*(row.columns for row in batch)) - {"prompt"}

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, mean
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from rewards.builtin.golds import gold_objection
 from rewards.failure_monitor import RewardFailureMonitor
@@ -22,9 +22,6 @@ from sharding import UserError
 if TYPE_CHECKING:
     from rewards.runners.classifier_reward import ClassifierReward
     from sharding import Ranks, Sharder
-
-# The keyword arguments that a reward function can ask for, whatever columns the data has.
-_ALWAYS_GIVEN = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"})
 
 
 @dataclass(frozen=True)
@@ -103,6 +100,8 @@ class Scorer:
         input_format: InputFormat = "auto",
     ) -> None:
         _check_arguments(functions, weights, timeout, workers)
+        if input_format not in get_args(InputFormat):
+            raise UserError(f"input_format must be one of {', '.join(get_args(InputFormat))}, not {input_format!r}.")
         self._settings = {"max_completion_length": max_completion_length} if max_completion_length else {}
         self._settings |= kwargs or {}
         self._input_format = input_format
@@ -136,6 +135,11 @@ class Scorer:
         """Whether a function names `log_metric` as a parameter, and so may add metrics of its own."""
         return any("log_metric" in function.signature.named for function in self._functions.values())
 
+    @property
+    def solution_readers(self) -> list[str]:
+        """The names of the built-in rewards that take a row's `solution` as its gold, even if it has an `answer`."""
+        return [name for name, function in self._functions.items() if function.signature.reads_solution]
+
     def objection(self, columns: Mapping[str, Any]) -> str | None:
         """Why a row with these `columns` cannot be scored, or None if it can.
 
@@ -155,14 +159,8 @@ class Scorer:
         self._columns.update(columns)
         for model in self._models.values():
             model.tokenize(prompt, "a")
-        given = _ALWAYS_GIVEN | (set(columns) - {"prompt"})
         for name, function in self._functions.items():
-            for parameter in sorted(function.signature.required - self._settings.keys()):
-                if function.signature.column_for(parameter, given) is None:
-                    raise UserError(
-                        f"The reward {name} needs {parameter!r}, which is not among the keywords that this data gives: "
-                        f"{', '.join(sorted(given))}. Rename the parameter or the column, or give --reward_kwargs."
-                    )
+            function.signature.check_columns(name, columns, self._settings)
 
     def attach(self, sharder: Sharder) -> None:
         """Load the reward models with `sharder`, and from now on divide each batch among its ranks.

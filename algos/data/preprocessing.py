@@ -81,6 +81,7 @@ class DatasetPreprocessor:
 
         self._require_usable(dataset, stats)
         _log_stats(stats)
+        self._warn_of_unread_answer(stats)
         return dataset, stats
 
     def format_1_fingerprint(self, raw_rows: RawRows) -> str:
@@ -163,6 +164,15 @@ class DatasetPreprocessor:
             else:
                 stats.add_kept(item.groups, self.encoder.is_rendered(item.groups[0].prompt), item.notes)
                 yield from item.groups
+
+    def _warn_of_unread_answer(self, stats: DatasetStats) -> None:
+        answer = stats.layout.answer
+        has_solution = any(column.strip().lower() == "solution" for column in stats.columns)
+        if answer and answer.lower() != "solution" and has_solution and self.scorer.solution_readers:
+            log.warning(
+                "--answer_column %s has no effect on %s, whose gold is the column `solution`. `accuracy` reads yours.",
+                *(answer, " and ".join(self.scorer.solution_readers)),
+            )
 
     def _require_usable(self, dataset: TokenizedDataset, stats: DatasetStats) -> None:
         if stats.bad_rows and not (self.options.skip_bad_rows and dataset):

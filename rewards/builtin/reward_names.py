@@ -32,9 +32,8 @@ _OPEN_R1_REWARDS = _by_name(
     open_r1_rewards.cosine,
 )
 BUILT_IN = OWN_REWARDS | _TRL_REWARDS | _by_name(*_TRL_REWARDS.values()) | _OPEN_R1_REWARDS
-NEEDS_GOLD = (
-    accuracy,
-    exact_match,
+NEEDS_GOLD = (accuracy, exact_match)
+READS_SOLUTION = (
     trl_rewards.accuracy_reward,
     trl_rewards.reasoning_accuracy_reward,
     trl_rewards.cosine_scaled_reward,
@@ -54,15 +53,10 @@ _NOT_BUILT_IN = {
 
 
 def find_built_in(name: str) -> RewardFunction | None:
-    """The built-in reward that `name` stands for, or None. It refuses those of TRL and open-r1 that are missing."""
+    """The built-in reward that `name` stands for, or None. It refuses those of open-r1 that are missing."""
     if name in _NOT_BUILT_IN:
         raise UserError(f"open-r1's reward {name!r} is not built in: it {_NOT_BUILT_IN[name]}")
-    if not name.startswith(("trl.rewards.", "trl.rewards:")):
-        return BUILT_IN.get(name)
-    short_name = name.replace(":", ".").rpartition(".")[2]
-    if short_name not in _TRL_REWARDS:
-        raise UserError(
-            f"{name!r} is not among the rewards of TRL that are built in: {', '.join(_TRL_REWARDS)}. "
-            "Import it in a file of yours, and give it as file.py:function."
-        )
-    return _TRL_REWARDS[short_name]
+    path = name.replace(":", ".")
+    if path.startswith("trl.rewards."):
+        return _TRL_REWARDS.get(path.rpartition(".")[2])
+    return BUILT_IN.get(name)

@@ -7,7 +7,7 @@ TRL builds three of them with a `get_` function. That function's arguments are p
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -45,12 +45,14 @@ def accuracy_reward(
 
 def reasoning_accuracy_reward(
     completions: Sequence[Any],
-    reasoning_delimiters: Sequence[str] = ("</think>",),
+    reasoning_delimiters: Sequence[str] | None = None,
     log_extra: LogExtra | None = None,
     **columns: Any,
 ) -> list[float | None]:
     """`accuracy_reward` of the text after the reasoning. A completion with none of `reasoning_delimiters` scores 0."""
-    if isinstance(reasoning_delimiters, str):
+    if reasoning_delimiters is None:
+        reasoning_delimiters = ["</think>"]
+    elif isinstance(reasoning_delimiters, str):
         reasoning_delimiters = [reasoning_delimiters]
     golds = solutions(columns)
     verdicts = []
@@ -132,16 +134,25 @@ def repetition_score(items: Sequence[Hashable], size: int, max_penalty: float) -
 
 
 def solutions(columns: dict[str, Any]) -> list[str]:
-    """Each completion's gold as text. Unlike `accuracy`, TRL's rewards prefer `solution` to `answer`."""
-    by_name = {name.strip().lower(): values for name, values in columns.items()}
-    names = [name for name in ("solution", "answer", "reward_model") if name in by_name]
+    """Each completion's gold as text. Unlike `accuracy`, TRL's rewards prefer `solution` to `answer`.
+
+    A blank gold gets no score, as in TRL. Only a row without a `solution` falls back on the next column.
+    """
+    names = solution_columns(columns)
     if not names:
         raise UserError("The reward needs a column `solution` or `answer`. Name yours with --answer_column.")
     golds = []
-    for values in zip(*(by_name[name] for name in names), strict=True):
-        candidates = (gold_of({name: value}) for name, value in zip(names, values, strict=True))
-        golds.append(next((str(gold) for gold in candidates if gold is not None), ""))
+    for values in zip(*(columns[name] for name in names), strict=True):
+        cells = [{name: value} for name, value in zip(names, values, strict=True) if value is not None]
+        gold = gold_of(cells[0]) if cells else None
+        golds.append("" if gold is None else str(gold))
     return golds
+
+
+def solution_columns(columns: Collection[str]) -> list[str]:
+    """Those of `columns` that may hold the gold, in TRL's order of preference."""
+    preferred = ("solution", "answer", "reward_model")
+    return [column for name in preferred for column in columns if column.strip().lower() == name]
 
 
 def judge(text: str, gold: str) -> Verdict:

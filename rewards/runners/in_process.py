@@ -17,7 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rewards.builtin.reward_names import NEEDS_GOLD
+from rewards.builtin.reward_names import NEEDS_GOLD, READS_SOLUTION
+from rewards.builtin.trl_rewards import solution_columns
 from rewards.function_lookup import find_function, users_traceback
 from rewards.inputs import input_format_advice
 from rewards.runners.outages import looks_like_outage
@@ -25,6 +26,8 @@ from rewards.runners.reward_state import state_owner
 from sharding import UserError
 
 Source = str | Callable[..., Any]  # a reward function, or its name
+# The keyword arguments that a reward function can ask for, whatever columns the data has.
+_ALWAYS_GIVEN = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"})
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class RewardSignature:
         required: Those of `named` that have no default.
         takes_kwargs: Whether it has `**kwargs`.
         needs_gold: Whether it is a built-in reward that needs a gold answer in every row.
+        reads_solution: Whether it is a built-in reward that finds the gold as TRL's do.
         has_state: Whether it has `state_dict` and `load_state_dict`, or is a method of an object that has.
     """
 
@@ -45,6 +49,7 @@ class RewardSignature:
     required: frozenset[str]
     takes_kwargs: bool
     needs_gold: bool
+    reads_solution: bool
     has_state: bool
 
     @classmethod
@@ -61,6 +66,7 @@ class RewardSignature:
             has_state=state_owner(function) is not None,
             takes_kwargs=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
             needs_gold=unwrapped in NEEDS_GOLD,
+            reads_solution=unwrapped in READS_SOLUTION,
         )
 
     def column_for(self, parameter: str, columns: Collection[str]) -> str | None:
@@ -73,6 +79,18 @@ class RewardSignature:
             return parameter
         similar = [column for column in columns if "_".join(column.lower().split()) == parameter.lower()]
         return similar[0] if len(similar) == 1 else None
+
+    def check_columns(self, name: str, columns: Collection[str], settings: Collection[str]) -> None:
+        """Raise `UserError` if the reward `name` needs something that neither `columns` nor `settings` give."""
+        given = _ALWAYS_GIVEN | (set(columns) - {"prompt"})
+        for parameter in sorted(self.required.difference(settings)):
+            if self.column_for(parameter, given) is None:
+                raise UserError(
+                    f"The reward {name} needs {parameter!r}, which is not among the keywords that this data gives: "
+                    f"{', '.join(sorted(given))}. Rename the parameter or the column, or give --reward_kwargs."
+                )
+        if self.reads_solution and not solution_columns(columns):
+            raise UserError(f"The reward {name} needs a column `solution` or `answer`. Name one with --answer_column.")
 
     def arguments(self, keywords: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
         """What to call the function with: the `keywords` and `settings` that it names. `**kwargs` gets all keywords."""

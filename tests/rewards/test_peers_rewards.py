@@ -11,9 +11,10 @@ from trl.rewards import accuracy_rewards
 
 from algos import GRPO
 from rewards import RewardInput, Scorer, check_reward_name
+from rewards.function_lookup import is_model
 from sharding import UserError
 
-GOLDS = [r"\frac{1}{3}", "42", r"Add them, and get $\boxed{x^2 + 1}$.", "no idea", r"$5 \text{ cm}$"]
+GOLDS = [r"\frac{1}{3}", "42", r"Add them, and get $\boxed{x^2 + 1}$.", "no idea", "", r"$5 \text{ cm}$"]
 TEXTS = [
     r"My answer is \boxed{\frac{1}{3}}",
     r"<think>Maybe \boxed{42}</think> So \boxed{\frac{2}{6}}",
@@ -112,7 +113,7 @@ def test_open_r1s_rewards(name, expected):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("ioi_code", "sandbox"), ("length", "length_penalty"), ("trl.rewards.other", "accuracy_reward, reasoning")],
+    [("ioi_code", "sandbox"), ("length", "length_penalty"), ("trl.rewards.other", "no function 'other'")],
 )
 def test_a_peers_reward_that_is_missing_says_what_to_use(name, message):
     with pytest.raises(UserError, match=message):
@@ -120,11 +121,38 @@ def test_a_peers_reward_that_is_missing_says_what_to_use(name, message):
 
 
 def test_a_name_is_checked_with_no_import(tmp_path):
-    for source in ("format", "missing.py:f", "missing.f", "org/model", str(tmp_path), len):
+    for source in ("format", "missing.py:f", "missing.f", "trl.rewards.other", "org/model", str(tmp_path), len):
         check_reward_name(source)
-    for source in ("acuracy", "code", "trl.rewards.other"):
+    for source in ("acuracy", "code"):
         with pytest.raises(UserError, match=source):
             check_reward_name(source)
+
+
+def test_a_users_model_or_function_may_have_a_peers_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("cosine", "format"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "cosine/config.json").write_text("{}")
+    assert (is_model("cosine"), is_model("format")) == (True, False)
+
+    (tmp_path / "tag_count.py").write_text("def cosine(completions):\n    return [7] * len(completions)\n")
+    assert scores_of("tag_count.py:cosine", ["a"])[1][0].reward == 7
+    monkeypatch.setattr(trl.rewards, "newer_reward", lambda completions: [8] * len(completions), raising=False)
+    assert scores_of("trl.rewards.newer_reward", ["a"])[1][0].reward == 8
+
+
+def test_trls_rewards_keep_a_row_with_a_blank_solution_and_say_that_they_read_no_other_column(run, caplog):
+    rows = [{"prompt": "a", "solution": solution, "final": "2"} for solution in ("1", "", None)]
+    flags = {"reward_funcs": ["trl.rewards.accuracy_reward"], "reward_workers": 0}
+    samples = run(GRPO(num_generations=2), dataset=rows, answer_column="final", **flags).samples
+    assert [(sample["extras"]["solution"], sample["reward"]) for sample in samples[::2]] == [
+        ("1", 0),
+        ("", None),
+        ("2", 0),
+    ]
+    assert "--answer_column final has no effect on accuracy_reward" in caplog.text
+    with pytest.raises(UserError, match="accuracy_reward needs a column `solution` or `answer`"):
+        run(GRPO(), dataset=[{"prompt": "a"}], **flags)
 
 
 def for_messages(prompts, completions):
