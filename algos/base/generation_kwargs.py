@@ -53,16 +53,14 @@ class GenerationSettings:
     def read(cls, kwargs: Mapping[str, Any] | None) -> GenerationSettings:
         """The settings in `kwargs`. All keys that cannot be followed are refused in one `UserError`."""
         settings = cls()
-        problems = [settings._add(key, value) for key, value in (kwargs or {}).items() if value is not None]
-        if any(problems):
-            raise UserError(f"In --generation_kwargs, {' '.join(filter(None, problems))}")
+        problems = []
+        for key, value in (kwargs or {}).items():
+            problem = None if value is None else settings._add(key, value)
+            if problem:
+                problems.append(problem)
+        if problems:
+            raise UserError(f"In --generation_kwargs, {' '.join(problems)}")
         return settings
-
-    @classmethod
-    def of(cls, algorithm: Any) -> GenerationSettings:
-        """Those of `algorithm`, which need not have the flag."""
-        settings = getattr(algorithm, "generation_settings", None)
-        return settings if isinstance(settings, cls) else cls()
 
     def override_flags(self, algorithm: Any) -> None:
         """Set the flags of `algorithm`, so that log-probs and lengths follow the values that are sampled with."""

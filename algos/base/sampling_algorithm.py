@@ -53,7 +53,7 @@ class SamplingAlgorithm(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.generation_settings.override_flags(self)
+        generation_settings_of(self).override_flags(self)
         if 0 < (self.builtin_flags.eval_temperature or 0) < 1e-12:
             raise UserError("--eval_temperature must be at least 1e-12, or 0 to decode greedily.")
         tries = max(self.builtin_flags.pass_at or [1])
@@ -75,11 +75,6 @@ class SamplingAlgorithm(Algorithm):
     def _evaluates_greedily(self) -> bool:
         temperature = self.builtin_flags.eval_temperature
         return (self.temperature if temperature is None else temperature) == 0
-
-    @property
-    def generation_settings(self) -> GenerationSettings:
-        """What `generation_kwargs` asks for: values of `flags`, `stop_strings` and `stop_token_ids`."""
-        return GenerationSettings.read(self.builtin_flags.generation_kwargs)
 
     @property
     def sampling(self) -> Sampling:
@@ -113,3 +108,10 @@ class SamplingAlgorithm(Algorithm):
         if flags.pass_at:
             metrics["judged_rows"] = judged_prompts(groups, flags.pass_reward)
         return {name: value for name, value in metrics.items() if value is not None}
+
+
+def generation_settings_of(algorithm: Algorithm) -> GenerationSettings:
+    """What the built-in `--generation_kwargs` asks for. An algorithm's own flag of that name is left to it."""
+    if not isinstance(algorithm, SamplingAlgorithm):
+        return GenerationSettings()
+    return GenerationSettings.read(algorithm.builtin_flags.generation_kwargs)

@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from algos.base.algorithm import Algorithm
-from algos.base.generation_kwargs import GenerationSettings
+from algos.base.sampling_algorithm import generation_settings_of
 from algos.config.sample_limits import check_sample_counts
 from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits, context_length_of, format_1_fingerprint, load_splits
@@ -248,7 +248,7 @@ def plan_run(run: Run, inputs: Inputs, budget_class: type[MemoryBudget] = Memory
         rollout_class=find_rollout(options if samples else RolloutOptions(rollout="torch"), run.ranks.device),
     )
     limits = budget.plan
-    generation = GenerationSettings.of(run.algorithm)
+    generation = generation_settings_of(run.algorithm)
     highest_stop = max(generation.stop_token_ids, default=0)
     if highest_stop >= run.model_config.get_text_config().vocab_size:
         raise UserError(f"The model has no token {highest_stop} to stop at. Check --generation_kwargs.")

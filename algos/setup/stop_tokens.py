@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from algos.base.generation_kwargs import GenerationSettings
+from algos.base.sampling_algorithm import generation_settings_of
 from algos.setup.preflight import Run
 from rollout import Encoder
 
@@ -18,7 +18,7 @@ def declare_stop_tokens(run: Run, lm: Any, encoder: Encoder) -> frozenset[int]:
     A base model's config often names only its EOS, so the model would sample on past the end of its turn. The result
     also has the stop tokens of `--generation_kwargs`, which hold for this run alone.
     """
-    for_this_run = GenerationSettings.of(run.algorithm).stop_token_ids
+    for_this_run = generation_settings_of(run.algorithm).stop_token_ids
     declared = lm.generation_config.eos_token_id
     declared = list(declared) if isinstance(declared, list | tuple) else [declared]
     declared = [token for token in declared if token is not None]

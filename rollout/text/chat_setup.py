@@ -53,6 +53,12 @@ def with_eos_token(tokenizer: Any, token: str | None) -> Any:
         return tokenizer
     if token not in tokenizer.get_vocab():
         raise UserError(f"--eos_token {token!r} is not in the tokenizer's vocabulary. Give one of its tokens.")
+    if token not in tokenizer.get_added_vocab():
+        log.warning(
+            "--eos_token %r is an ordinary token. The saved tokenizer makes it a special one, and so splits text that "
+            "holds it differently than this run does.",
+            token,
+        )
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.eos_token = token
     return tokenizer

@@ -78,7 +78,7 @@ def test_it_updates_as_trl_does(run, model_dir, tmp_path, rows, settings):
     assert_same_run(ours, trainer, [*names, "mean_token_accuracy"] if rows == "chats" else names)
 
 
-def test_eos_token_ends_texts_as_in_trl_and_is_saved(run, tokenizer, model_dir, tmp_path):
+def test_eos_token_ends_texts_as_in_trl_and_is_saved(run, tokenizer, model_dir, tmp_path, caplog):
     sizes = {"prompts_per_step": 4, "max_steps": STEPS, "learning_rate": RATE}
     ours = run(SFT(), dataset=ROWS["texts"], eos_token="<pad>", **sizes)
     config = trl.SFTConfig(**in_trl(tmp_path, per_device_train_batch_size=4, eos_token="<pad>"))
@@ -90,6 +90,9 @@ def test_eos_token_ends_texts_as_in_trl_and_is_saved(run, tokenizer, model_dir, 
     assert tiny.PAD in json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
     with pytest.raises(UserError, match="'<end>' is not in the tokenizer's vocabulary"):
         run(SFT(), dataset=ROWS["texts"], eos_token="<end>")
+    assert "ordinary token" not in caplog.text
+    run(SFT(), dataset=ROWS["texts"], eos_token="e")
+    assert "'e' is an ordinary token" in caplog.text
 
 
 def sequence_loss(model, sequences):

@@ -1,13 +1,13 @@
 """`--generation_kwargs`, and the stop strings that it gives."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from algos import GRPO, Evaluate, UserError
+from algos import GRPO, Evaluate, UserError, flag
 from rollout import Request, Sampling, StopStrings
 from rollout.engines.torch.torch_rollout import TorchRollout
 from tests import tiny
@@ -44,6 +44,13 @@ def test_sentencepieces_first_space_and_stray_bytes():
     assert stop_strings.length([2, 3, 1]) == 2
     assert stop_strings.length([4, 5, 2, 3, 1]) == 4
     assert stop_strings.length([999, 2, 3]) == 3  # a model's vocabulary may be larger than its tokenizer's
+
+
+def test_a_sample_does_not_stop_inside_a_character():
+    [(spelling, _)] = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str("。中")
+    core = Tokenizer(models.WordLevel({"a": 0, spelling[:4]: 1, spelling[4:]: 2}, "a"))  # 1 has a byte of 中
+    core.decoder = decoders.ByteLevel()
+    assert StopStrings(["。"], PreTrainedTokenizerFast(tokenizer_object=core)).length([0, 1, 2, 0]) == 3
 
 
 def sampled(run, algorithm, **flags):
@@ -96,6 +103,19 @@ def test_generation_kwargs_replace_the_sampling_flags():
     assert algorithm.sampling == GRPO(temperature=0.5, top_p=0.9).sampling
     assert (algorithm.temperature, algorithm.max_completion_length) == (0.5, 7)
     assert Evaluate(generation_kwargs={"temperature": 0}).samples_in_evaluation == 1
+
+
+def test_a_subclass_keeps_its_own_generation_flags():
+    @dataclass(kw_only=True)
+    class Own(GRPO):
+        generation_settings: str = flag("mine", "Its own")
+        generation_kwargs: dict | None = flag(None, "Its own")
+
+        def advantages(self, group):
+            return [self.generation_kwargs["temperature"]] * len(group.rewards)
+
+    with pytest.warns(UserWarning, match="has its own `generation_kwargs`"):
+        assert Own(generation_kwargs={"temperature": 0.5}).sampling.temperature == 1
 
 
 @pytest.mark.parametrize(
