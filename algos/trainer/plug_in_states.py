@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,24 +13,28 @@ from algos.base.algorithm import Algorithm
 from algos.base.callback import Callback
 from algos.outputs.checkpoints.state_codec import STORABLE, decode_state, encode_state
 from rewards import Scorer, has_state
-from sharding import Ranks, UserError
+from sharding import Ranks
 
 log = logging.getLogger("policy_zoo")
 
 States = dict[str, list[Any]]  # by a plug-in's name, the encoded state of each of its copies
 
+_EMPTY = encode_state({})
+_NOT_STORED = {"not stored": None}  # in place of a state that has no encoding
+
 
 @dataclass(frozen=True)
 class _PlugIn:
-    """This rank's copies of one plug-in. `read` gives a state for each, and `write` takes one for each."""
+    """A plug-in with so many `copies` in each of so many `ranks`. `read` and `write` are for this rank's states."""
 
     copies: int
+    ranks: int
     read: Callable[[], list[Any]]
     write: Callable[[list[Any]], None]
 
     @classmethod
-    def of(cls, owner: Any) -> _PlugIn:
-        return cls(1, lambda: [owner.state_dict()], lambda states: owner.load_state_dict(states[0]))
+    def of(cls, owner: Any, ranks: int) -> _PlugIn:
+        return cls(1, ranks, lambda: [owner.state_dict()], lambda states: owner.load_state_dict(states[0]))
 
 
 class PlugInStates:
@@ -42,37 +46,40 @@ class PlugInStates:
 
     def __init__(self, algorithm: Algorithm, scorer: Scorer, callbacks: Sequence[Callback], ranks: Ranks) -> None:
         self._ranks = ranks
-        self._in_all_ranks = {"the algorithm": _PlugIn.of(algorithm)} if has_state(algorithm) else {}
+        self._warned: set[str] = set()
+        self._plug_ins = {"the algorithm": _PlugIn.of(algorithm, ranks.size)} if has_state(algorithm) else {}
         for name, copies in scorer.stateful_copies.items():
-            plug_in = _PlugIn(copies, partial(scorer.states_of, name), partial(scorer.load_states, name))
-            self._in_all_ranks[f"the reward {name}"] = plug_in
+            read, write = partial(scorer.states_of, name), partial(scorer.load_states, name)
+            self._plug_ins[f"the reward {name}"] = _PlugIn(copies, ranks.size, read, write)
 
-        self._callbacks: dict[str, _PlugIn] = {}
         uses: Counter[str] = Counter()
         for callback in filter(has_state, callbacks if ranks.rank == 0 else ()):
             name = f"the callback {type(callback).__name__}"
             uses[name] += 1
-            self._callbacks[name if uses[name] == 1 else f"{name}_{uses[name]}"] = _PlugIn.of(callback)
-        self._has_callbacks = ranks.any(bool(self._callbacks))
+            self._plug_ins[name if uses[name] == 1 else f"{name}_{uses[name]}"] = _PlugIn.of(callback, ranks=1)
+        self._has_any = ranks.any(bool(self._plug_ins))
 
     def snapshot(self) -> States:
         """A copy of this rank's states. It is taken after every step, as an error may end the next one halfway."""
-        states = self._read(self._in_all_ranks) if self._in_all_ranks else {}
-        return states | self.snapshot_of_callbacks()
+        states: States = {}
 
-    def snapshot_of_callbacks(self) -> States:
-        """The part of `snapshot` that calling the callbacks changes."""
-        return self._read(self._callbacks) if self._has_callbacks else {}
+        def read() -> None:  # it returns nothing, as `together` would send that to every rank
+            for name, plug_in in self._plug_ins.items():
+                states[name] = [self._encoded(name, state) for state in plug_in.read()]
+
+        if self._has_any:
+            self._ranks.together(read)
+        return states
 
     def restore(self, stored: States) -> None:
         """Give each copy its state, from those that are `stored` for all ranks."""
         fresh = self.snapshot()
 
         def write() -> None:
-            for name, plug_in in (self._in_all_ranks | self._callbacks).items():
-                if name in stored:
+            for name, plug_in in self._plug_ins.items():
+                if name in stored and _NOT_STORED not in stored[name]:
                     self._write(name, plug_in, stored[name])
-                elif any(map(decode_state, fresh[name])):
+                elif name in stored or not _is_empty(fresh[name]):
                     log.warning("The checkpoint has no state of %s, which starts afresh.", name)
             if self._ranks.rank == 0:
                 for name in sorted(stored.keys() - fresh.keys()):
@@ -80,18 +87,22 @@ class PlugInStates:
 
         self._ranks.together(write)
 
-    def _read(self, plug_ins: Mapping[str, _PlugIn]) -> States:
-        states: States = {}
-
-        def read() -> None:  # it returns nothing, as `together` would send that to every rank
-            for name, plug_in in plug_ins.items():
-                states[name] = [_encoded(name, state) for state in plug_in.read()]
-
-        self._ranks.together(read)
-        return states
+    def _encoded(self, name: str, state: Any) -> Any:
+        """The two methods may be there for another purpose, so a state that cannot be stored does not end the run."""
+        try:
+            return encode_state(state, "state_dict()")
+        except (TypeError, RecursionError) as error:
+            if name not in self._warned:
+                self._warned.add(name)
+                fault = error if isinstance(error, TypeError) else "state_dict() holds itself"
+                log.warning(
+                    "Checkpoints cannot hold the state of %s, as its %s. A resume starts it afresh. Return only %s.",
+                    *(name, fault, STORABLE),
+                )
+            return _NOT_STORED
 
     def _write(self, name: str, plug_in: _PlugIn, stored: list[Any]) -> None:
-        copies = plug_in.copies * (1 if name in self._callbacks else self._ranks.size)
+        copies = plug_in.copies * plug_in.ranks
         if copies != len(stored) and any(state != stored[0] for state in stored):
             log.warning(
                 "%s had %d copies with different states, in ranks or workers, and now has %d. They get those in turn.",
@@ -101,10 +112,5 @@ class PlugInStates:
         plug_in.write([decode_state(stored[index % len(stored)]) for index in range(first, first + plug_in.copies)])
 
 
-def _encoded(name: str, state: Any) -> Any:
-    try:
-        return encode_state(state, "state_dict()")
-    except TypeError as error:
-        raise UserError(
-            f"A checkpoint cannot hold the state of {name}: its {error}. Return only {STORABLE}."
-        ) from error
+def _is_empty(states: list[Any]) -> bool:
+    return all(state == _EMPTY for state in states)

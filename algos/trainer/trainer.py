@@ -175,8 +175,14 @@ class Trainer:
         return replace(state, rng_states=get_rng_states(self.ranks.device), plug_ins=self.plug_ins.snapshot())
 
     def _call_callbacks(self, event: Callable[..., Any], argument: Any) -> None:
-        self._stop_requested |= self.callbacks.call(event, argument)
-        self.state = replace(self.state, plug_ins=self.state.plug_ins | self.plug_ins.snapshot_of_callbacks())
+        """A callback may steer a reward or the algorithm, and a resume does not repeat the call, even if it fails."""
+        try:
+            self._stop_requested |= self.callbacks.call(event, argument)
+        except BaseException as error:
+            if self.ranks.all_raised(error):
+                self.state = self._with_users_state(self.state)
+            raise
+        self.state = self._with_users_state(self.state)
 
     def _compute_gradient(self, data: StepData) -> dict[str, float]:
         if not data.is_finite:
@@ -200,7 +206,7 @@ class Trainer:
         if math.isfinite(metrics["grad_norm"]):
             state = replace(state, applied_updates=state.applied_updates + 1, last_applied_step=state.step)
             self.collector.rollout.weights_changed()
-            metrics |= self.algorithm.review_update(dict(metrics))
+            metrics |= self.algorithm.review_update(dict(metrics)) or {}
         else:
             place = "gradient" if math.isfinite(metrics["loss"]) else "loss"
             if not data.is_finite:
@@ -258,7 +264,6 @@ class Trainer:
         metrics = self.evaluator.run(self._progress())
         row = {"step": step} | {f"eval_{name}": value for name, value in metrics.items()}
         self.directory.logs.add_metrics(row)
-        self.state = self._with_users_state(self.state)
         log_evaluation(row, self.algorithm.headline)
         with torch.no_grad():
             self._call_callbacks(Callback.on_evaluate, row)

@@ -3,7 +3,7 @@
 import json
 import os
 import random
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -146,12 +146,65 @@ def test_a_state_that_comes_or_goes_gets_a_warning(model_dir, tmp_path, caplog):
     assert "the state of the callback Patience, which this run lacks" in caplog.text
 
 
-def test_a_state_that_would_need_pickle_is_refused_before_the_first_step(model_dir, tmp_path):
+def test_a_new_callback_may_have_a_tensor_as_its_state(model_dir, tmp_path, caplog):
     callback = Patience(9)
-    callback.count = [0, os.getcwd]
-    with pytest.raises(UserError, match=r"callback Patience: its state_dict\(\)\['count'\]\[1\] is a builtin"):
-        trained(DPO(), model_dir, tmp_path, callbacks=[callback])
-    assert not (tmp_path / "metrics.jsonl").exists()
+    callback.state_dict = lambda: torch.zeros(3)
+    trained(DPO(), model_dir, tmp_path, max_steps=2)
+    trained(DPO(), model_dir, tmp_path, max_steps=3, callbacks=[callback], resume_from_checkpoint=True)
+    assert "no state of the callback Patience" in caplog.text
+
+
+def test_a_state_that_would_need_pickle_is_left_out_with_a_warning(model_dir, tmp_path, caplog):
+    callback = Patience(9)
+    callback.state_dict = lambda: {"count": [0, os.getcwd]}
+    trained(DPO(), model_dir, tmp_path, max_steps=2, callbacks=[callback])
+    assert caplog.text.count("callback Patience, as its state_dict()['count'][1] is a builtin") == 1
+
+    callback = Patience(9)
+    trained(DPO(), model_dir, tmp_path, max_steps=3, callbacks=[callback], resume_from_checkpoint=True)
+    assert "no state of the callback Patience, which starts afresh" in caplog.text
+    assert callback.count == 1
+
+
+@pytest.mark.parametrize("value", [torch.eye(2).to_sparse(), torch.zeros(1, device="meta"), np.ma.zeros(2)])
+def test_an_array_that_has_no_encoding_is_named(value):
+    with pytest.raises(TypeError, match=r"state\['odd'\] is a"):
+        encode_state({"odd": value})
+
+
+class Steering(Counting, Callback):
+    def __init__(self, judge, fails_at):
+        self.judge = judge
+        self.fails_at = fails_at
+
+    def on_step(self, metrics):
+        self.count += 1
+        self.judge.count += random.randrange(9)
+        if self.count == self.fails_at:
+            raise UserError("The callback has failed.")
+
+
+def steered(model, folder, fails_at=None, **settings):
+    """The counts of a callback, and of the reward that it changes."""
+    judge = Judge()
+    callback = Steering(judge, fails_at)
+    try:
+        trained(SAMPLING, model, folder, max_steps=4, reward_funcs=[judge.score], callbacks=[callback], **settings)
+    except UserError as error:
+        return str(error)
+    return callback.count, judge.count
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_what_a_callback_has_done_is_saved_even_if_it_fails(two_ranks, model_dir, tmp_path, ranks):
+    def compare():
+        whole = steered(model_dir, tmp_path / "whole")
+        resumed = steered(model_dir, tmp_path / "resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
+        assert "has failed" in steered(model_dir, tmp_path / "broken", fails_at=3)
+        assert steered(model_dir, tmp_path / "broken", resume_from_checkpoint=True) == resumed == whole
+
+    two_ranks(compare) if ranks == 2 else compare()
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
 
 
 def test_a_torch_modules_weights_are_not_taken_for_a_state():
@@ -168,6 +221,7 @@ def test_values_come_back_with_their_types():
         "generator": random.Random(0).getstate(),
         "numpy": [np.random.default_rng(0).bit_generator.state, np.arange(6).reshape(2, 3).T, np.float64(0.1)],
         (1, "key"): [{2}, frozenset("a"), b"\xff", deque([1.5], maxlen=3), Counter("aab"), OrderedDict(a=None)],
+        "defaults": [defaultdict(int, a=1), defaultdict(list, b=[2])],
         3: [torch.eye(2, dtype=torch.bfloat16).T, torch.tensor(1), float("inf"), 2**80, {"tensor": True}],
     }
     assert repr(decode_state(json.loads(json.dumps(encode_state(state))))) == repr(state)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import base64
 import io
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 STORABLE = "numbers, text, bytes, None, tensors, NumPy arrays, and lists, tuples, sets, deques and dicts of those"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}  # subclasses first
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str, list, set, dict, deque, Counter)}
 
 
 def encode_state(value: Any, place: str = "state") -> Any:
@@ -25,6 +26,10 @@ def encode_state(value: Any, place: str = "state") -> Any:
         return value
     if isinstance(value, list):
         return [encode_state(item, f"{place}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, defaultdict):
+        for name, factory in _FACTORIES.items():
+            if value.default_factory is factory:
+                return {"defaultdict": [name, encode_state(dict(value), place)]}
     for name, kind in _MAPPINGS.items():
         if isinstance(value, kind):
             items = [[encode_state(key, place), encode_state(item, f"{place}[{key!r}]")] for key, item in value.items()]
@@ -37,8 +42,11 @@ def encode_state(value: Any, place: str = "state") -> Any:
     if isinstance(value, bytes):
         return {"bytes": _as_text(value)}
     if isinstance(value, torch.Tensor):
-        return {"tensor": _as_text(safetensors.torch.save({"value": value.detach().cpu().contiguous()}))}
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        try:
+            return {"tensor": _as_text(safetensors.torch.save({"value": value.detach().cpu().contiguous()}))}
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise TypeError(f"{place} is a {value.layout} tensor of {value.dtype} on {value.device}") from error
+    if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
         file = io.BytesIO()
         np.save(file, value, allow_pickle=False)
         return {"array" if isinstance(value, np.ndarray) else "scalar": _as_text(file.getvalue())}
@@ -56,6 +64,9 @@ def decode_state(stored: Any) -> Any:
         return _MAPPINGS[name](dict(decode_state(content)))
     if name in _COLLECTIONS:
         return _COLLECTIONS[name](decode_state(content))
+    if name == "defaultdict":
+        factory, items = decode_state(content)
+        return defaultdict(_FACTORIES[factory], items)
     if name == "deque":
         return deque(*decode_state(content))
     data = base64.b64decode(content)
