@@ -118,12 +118,14 @@ def _make_checkpoint_manager(run: Run, inputs: Inputs, learner: Learner) -> Chec
     )
     fixed_reference = None if moves else model
     with_reference = tensors.fingerprint(fixed_reference, frozen)
-    adds_weights = fixed_reference is not None and not fixed_reference.adapter_off
+    without_reference = with_reference if model else None
+    if fixed_reference and not fixed_reference.adapter_off:
+        without_reference = tensors.fingerprint(None, frozen)
     fingerprints = Fingerprints(
         data=inputs.data.fingerprint,
         prompts=prompts_fingerprint(inputs.data),
         frozen=with_reference,
-        frozen_without_reference=tensors.fingerprint(None, frozen) if adds_weights else with_reference,
+        frozen_without_reference=without_reference,
     )
     return CheckpointManager(
         run.settings.checkpoints,

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from algos.base.algorithm import Algorithm
 from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits
-from algos.outputs.checkpoints.flag_changes import FlagChanges, read_flags
+from algos.outputs.checkpoints.flag_changes import BATCH_SIZE_FLAGS, FlagChanges, read_flags
 from algos.outputs.checkpoints.manifest import CONFIG, Checkpoint
-from algos.outputs.checkpoints.resume import require_same_run, schedule_origin
+from algos.outputs.checkpoints.resume import require_same_run, stored_origin
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.outputs.run_directory import RunDirectory
 from algos.trainer.options import TrainingOptions
 from algos.trainer.step_schedule import Origin, Schedule
+from rollout import Group, completions_of
 from sharding import Ranks, UserError
 
 log = logging.getLogger("policy_zoo")
@@ -53,17 +58,33 @@ def schedule_for(
         return Schedule(settings.training, *sizes)
 
     require_same_run(checkpoint, directory.config, data_fingerprint, prompts_fingerprint(data))
-    had_no_reference = read_flags(checkpoint.folder / CONFIG).get("beta") == 0
-    if settings.reference.sync_ref_model and algorithm.needs_reference and had_no_reference:
+    changes = FlagChanges(checkpoint.folder / CONFIG, directory.config)
+    before = changes.before
+    if settings.reference.sync_ref_model and algorithm.needs_reference and _had_no_reference(checkpoint, before):
         raise UserError(
-            f"{checkpoint.folder} was trained with --beta 0, so it holds no reference for --sync_ref_model. "
+            f"{checkpoint.folder} was trained without a reference, so it holds no reference for --sync_ref_model. "
             "Export it with python -m algos.export, and start a new run from that."
         )
-    origin = ranks.on_first(lambda: schedule_origin(checkpoint, directory.config))
-    schedule = Schedule(settings.training, *sizes, Origin(*origin))
+    origin = Origin(*ranks.on_first(lambda: stored_origin(checkpoint)))
+    if changes.restart_the_batch:
+        earlier = Schedule(
+            TrainingOptions(max_steps=checkpoint.step or 1, **{name: before[name] for name in BATCH_SIZE_FLAGS}),
+            len(data.train),
+            before.get("num_iterations", algorithm.num_iterations),
+            before.get("num_generations", algorithm.num_generations),
+            origin,
+        )
+        origin = earlier.origin_after(checkpoint.step)
+    schedule = Schedule(settings.training, *sizes, origin)
     if checkpoint.step > schedule.steps:
         raise UserError(f"{checkpoint.folder} is beyond this run's {schedule.steps} steps. Raise --max_steps.")
     return schedule
+
+
+def _had_no_reference(checkpoint: Checkpoint, flags: Mapping[str, Any]) -> bool:
+    if checkpoint.prompts_fingerprint is None:  # its manifest is too old to say
+        return flags.get("beta") == 0
+    return checkpoint.fingerprint_without_reference is None
 
 
 def without_outdated_samples(
@@ -74,7 +95,18 @@ def without_outdated_samples(
     if changes.of_the_algorithm:
         state = replace(state, prefetched=None)
     if not changes.restart_the_batch:
+        if changes.warnings:
+            _trust_the_sampler(state.groups)
         return state
     if state.groups:
         log.warning("The checkpoint's half-used batch does not fit the new flags. The run goes on with the next rows.")
     return replace(state, groups=[], prefetched=None, origin=list(schedule.origin))
+
+
+def _trust_the_sampler(groups: list[Group]) -> None:
+    """Samples that added no gradient were never scored. They may add one now, but the weights that sampled are gone."""
+    for completion in completions_of(groups):
+        if completion.sampling_logps and completion.gap is None:
+            completion.gap = torch.zeros(len(completion.ids))
+            if completion.old_logps is None and not completion.untempered:
+                completion.old_logps = torch.tensor(completion.sampling_logps)

@@ -17,10 +17,13 @@ from sharding import UserError
 
 
 class Origin(NamedTuple):
-    """Where the present batch sizes began: after so many steps and rows. A resume with other sizes moves it."""
+    """Where the present batch sizes began: after so many steps and rows. A resume with other sizes moves it.
+
+    The `rows` include those that an epoch has skipped, but not those that an algorithm drew beyond its batches.
+    """
 
     step: int = 0
-    rows_drawn: int = 0
+    rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ class Schedule:
             multiple = options.drop_last_multiple or self.prompts_per_step
             self.epoch_rows = rows - rows % multiple or rows
         self.steps_per_epoch = self._steps_for(self.epoch_rows)
-        self._epochs_before, drawn = divmod(self.origin.rows_drawn, rows)
+        self._epochs_before, drawn = divmod(self.origin.rows, rows)
         self._first_epoch_rows = max(0, self.epoch_rows - drawn)
         self._first_epoch_end = self.origin.step + self._steps_for(self._first_epoch_rows)
 
@@ -112,16 +115,19 @@ class Schedule:
         epoch, index = divmod(rows_drawn, self.rows)
         return (epoch * self.epoch_rows + min(index, self.epoch_rows)) / self.epoch_rows
 
+    def origin_after(self, step: int) -> Origin:
+        """Where other batch sizes begin if they take over after `step`. A batch that has begun counts as used up."""
+        if step <= self.origin.step:
+            return self.origin
+        epoch, _, rows = self._place_of(step)
+        batches = self.parts(step)[-1].batch + 1 - self._batches_before(epoch)
+        rows_left = max(0, rows - batches * self.prompts_per_step)
+        return Origin(step, (self._epochs_before + epoch) * self.rows + self.epoch_rows - rows_left)
+
     def parts(self, step: int) -> list[BatchPart]:
         """What `step` trains on. An epoch's last step takes what is left."""
-        rows = self._first_epoch_rows
-        batches_before = 0
-        index = step - 1 - self.origin.step
-        if step > self._first_epoch_end:
-            rows = self.epoch_rows
-            full_epochs, index = divmod(step - 1 - self._first_epoch_end, self.steps_per_epoch)
-            batches_before = self._batches_for(self._first_epoch_rows) + full_epochs * self._batches_for(rows)
-
+        epoch, index, rows = self._place_of(step)
+        batches_before = self._batches_before(epoch)
         parts = []
         position = index * self._step_size
         end = min(position + self._step_size, self._completions_for(rows))
@@ -152,6 +158,18 @@ class Schedule:
             f"Steps: {self.steps}, of {self._step_size} completions each. "
             f"A generation has {self._batch_size}, for {self.prompts_per_step} row(s)."
         )
+
+    def _place_of(self, step: int) -> tuple[int, int, int]:
+        """The epoch of `step`, counted from the origin's, the steps before it in that epoch, and that epoch's rows."""
+        if step <= self._first_epoch_end:
+            return 0, step - 1 - self.origin.step, self._first_epoch_rows
+        full_epochs, index = divmod(step - 1 - self._first_epoch_end, self.steps_per_epoch)
+        return full_epochs + 1, index, self.epoch_rows
+
+    def _batches_before(self, epoch: int) -> int:
+        if epoch == 0:
+            return 0
+        return self._batches_for(self._first_epoch_rows) + (epoch - 1) * self._batches_for(self.epoch_rows)
 
     def _pass_length(self, batch_rows: int) -> int:
         """A short batch is spread over whole steps, so that each of its passes is an update of its own."""

@@ -6,8 +6,11 @@ import transformers
 from datasets import Dataset
 
 from algos import DPO
+from algos.data.row_stream import RowStream
 from algos.trainer.lr_schedule import make_lr_schedule
 from algos.trainer.options import SchedulerType, TrainingOptions
+from algos.trainer.step_schedule import Origin, Schedule
+from rollout import Group
 from sharding import UserError
 from tests import tiny
 from tests.algos.test_against_trl import in_trl, trl
@@ -83,3 +86,16 @@ def test_a_run_evaluates_and_saves_when_trl_does(run, model_dir, tmp_path, setti
     assert [row["step"] for row in ours.metrics if "eval_loss" in row] == evaluated
     at_the_end = [8] if settings["save_strategy"] == "steps" else []  # where we save only the final model
     assert steps_kept(ours.output_dir) + at_the_end == steps_kept(tmp_path / "trl")
+
+
+@pytest.mark.parametrize("origin", [Origin(), Origin(3, 4), Origin(5, 10), Origin(9, 23)], ids=str)
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("step_size", [2, 6, 15])
+def test_other_batch_sizes_begin_where_the_stream_of_rows_stands(step_size, drop_last, origin):
+    sizes = {"completions_per_step": step_size, "generation_batch_size": 6, "dataloader_drop_last": drop_last}
+    schedule = Schedule(TrainingOptions(max_steps=40, **sizes), 11, 2, 2, origin)
+    stream = RowStream([Group([1], [])] * 11, 0, shuffle=False, epoch_rows=schedule.epoch_rows)
+    stream.position = origin.rows
+    for step in range(origin.step + 1, 41):
+        stream.take(sum(part.rows for part in schedule.parts(step) if part.is_first))
+        assert schedule.origin_after(step) == (step, stream.position)

@@ -52,6 +52,46 @@ def test_an_adapters_base_is_still_checked_when_the_reference_goes(model_dir, sa
     assert len(trained(SAMPLING, model_dir, tmp_path, **again).metrics) == 5
 
 
+@pytest.mark.parametrize("given_at", ["before", "after"])
+def test_an_adapters_reference_cannot_be_swapped(model_dir, saved_model, tmp_path, given_at):
+    with_another = {given_at: {"ref_model": saved_model(seed=2)}}
+    with pytest.raises(UserError, match="is not the one that"):
+        resumed(DPO(), DPO(), model_dir, tmp_path, common={"use_peft": True, "max_steps": 2}, **with_another)
+
+
+def no_signal(completions):
+    return [0.0] * len(completions)
+
+
+def every_other_prompt(prompts, completion_ids):
+    return [ids[0] * (len(str(prompt)) % 2) for prompt, ids in zip(prompts, completion_ids, strict=True)]
+
+
+def test_samples_that_were_skipped_can_count_after_a_resume(model_dir, tmp_path):
+    """Their advantage is 0. Compared with the moved weights, they would look like those of a faulty sampler."""
+    common = {"prompts_per_step": 1, "steps_per_generation": 4, "learning_rate": 0.05, "warmup_steps": 0}
+    common["reward_funcs"] = [every_other_prompt]
+    rows = resumed(SAMPLING, replace(SAMPLING, beta=0.1), model_dir, tmp_path, common=common)
+    assert max(row["sampling/sampling_logp_difference/max"] for row in rows[2:]) < 1e-4
+
+
+def test_rows_that_were_drawn_as_replacements_do_not_shorten_the_run(model_dir, tmp_path):
+    refilling = replace(SAMPLING, dynamic_sampling=True)
+    common = {"dataset": ROWS, "max_steps": -1, "num_train_epochs": 1, "prompts_per_step": 2}
+    common["reward_funcs"] = [no_signal]
+    rows = resumed(refilling, replace(refilling, temperature=0.9), model_dir, tmp_path, common=common)
+    whole = outcome(tmp_path / "first")["metrics"]
+    assert [row["learning_rate"] for row in rows] == [row["learning_rate"] for row in whole]
+
+
+def test_a_mixture_cannot_change_its_order_along_with_the_length_limit(model_dir, tmp_path):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text("\n".join(map(json.dumps, tiny.PAIRS)))
+    common = {"dataset": None, "datasets": [{"path": str(path)}], "mixture_seed": 0, "max_steps": 2}
+    with pytest.raises(UserError, match="data set has changed"):
+        resumed(DPO(), DPO(max_length=200), model_dir, tmp_path, after={"mixture_seed": 1}, common=common)
+
+
 def test_other_batch_sizes_finish_the_epochs_with_each_row_once(model_dir, tmp_path, monkeypatch):
     steps = recording(GRPO, monkeypatch)
     settings = PLAIN | {"dataset": ROWS, "max_steps": -1, "num_train_epochs": 2, "save_steps": 1}
@@ -87,6 +127,7 @@ def test_a_half_used_batch_is_kept_only_if_it_still_fits(model_dir, tmp_path, ca
     [
         (DPO(), DPO(beta=0.3, loss_type=["sigmoid", "sft"]), {}),
         (DPO(), DPO(loss_type=["simpo"]), {}),
+        (DPO(max_length=90), DPO(max_length=90, truncation_mode="keep_end"), {}),
         (DPO(max_length=60), DPO(max_length=200), {}),
         (DPO(), DPO(), {"seed": 1, "lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"power": 2}}),
     ],
@@ -113,6 +154,7 @@ def test_other_changes_warn(model_dir, tmp_path, caplog, first, second, after):
             "data set has changed",
         ),
         (SAMPLING, replace(SAMPLING, beta=0.1), {"sync_ref_model": True}, {}, "holds no reference"),
+        (DPO(loss_type=["simpo"]), DPO(), {"sync_ref_model": True}, {}, "holds no reference"),
         (
             PPO(max_completion_length=4),
             PPO(max_completion_length=4, value_model=tiny.make_model()),

@@ -27,18 +27,23 @@ _MUST_NOT_CHANGE = {
     "the reference would not be the one that the run has had": ("sync_ref_model",),
 }
 _OPTIMIZERS_WITH_THE_SAME_STATE = ({"adamw", "paged_adamw_32bit"}, {"adamw_8bit", "paged_adamw_8bit"})
+BATCH_SIZE_FLAGS = (
+    *("prompts_per_step", "completions_per_step", "generation_batch_size"),
+    *("dataloader_drop_last", "drop_last_multiple"),
+)
 # After a change in one of these, a half-used batch no longer fits the steps, or its log-probs no longer the policy's.
-_RESTARTS_THE_BATCH = """
-    prompts_per_step completions_per_step generation_batch_size dataloader_drop_last drop_last_multiple num_generations
-    num_iterations temperature seed
-"""
+_RESTARTS_THE_BATCH = (*BATCH_SIZE_FLAGS, "num_generations", "num_iterations", "temperature", "seed")
+# These cut or mask a row's tokens. They move no row, unless they drop some.
+_CUTS_THE_ROWS = ("max_length", "truncation_mode", "assistant_only_loss", "completion_only_loss")
+# With these, the same sources give other rows, or another order.
+_PICKS_THE_ROWS = ("datasets", "mixture_seed", "test_split_size", "seed")
 # The run can go on after a change in one of these, but not as it would have.
 _CHANGES_THE_RESULT = """
     max_steps num_train_epochs learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps adam_beta1 adam_beta2
     adam_epsilon weight_decay max_grad_norm router_aux_loss_coef model_name_or_path model_revision model_init_kwargs
     reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label ref_model_sync_steps
     ref_model_mixup_alpha max_staleness vllm_importance_sampling_correction vllm_importance_sampling_mode
-    vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token
+    vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token ref_model
 """
 # The algorithm's flags that change no sample and no update.
 _MAY_CHANGE = """
@@ -93,12 +98,17 @@ class FlagChanges:
     @property
     def warnings(self) -> list[str]:
         """A phrase for each change after which the run goes on differently."""
-        return self.describe([*self._algorithm_flags, *_RESTARTS_THE_BATCH.split(), *_CHANGES_THE_RESULT.split()])
+        return self.describe([*self._algorithm_flags, *_RESTARTS_THE_BATCH, *_CHANGES_THE_RESULT.split()])
 
     @property
     def restart_the_batch(self) -> bool:
         """Whether the next step has to begin a batch, wherever the last one ended."""
-        return bool(self.describe(_RESTARTS_THE_BATCH.split()))
+        return bool(self.describe(_RESTARTS_THE_BATCH))
+
+    @property
+    def only_cut_the_rows(self) -> bool:
+        """Whether the changes explain other tokens in the rows, and leave each row in its place."""
+        return bool(self.describe(_CUTS_THE_ROWS)) and not self.describe(_PICKS_THE_ROWS)
 
     @property
     def of_the_algorithm(self) -> list[str]:

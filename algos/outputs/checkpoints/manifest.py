@@ -60,7 +60,8 @@ class Checkpoint:
         checksums: The checksum of each file, by its path in the folder. Format 1 has none.
         log_checksums: For each of the run's logs, the checksum of each step's lines. Format 1 has none.
         prompts_fingerprint: A hash of the training rows' prompts alone. Older checkpoints lack it.
-        fingerprint_without_reference: `frozen_fingerprint` with the reference left out. Older checkpoints lack it.
+        fingerprint_without_reference: `frozen_fingerprint` with the reference left out. It is None if the run had no
+            reference, and in older checkpoints.
     """
 
     folder: Path

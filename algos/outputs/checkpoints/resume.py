@@ -38,13 +38,13 @@ class Fingerprints:
         data: Of the training rows.
         prompts: Of their prompts alone.
         frozen: Of the weights that are not stored.
-        frozen_without_reference: Of those but the reference's.
+        frozen_without_reference: Of those but the reference's. None if the run has no reference.
     """
 
     data: str
     prompts: str
     frozen: str
-    frozen_without_reference: str
+    frozen_without_reference: str | None
 
 
 def find_resume_checkpoint(asked: str | bool | None, output_dir: str | None) -> Checkpoint | None:
@@ -94,8 +94,7 @@ def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint
     """Refuse a checkpoint that would lose its meaning under `config`, or with other rows. Warn of the rest."""
     changes = FlagChanges(checkpoint.folder / CONFIG, config)
     refusals = changes.refusals
-    # Another length limit cuts the answers elsewhere, which moves no row unless it drops some.
-    has_same_rows = changes.describe(["max_length"]) and checkpoint.prompts_fingerprint == prompts
+    has_same_rows = changes.only_cut_the_rows and checkpoint.prompts_fingerprint == prompts
     if not refusals and checkpoint.data_fingerprint != data_fingerprint and not has_same_rows:
         refusals = ["the data set has changed: its rows, their order, or their tokens under the tokenizer and template"]
     if refusals:
@@ -104,14 +103,12 @@ def require_same_run(checkpoint: Checkpoint, config: RunConfig, data_fingerprint
         log.warning("The run goes on differently from its checkpoint, as %s.", change)
 
 
-def schedule_origin(checkpoint: Checkpoint, config: RunConfig) -> list[int]:
-    """The step and the position in the data at which the batches of `config` begin. It is empty for the run's start."""
+def stored_origin(checkpoint: Checkpoint) -> list[int]:
+    """The `origin` in the state of `checkpoint`, which is needed before the rest is loaded."""
     try:
-        stored = json.loads((checkpoint.folder / STATE).read_bytes())
-        here = [stored["step"], stored["position"]]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return list(json.loads((checkpoint.folder / STATE).read_bytes()).get("origin", []))
+    except (OSError, ValueError, AttributeError, TypeError) as error:
         raise DamagedCheckpoint(checkpoint.folder, f"its {STATE} cannot be read") from error
-    return here if FlagChanges(checkpoint.folder / CONFIG, config).restart_the_batch else stored.get("origin", [])
 
 
 def require_same_evaluation(path: Path, config: RunConfig) -> None:
@@ -139,10 +136,14 @@ def require_same_frozen_weights(checkpoint: Checkpoint, found: Fingerprints) -> 
 
     A reference may come or go, as it does when `--beta` leaves 0 or returns to it.
     """
-    stored = checkpoint.frozen_fingerprint
-    has_gained_reference = stored == found.frozen_without_reference
-    has_lost_reference = found.frozen in (checkpoint.fingerprint_without_reference, _NO_WEIGHTS)
-    if stored != found.frozen and not (has_gained_reference or has_lost_reference):
+    if checkpoint.frozen_fingerprint == found.frozen:
+        return
+    if found.frozen_without_reference is None:
+        is_same = found.frozen in (checkpoint.fingerprint_without_reference, _NO_WEIGHTS)
+    else:
+        had_reference = checkpoint.fingerprint_without_reference is not None
+        is_same = not had_reference and checkpoint.frozen_fingerprint == found.frozen_without_reference
+    if not is_same:
         raise UserError(
             f"A frozen model, such as the reference, a teacher or an adapter's base, is not the one that "
             f"{checkpoint.folder} was trained with. Give --model, --ref_model and any other as they were when the run "

@@ -25,7 +25,7 @@ class TrainerState:
         sampled_finite: Whether the logits were finite while those groups were sampled.
         prefetched: The batch that `--max_staleness` is sampling ahead.
         rng_states: This rank's global random generators, from which only users' code draws.
-        origin: After a resume with other batch sizes, the step and `rows_drawn` at which those began.
+        origin: After a resume with other batch sizes, the steps and the scheduled rows before those.
         plug_ins: The encoded states of the algorithm, the rewards and the callbacks, by their names. Each has a list
             for this rank's copies, or as it is read from a checkpoint, for those of all ranks.
     """
