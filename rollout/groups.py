@@ -41,6 +41,8 @@ class Completion:
             importance sampling ratio.
         token_advantages: An advantage for each token, which the loss gets in place of `advantage`.
         token_data: Other numbers for each token, by name, that the algorithm keeps for its loss.
+        at_other_temperature: Whether an evaluation sampled it at another temperature than the trainer's log-probs
+            have. Then it gets no `gap`.
     """
 
     ids: list[int]
@@ -59,6 +61,7 @@ class Completion:
     gap: Tensor | None = None
     token_advantages: list[float] | None = None
     token_data: dict[str, list[float]] = field(default_factory=dict)
+    at_other_temperature: bool = False
 
     def __post_init__(self) -> None:
         if not self.mask:

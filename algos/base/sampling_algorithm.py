@@ -10,7 +10,7 @@ from algos.base.algorithm import Algorithm
 from algos.base.generation_kwargs import GenerationSettings
 from algos.base.reward_statistics import judged_prompts, pass_at_k, standard_errors
 from algos.base.step import Step
-from rollout import Group, Sampling
+from rollout import Group, Sampling, completions_of
 from sharding import UserError, flag
 
 
@@ -90,12 +90,15 @@ class SamplingAlgorithm(Algorithm):
 
     def sample_held_out(self, step: Step) -> list[Group]:
         """The rows of `step`, with scored samples at `eval_temperature`. It logs their `reward_statistics`."""
+        temperature = self.builtin_flags.eval_temperature
         if self._evaluates_greedily:
             decoded = step.sample(step.rows, self.sampling, count=0, greedy=True)
             groups = [replace(group, completions=[group.greedy], greedy=None) for group in decoded if group.greedy]
         else:
-            temperature = self.builtin_flags.eval_temperature or self.sampling.temperature
-            groups = step.sample(step.rows, replace(self.sampling, temperature=temperature), self.samples_in_evaluation)
+            sampling = replace(self.sampling, temperature=temperature) if temperature else self.sampling
+            groups = step.sample(step.rows, sampling, self.samples_in_evaluation)
+        for completion in completions_of(groups):
+            completion.at_other_temperature = temperature not in (None, self.temperature)
         step.metrics |= self.reward_statistics(groups)
         return groups
 

@@ -6,10 +6,10 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from algos.data.split_slices import parse_split
 from sharding import UserError
 
 _NAME = re.compile(r"[\w.-]+")  # it becomes part of each metric's name
@@ -24,7 +24,7 @@ class NamedSets(dict[str, Any]):
 def parse_eval_dataset(value: Any, train_split: str, test_split: str) -> Any:
     """The `value` of `--eval_dataset` as `NamedSets` if it names its sets, and otherwise as the one source.
 
-    A `DatasetDict` that has the `test_split` is one source. So is a dict of rows with no other key but `train_split`.
+    A mapping that has rows under the name of the `test_split`, as a `DatasetDict` may, is one source.
     """
     if isinstance(value, NamedSets):
         return value
@@ -36,11 +36,13 @@ def parse_eval_dataset(value: Any, train_split: str, test_split: str) -> Any:
         return _from_text(value)
     if not isinstance(value, Mapping):
         return value
-    if not _holds_splits(value, train_split, test_split):
+    tested = {part.name for part in parse_split(test_split)}
+    if not all(name in value and _is_rows(value[name]) for name in tested):
         return _from_pairs(list(value.items()))
-    if value.keys() - {train_split, test_split}:
+    if value.keys() - tested - {part.name for part in parse_split(train_split)}:
         warnings.warn(
-            f"Only the {test_split} split of eval_dataset is evaluated. To evaluate each split, give dict(...) of it.",
+            f"Only the {test_split} split of eval_dataset is evaluated. To evaluate each as a named set, give a dict "
+            f"in which no set is called {min(tested)}.",
             stacklevel=5,
         )
     return value
@@ -64,10 +66,8 @@ def _json_pairs(text: str) -> list[tuple[str, Any]]:
     return [(name, dict(source) if isinstance(source, tuple) else source) for name, source in pairs]
 
 
-def _holds_splits(mapping: Mapping[Any, Any], train_split: str, test_split: str) -> bool:
-    if test_split not in mapping or isinstance(mapping[test_split], str | Path | Mapping):
-        return False
-    return type(mapping) is not dict or mapping.keys() <= {train_split, test_split}
+def _is_rows(source: Any) -> bool:
+    return isinstance(source, Iterable) and not isinstance(source, str | Mapping)
 
 
 def _name_and_source(word: str) -> tuple[str, str]:

@@ -40,7 +40,7 @@ def record_gaps(microbatch: MicroBatch, scores: TokenScores) -> None:
 
 
 def _lacks_gap(completion: Completion) -> bool:
-    return bool(completion.sampling_logps) and completion.gap is None
+    return bool(completion.sampling_logps) and completion.gap is None and not completion.at_other_temperature
 
 
 @dataclass(frozen=True)

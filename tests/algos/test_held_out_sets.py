@@ -8,7 +8,7 @@ import torch
 import yaml
 from datasets import Dataset, DatasetDict
 
-from algos import DPO, GRPO, UserError
+from algos import DPO, GRPO, Distill, UserError
 from algos.data.options import DataOptions
 from algos.outputs.held_out_sets import split_by_set
 from tests import plain, tiny
@@ -78,8 +78,11 @@ def test_the_forms_of_several_sets(tmp_path, monkeypatch):
 def test_a_dict_of_splits_is_still_one_source(run):
     rows = Dataset.from_list(tiny.PAIRS)
     assert "eval_loss" in run(DPO(), eval_dataset={"train": rows, "test": rows}).metrics[0]
-    with pytest.warns(UserWarning, match="Only the test split"):
-        assert isinstance(parsed(DatasetDict(validation=rows, test=rows)), DatasetDict)
+    for splits in (DatasetDict(validation=rows, test=rows), {"validation": rows, "test": tiny.PAIRS}):
+        with pytest.warns(UserWarning, match="Only the test split"):
+            assert parsed(splits) is splits
+    sliced = run(DPO(), eval_dataset=DatasetDict(train=rows, test=rows), dataset_test_split="test[:2]")
+    assert sliced.metrics[0]["eval_rows"] == 2
 
 
 @pytest.mark.parametrize(
@@ -136,6 +139,18 @@ def test_an_evaluation_samples_at_its_own_temperature(run):
         return [row["completion_ids"] for row in saved(found) if row["step"] == 0]
 
     assert first_samples(eval_temperature=0.3) == first_samples(temperature=0.3) != first_samples()
+
+
+@pytest.mark.parametrize("temperature", [None, 0.7, 0.3, 0])
+def test_log_probs_at_two_temperatures_are_not_compared(run, model_dir, temperature):
+    algorithm = Distill(teacher_model_name_or_path=str(model_dir), temperature=0.7, eval_temperature=temperature)
+    before, step, _ = run(algorithm, dataset=HARD, eval_dataset=EASY, max_completion_length=4).metrics
+    difference = "sampling/sampling_logp_difference/max"
+    assert step[difference] < 1e-3
+    if temperature in (None, 0.7):
+        assert before[f"eval_{difference}"] < 1e-3
+    else:
+        assert [name for name in before if "sampling/" in name] == []
 
 
 def test_every_logged_sample_has_its_rows_id_and_gold(run, jsonl):

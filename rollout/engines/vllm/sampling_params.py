@@ -34,7 +34,10 @@ def best_logprobs_mode(sampling: Sampling) -> str:
 def check_sampling(sampling: Sampling, logprobs_mode: str) -> None:
     """Raise UserError unless an engine in `logprobs_mode` can sample with `sampling` and give usable log-probs."""
     if sampling.temperature < 0.01:
-        raise UserError("vLLM treats any temperature below 0.01 as 0.01. Raise --temperature, or use --rollout torch.")
+        raise UserError(
+            "vLLM treats any temperature below 0.01 as 0.01. Raise --temperature or --eval_temperature from "
+            f"{sampling.temperature:g}, or use --rollout torch."
+        )
     if logprobs_mode not in (RAW_LOGPROBS, best_logprobs_mode(sampling)):
         raise UserError(
             f"vLLM runs with --logprobs-mode {logprobs_mode}, whose values are not those of the full distribution "
