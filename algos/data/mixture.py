@@ -53,6 +53,11 @@ class Mixture:
 
     def __init__(self, entries: Sequence[MixtureEntry], encoding: str | None, known_columns: frozenset[str]) -> None:
         self._entries = {entry.title(number): entry for number, entry in enumerate(entries, 1)}
+        self._tested = {
+            replace(entry, split=entry.test_split).title(number): entry
+            for number, entry in enumerate(entries, 1)
+            if entry.test_split
+        }
         self._encoding = encoding
         self._known_columns = known_columns
         self._opened = {title: self._open(title) for title in self._entries}
@@ -83,8 +88,8 @@ class Mixture:
         return MixedRows(_all_rows(parts), epoch, all_stats)
 
     def open_test_splits(self) -> dict[str, RawRows]:
-        """The rows of each `test_split`, by its source's title. It is empty if no source has one."""
-        return {title: self._open(title, "test_split") for title, entry in self._entries.items() if entry.test_split}
+        """The rows of each `test_split`, by what messages call it. It is empty if no source has one."""
+        return {title: self._open(title, "test_split") for title in self._tested}
 
     def load_test_splits(
         self, opened: dict[str, RawRows], preprocessor: DatasetPreprocessor
@@ -130,7 +135,7 @@ class Mixture:
     def _tokenize(
         self, title: str, raw_rows: RawRows, preprocessor: DatasetPreprocessor, purpose: str
     ) -> tuple[TokenizedDataset, DatasetStats]:
-        entry = self._entries[title]
+        entry = self._entries.get(title) or self._tested[title]
         options = replace(
             preprocessor.options,
             prompt_column=entry.prompt_column or preprocessor.options.prompt_column,
@@ -142,7 +147,7 @@ class Mixture:
             return replace(preprocessor, options=options).run(raw_rows, purpose, title)
 
     def _open(self, title: str, split_key: str = "split") -> RawRows:
-        entry = self._entries[title]
+        entry = self._entries.get(title) or self._tested[title]
         split = getattr(entry, split_key)
         named = [*(entry.columns or []), entry.prompt_column, entry.answer_column]
         reader = DatasetReader(

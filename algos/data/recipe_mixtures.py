@@ -6,6 +6,7 @@ keeps the first rows of each training split as they come, and evaluates on all o
 
 from __future__ import annotations
 
+import glob
 import json
 from collections.abc import Collection, Mapping
 from numbers import Real
@@ -45,11 +46,11 @@ def translate_mixture(values: Mapping[str, Any], dataset_overrides: bool = True)
     if key == "dataset_mixture":
         translated = _from_mixture(given[key], notes)
         notes += [f"{name} has no effect without dataset_mixer." for name in given if name != key]
-        wants_test_split = False
+        splits = []
     else:
         splits = _as_list(given.get("dataset_splits", ["train", "test"]))
         translated = _from_mixer(given[key], splits, _as_list(given.get("dataset_configs", [])), notes)
-        wants_test_split = any("train" not in split for split in splits)
+    wants_test_split = any("train" not in split for split in splits)
     if any(_is_given(flags.get(name)) for name in _HELD_OUT_FLAGS):
         translated.pop("test_split_size", None)
         wants_test_split = False
@@ -58,6 +59,7 @@ def translate_mixture(values: Mapping[str, Any], dataset_overrides: bool = True)
     if replacements and dataset_overrides:
         notes = [f"{key} is replaced by --{replacements[-1]}."]
         translated = {name: value for name, value in translated.items() if name == "test_split_size"}
+        translated |= _kept_splits(flags, splits, notes)
         is_one_file = replacements == ["dataset_name"] and _has_no_splits(flags["dataset_name"])
         lacks_test_split = is_one_file and "dataset_test_split" not in flags
     else:
@@ -121,6 +123,26 @@ def _from_mixer(mixer: Any, splits: list[Any], configs: list[Any], notes: list[s
                 entry["test_split"] = test_split
             entries.append(_for_its_source(entry, notes))
     return {"datasets": entries, "mixture_seed": _MIXER_SEED}
+
+
+def _kept_splits(flags: Mapping[str, Any], splits: list[str], notes: list[str]) -> dict[str, str]:
+    """The flags that choose those of a recipe's `splits` which `--dataset` has too, as a local copy does."""
+    found = [split for split in splits if _has_split(flags.get("dataset_name"), split)]
+    by_flag = {
+        "dataset_train_split": "+".join(split for split in found if "train" in split),
+        "dataset_test_split": "+".join(split for split in found if "train" not in split),
+    }
+    if _is_given(flags.get("eval_dataset")):  # the flag would name a split of that
+        del by_flag["dataset_test_split"]
+    kept = {name: split for name, split in by_flag.items() if split not in ("", "train", "test") and name not in flags}
+    notes += [f"dataset_splits gives --{name} {split}." for name, split in kept.items()]
+    return kept
+
+
+def _has_split(source: Any, split: str) -> bool:
+    if isinstance(source, str | Path):
+        return any(Path(source).expanduser().rglob(f"{glob.escape(split)}*"))
+    return isinstance(source, Mapping) and split in source
 
 
 def _for_its_source(entry: dict[str, Any], notes: list[str]) -> dict[str, Any]:

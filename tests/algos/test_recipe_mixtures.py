@@ -179,6 +179,24 @@ def test_a_dataset_mixer_takes_its_share_of_each_training_split(load, repository
     assert (sorted(train), held_out) == (["a0", "a1", "b0"], ["x0"])
 
 
+def test_dataset_keeps_the_recipes_splits_that_it_has(load, repository, tmp_path):
+    recipe = {"dataset_mixer": {"org/set": 1.0}, "dataset_splits": ["train_prefs", "test_prefs"], "evaluates": True}
+    splits = {"train_prefs": questions("a", 1), "train_sft": questions("b", 1), "test_prefs": questions("x", 1)}
+    copy = repository("copy", **splits)
+    load_dataset(copy).save_to_disk(tmp_path / "saved")
+    other = repository("other", train=questions("a", 1), test=questions("x", 1))
+    for source in (copy, str(tmp_path / "saved"), splits, other):
+        assert load(dataset_name=source, **recipe) == (["a0"], ["x0"])
+    assert load(dataset_name=copy, dataset_train_split="train_sft", **recipe)[0] == ["b0"]
+    assert load(dataset_name=copy, eval_dataset=other, **recipe) == (["a0"], ["x0"])
+
+
+def test_messages_call_a_test_split_by_its_own_name(load, repository):
+    folder = repository("set", train_sft=questions("a", 1), test_sft=[{"prompt": ""}])
+    with pytest.raises(UserError, match=r"In data set 1 \(.*, test_sft\)"):
+        load(dataset_mixer={folder: 1}, dataset_splits=["train_sft", "test_sft"], evaluates=True)
+
+
 def test_an_evaluation_reads_a_mixers_test_split(load, repository):
     folder = repository("set", train=questions("a", 4), test=questions("x", 3))
     options, _ = choose_rows(DataOptions(**translate_mixture({"dataset_mixer": {folder: 0.5}})[0]))
