@@ -33,7 +33,7 @@ class ClusteredMean:
     @cached_property
     def mean(self) -> float:
         """The mean of all scores."""
-        return math.fsum(total for total, _ in self.clusters.values()) / self._count
+        return math.fsum(total for total, _ in self.clusters.values()) / self.count
 
     @property
     def stderr(self) -> float | None:
@@ -52,12 +52,13 @@ class ClusteredMean:
         return math.hypot(*(after.get(key, 0.0) - before.get(key, 0.0) for key in before | after))
 
     @cached_property
-    def _count(self) -> int:
+    def count(self) -> int:
+        """The number of scores."""
         return sum(count for _, count in self.clusters.values())
 
     def _influences(self) -> dict[Hashable, float]:
         """How far each cluster pulls the mean, with Bessel's correction."""
-        scale = math.sqrt(len(self.clusters) / (len(self.clusters) - 1)) / self._count
+        scale = math.sqrt(len(self.clusters) / (len(self.clusters) - 1)) / self.count
         return {key: scale * (total - count * self.mean) for key, (total, count) in self.clusters.items()}
 
 

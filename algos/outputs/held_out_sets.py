@@ -13,17 +13,18 @@ def metric_prefix(set_name: str) -> str:
 
 def split_by_set(evaluation: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """For each set in the line `evaluation`, the line that it would have had alone. A single set's name is empty."""
-    names = [match[1] for key in evaluation if (match := re.fullmatch(r"eval_(.+)_runtime", key))]
+    timed = [match[1] for key in evaluation if (match := re.fullmatch(r"eval_(.+)_runtime", key))]
+    names = [name for name in timed if f"eval_{name}_rows" in evaluation]  # a user's metric may end in `_runtime` too
     sets = {name: {"step": evaluation["step"]} for name in names}
     for key, value in evaluation.items():
         if key in ("step", "eval_runtime"):
             continue
         owners = [name for name in names if key.startswith(f"eval_{name}_")]
-        if not owners:  # the name that ends in `_runtime` is a metric of the user's
+        if not owners:
             return {"": evaluation}
         owner = max(owners, key=len)  # `math_hard`, and not `math`
         sets[owner]["eval_" + key.removeprefix(f"eval_{owner}_")] = value
-    return {name: line for name, line in sets.items() if line.keys() != {"step", "eval_runtime"}} or {"": evaluation}
+    return sets or {"": evaluation}
 
 
 def unscored_rows(evaluation: dict[str, Any]) -> str | None:

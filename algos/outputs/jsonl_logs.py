@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,6 +32,8 @@ LOG_NAMES = (METRICS, COMPLETIONS, FINAL_COMPLETIONS, EVAL_COMPLETIONS, EVAL_SCO
 # A run that only evaluates writes these too.
 RESULTS = "results.json"
 PROGRESS = "evaluation_state.json"
+_EVALUATION_LOGS = (EVAL_COMPLETIONS, EVAL_SCORES)
+_EVALUATION_LINE = re.compile(rb'\{"step": \d+, "set": ')  # how each of their lines starts
 _MAX_NAMED_RANGES = 20
 _ID_COLUMNS = ("id", "uid", "uuid", "unique_id", "task_id")
 
@@ -89,9 +92,9 @@ class JsonlLogs:
         last_evaluated = max((number for number in evaluated if number <= step), default=-1)
         for name in LOG_NAMES:
             path = source / name
-            if name == FINAL_COMPLETIONS and not any(read_rows(path)):
-                continue  # a user's own file of that name
-            last_step = last_evaluated if name in (EVAL_COMPLETIONS, EVAL_SCORES) else step
+            if _is_users_own(path):
+                continue
+            last_step = last_evaluated if name in _EVALUATION_LOGS else step
             end, checksums, lost_steps = _scan(path, last_step, written.get(name, {}))
             if name in self.checksums:
                 self.checksums[name] = checksums
@@ -132,7 +135,7 @@ class JsonlLogs:
         self._append(EVAL_COMPLETIONS, rows)
 
     def add_eval_scores(self, row: dict[str, Any]) -> None:
-        """Append a held-out set's scores for each prompt, by which two evaluations are compared."""
+        """Append what two evaluations of a held-out set are compared by: its rows, the settings and the scores."""
         self._append(EVAL_SCORES, [row])
 
     def add_final_completions(self, step: int, groups: Sequence[Group]) -> None:
@@ -153,6 +156,14 @@ class JsonlLogs:
                     _add_line(self.checksums.get(name, {}), row["step"], line)
 
         self._ranks.on_first(write)
+
+
+def _is_users_own(path: Path) -> bool:
+    """Whether the file only shares its name with a log that earlier releases did not write."""
+    if path.name in _EVALUATION_LOGS and path.is_file():
+        with path.open("rb") as file:
+            return not _EVALUATION_LINE.match(file.readline())
+    return path.name == FINAL_COMPLETIONS and not any(read_rows(path))
 
 
 def _add_line(checksums: dict[str, int], step: int, line: bytes) -> None:
@@ -219,9 +230,10 @@ def completion_row(step: int, group: Group, completion: Completion) -> dict[str,
 
 
 def _row_id(group: Group) -> Any:
-    """The value in the row's id column, or else its file and line."""
-    given = (group.columns.get(name) for name in _ID_COLUMNS)
-    return next((value for value in given if isinstance(value, str | int)), group.where)
+    """The value in the row's id column, whose name matches in any case, or else its file and line."""
+    columns = {str(name).strip().lower(): value for name, value in group.columns.items()} | group.columns
+    given = (columns.get(name) for name in _ID_COLUMNS)
+    return next((value for value in given if isinstance(value, str | int) and value != ""), group.where)
 
 
 def _without_nan(row: dict[str, Any]) -> dict[str, Any]:

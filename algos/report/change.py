@@ -40,7 +40,7 @@ class Change:
         clusters: The number of independent prompts or batches behind that, on the side that has fewer.
         is_reward: Whether it is a reward function's score, or the weighted sum of those.
         function: That function's name.
-        weight: Its weight in the sum.
+        weight: Its weight in the sum, times the share of the samples that it scored.
     """
 
     name: str
@@ -95,6 +95,11 @@ class Change:
         if self.is_noise:
             return "within noise"
         return "rose" if self.difference > 0 else "fell"
+
+    @property
+    def is_for_the_better(self) -> bool:
+        """Whether it moved in the direction that training aims at, which for a negative weight is down."""
+        return self.difference * (self.weight or 1) > 0
 
 
 @dataclass(frozen=True, kw_only=True)

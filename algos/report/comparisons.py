@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from statistics import fmean
 
 from algos.base.reward_statistics import ClusteredMean, stderr_metric
@@ -16,7 +17,7 @@ from algos.outputs.jsonl_logs import COMPLETIONS, EVAL_SCORES
 from algos.report.change import Change, Comparison, Estimate
 from algos.report.findings import WINDOW
 from algos.report.log_reader import Line, RunLog, pass_at_names, values
-from algos.report.sample_reader import rows_starting_with
+from algos.report.sample_reader import rows_of_step
 
 TRAINING_ROWS = "the training rows"
 # The metrics besides the rewards and the loss, each with its title.
@@ -31,12 +32,7 @@ MAIN_METRICS = {
 }
 _LOSS = {"loss": "Loss"}
 _SHARES_OF_PAIRS = ("rewards/accuracies", "accuracy")  # each row counts as 0 or 1
-# What an evaluation's scores depend on besides the policy, as eval_scores.jsonl has it.
-_CONDITIONS = {
-    "temperature": "the temperature",
-    "max_completion_length": "--max_completion_length",
-    "reward_weights": "the rewards' weights",
-}
+_OTHER_COVERAGE = 0.1  # a change in the share of samples that a function scores, from which a finding says so
 
 
 @dataclass(frozen=True)
@@ -46,16 +42,28 @@ class _Side:
     Attributes:
         lines: Its steps' metrics, or its evaluation's without their prefix.
         means: The rewards' scores in independent clusters, by metric, as far as the logs have them.
+        counts_samples: Whether those are the samples' own scores, and not the batches' means.
     """
 
     lines: list[Line]
     means: dict[str, ClusteredMean] = field(default_factory=dict)
+    counts_samples: bool = True
 
     @property
     def functions(self) -> list[str]:
         """The reward functions that gave a score."""
-        names = [match[1] for line in self.lines for key in line if (match := re.fullmatch(r"rewards/(.+)/mean", key))]
-        return list(dict.fromkeys(names))
+        return self._names_in(r"rewards/(.+)/mean")
+
+    @property
+    def all_functions(self) -> list[str]:
+        """Also those that gave none, in the order of `--reward_funcs`."""
+        return self._names_in(r"rewards/(.+)/failures") or self.functions
+
+    def coverage(self, function: str) -> float | None:
+        """The share of the samples with a reward that `function` has scored, if that is known."""
+        own = self.means.get(f"rewards/{function}/mean")
+        total = self.means.get("reward")
+        return own.count / total.count if own and total and self.counts_samples else None
 
     def estimate(self, metric: str) -> Estimate | None:
         """The mean of `metric`, with the standard error that the metrics alone tell."""
@@ -70,6 +78,10 @@ class _Side:
         if len(logged) == 1 and (errors or deviation == [0]):
             return Estimate(logged[0], errors[0] if errors else 0.0)
         return Estimate(fmean(logged))
+
+    def _names_in(self, pattern: str) -> list[str]:
+        matches = (re.fullmatch(pattern, key) for line in self.lines for key in line)
+        return list(dict.fromkeys(match[1] for match in matches if match))
 
 
 def comparisons(record: RunLog) -> list[Comparison]:
@@ -91,45 +103,39 @@ def _on_held_out_rows(record: RunLog, set_name: str, first: Line, last: Line) ->
     early, late = (_saved_scores(record, set_name, evaluation["step"]) for evaluation in (first, last))
     before = _evaluation_side(first, early)
     after = _evaluation_side(last, late)
-    changes = _changes(record, before, after, late.get("reward_weights"))
+    changes = _changes(record, before, after, late.get("settings", {}).get("reward_weights"))
 
-    differences = _changed_functions(before, after)
-    is_paired = bool(before.means and after.means) and early["prompts"] == late["prompts"]
-    if early and late:
-        if early["prompts"] != late["prompts"]:
-            differences.append("the prompts changed")
-        differences += [
-            f"{words} went from {json.dumps(early[name])} to {json.dumps(late[name])}"
-            for name, words in _CONDITIONS.items()
-            if early[name] != late[name]
-        ]
-    prompts = (
-        f"{last['eval_rows']} {'prompts' if 'eval_reward' in last else 'rows'}" if "eval_rows" in last else "prompts"
-    )
-    notes = _note_on_errors(changes, f"{prompts}, paired for the change" if is_paired else prompts)
+    clusters = "prompts" if "eval_reward" in last else "rows"
+    if "eval_rows" in last:
+        clusters = f"{last['eval_rows']} {clusters}"
+    if before.means and after.means and early["checksum"] == late["checksum"]:
+        clusters += ", paired for the change"
+    notes = _notes_on_errors(changes, clusters) + _notes_on_missing_scores(before, after)
     notes += [f"At step {line['step']}, {unscored_rows(line)}." for line in (first, last) if unscored_rows(line)]
     if first.get("eval_rewards/accuracies") == 0 == first.get("eval_rewards/margins"):
         notes.append("The policy starts as its own reference, with every margin 0. So compare the accuracy with 0.5.")
+    if record.best:
+        notes.append(_note_on_the_best(record, record.best))
     return Comparison(
         rows=held_out_title(set_name),
         basis=f"steps {first['step']} and {last['step']}",
         step=last["step"],
         changes=changes,
         notes=notes,
-        differences=differences,
+        differences=_changed_conditions(early, late) + _changed_functions(before, after),
     )
 
 
 def _saved_scores(record: RunLog, set_name: str, step: int) -> Line:
     """The evaluation's line in eval_scores.jsonl. It is empty for a run of the first release."""
-    return next(rows_starting_with(record.folder / EVAL_SCORES, {"step": step, "set": set_name}), {})
+    return next(rows_of_step(record.folder / EVAL_SCORES, step, set_name), {})
 
 
 def _evaluation_side(evaluation: Line, saved: Line) -> _Side:
     line = {name.removeprefix("eval_"): value for name, value in evaluation.items()}
     means = {}
     for metric, clusters in saved.get("scores", {}).items():
-        mean = ClusteredMean({(saved["prompts"], index): (total, count) for index, total, count in clusters})
+        mean = ClusteredMean({(saved["checksum"], index): (total, count) for index, total, count in clusters})
         # An algorithm's own `evaluate` may report on only some of its samples, or on other values.
         if values([line], metric) and math.isclose(mean.mean, line[metric], abs_tol=1e-9):
             means[metric] = mean
@@ -137,7 +143,9 @@ def _evaluation_side(evaluation: Line, saved: Line) -> _Side:
 
 
 def _on_training_rows(record: RunLog) -> list[Comparison]:
-    batches = _batches(record.steps)
+    best = record.best
+    steps = [line for line in record.steps if not best or line["step"] <= best["step"]]  # those of the final model
+    batches = _batches(steps)
     count = min(WINDOW, len(batches) // 2)
     if count == 0:
         return []
@@ -145,18 +153,23 @@ def _on_training_rows(record: RunLog) -> list[Comparison]:
     by_prompt = [_means_by_prompt(record, window) for window in windows]
     has_prompts = all(means and len(means["reward"].clusters) > 1 for means in by_prompt)
     before, after = (
-        _Side([step for batch in window for step in batch], means if has_prompts else _means_by_batch(window))
+        _Side(list(chain(*window)), means if has_prompts else _means_by_batch(window), counts_samples=has_prompts)
         for window, means in zip(windows, by_prompt, strict=True)
     )
     changes = _changes(record, before, after, weights=None)
-    unit = "steps" if len(batches) == len(record.steps) else "batches"
+    unit = "steps" if len(batches) == len(steps) else "batches"
+    notes = _notes_on_errors(changes, "prompts" if has_prompts else "batches") + _notes_on_missing_scores(before, after)
+    if any(values(steps, "dynamic_sampling/replaced_groups")):
+        notes.append("These are only the groups that dynamic sampling kept, which can hide a gain.")
+    if best:
+        notes.append(f"They end at step {best['step']}, which the final model is from.")
     return [
         Comparison(
             rows=TRAINING_ROWS,
             basis=f"the first and the last {count} {unit}" if count > 1 else "the first and the last batch",
-            step=record.steps[-1]["step"],
+            step=steps[-1]["step"],
             changes=changes,
-            notes=_note_on_errors(changes, "prompts" if has_prompts else "batches"),
+            notes=notes,
             differences=_changed_functions(before, after),
         )
     ]
@@ -175,7 +188,7 @@ def _means_by_prompt(record: RunLog, batches: list[list[Line]]) -> dict[str, Clu
     scores: dict[str, dict[Hashable, list[float | None]]] = defaultdict(lambda: defaultdict(list))
     for first_step, *_ in batches:
         rewards = []
-        for sample in rows_starting_with(record.folder / COMPLETIONS, {"step": first_step["step"]}):
+        for sample in rows_of_step(record.folder / COMPLETIONS, first_step["step"]):
             row = json.dumps([sample.get("id"), sample.get("prompt")])
             rewards += values([sample], "reward")
             scores["reward"][row].append(sample.get("reward"))
@@ -202,7 +215,7 @@ def _changes(record: RunLog, before: _Side, after: _Side, weights: dict[str, flo
         return list(filter(None, (_change(metric, title, before, after) for metric, title in titles.items())))
 
     chances = pass_at_names({f"eval_{name}": value for name, value in after.lines[-1].items()})
-    main = _reward_changes(before, after, weights or _configured_weights(record, after.functions))
+    main = _reward_changes(before, after, weights or _configured_weights(record, after.all_functions))
     main += changes_in({name: name for name in chances} | MAIN_METRICS)
     # A loss on preferences is best read through the accuracy, and a policy gradient's says nothing.
     if record.learns_from_rewards or values(after.lines, "rewards/accuracies"):
@@ -213,9 +226,11 @@ def _changes(record: RunLog, before: _Side, after: _Side, weights: dict[str, flo
 def _reward_changes(before: _Side, after: _Side, weights: dict[str, float]) -> list[Change]:
     found = []
     for name in after.functions:
-        change = _change(f"rewards/{name}/mean", f"Reward from {name}", before, after)
+        weight = weights.get(name, 1.0)
+        title = f"Reward from {name}" + (f" (weight {weight:g})" if weight < 0 else "")
+        change = _change(f"rewards/{name}/mean", title, before, after)
         if change:
-            found.append(replace(change, is_reward=True, function=name, weight=weights.get(name, 1.0)))
+            found.append(replace(change, is_reward=True, function=name, weight=weight * (after.coverage(name) or 1)))
     total = _change("reward", "Weighted sum of rewards" if found else "Reward", before, after)
     if total is None:
         return found
@@ -243,12 +258,54 @@ def _configured_weights(record: RunLog, functions: list[str]) -> dict[str, float
     return dict(zip(functions, weights, strict=True)) if len(weights) == len(functions) else {}
 
 
+def _changed_conditions(early: Line, late: Line) -> list[str]:
+    """How two evaluations differ by their lines in eval_scores.jsonl."""
+    if not (early and late):
+        return []
+    differences = [] if early["checksum"] == late["checksum"] else ["the rows changed"]
+    for name, value in early["settings"].items():
+        if late["settings"].get(name) != value:
+            differences.append(f"{name} went from {json.dumps(value)} to {json.dumps(late['settings'].get(name))}")
+    return differences
+
+
 def _changed_functions(before: _Side, after: _Side) -> list[str]:
     one_sided = sorted({*before.functions} ^ {*after.functions})
-    return [f"only one side has scores from {', '.join(one_sided)}"] if one_sided else []
+    differences = [f"only one side has scores from {', '.join(one_sided)}"] if one_sided else []
+    for name, (early, late) in _partial_coverages(before, after).items():
+        if abs(late - early) >= _OTHER_COVERAGE:
+            differences.append(f"the share of samples that {name} scored went from {early:.0%} to {late:.0%}")
+    return differences
 
 
-def _note_on_errors(changes: list[Change], clusters: str) -> list[str]:
+def _partial_coverages(before: _Side, after: _Side) -> dict[str, tuple[float, float]]:
+    """For each function that gave None for some samples, the share that it scored on each side."""
+    partial = {}
+    for name in after.functions:
+        early = before.coverage(name)
+        late = after.coverage(name)
+        if early and late and min(early, late) < 1:
+            partial[name] = (early, late)
+    return partial
+
+
+def _notes_on_missing_scores(before: _Side, after: _Side) -> list[str]:
+    notes = [
+        f"The mean of {name} is over the samples that it scored: {early:.0%} before and {late:.0%} after."
+        for name, (early, late) in _partial_coverages(before, after).items()
+    ]
+    silent = [name for name in after.all_functions if name not in before.functions + after.functions]
+    return [*notes, f"There is no score from {', '.join(silent)}."] if silent else notes
+
+
+def _note_on_the_best(record: RunLog, best: Line) -> str:
+    return (
+        f"The final model is from step {best['step']}, the best by {record.config['metric_for_best_model']}. "
+        "The rows that chose it can flatter it."
+    )
+
+
+def _notes_on_errors(changes: list[Change], clusters: str) -> list[str]:
     rewards = [change for change in changes if change.is_reward]
     notes = []
     if any(change.after.stderr is not None for change in changes):

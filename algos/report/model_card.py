@@ -96,7 +96,7 @@ def _results(summary: Summary) -> Iterator[str]:
         header, *lines = (f"| {' | '.join(map(_as_text, line))} |" for line in comparison.table)
         yield f"{_as_text(comparison.title)}:\n"
         yield from [header, "|" + "---|" * len(comparison.table[0]), *lines, ""]
-        yield from (f"{note}\n" for note in comparison.notes)
+        yield from (f"{_as_text(note)}\n" for note in comparison.notes)
     yield from (f"- {_as_text(str(measurement))}" for measurement in summary.measurements)
 
 

@@ -30,7 +30,7 @@ def _findings(comparison: Comparison, learns_from_rewards: bool) -> Iterator[tup
         yield (
             "Before and after were measured differently",
             _listed(comparison.differences),
-            "That can move the figures by itself. Compare the two models with python -m algos.evaluate.",
+            "That can move the figures by itself, so do not put their change down to the model alone.",
         )
     rewards = [change for change in comparison.changes if change.is_reward]
     if not rewards:
@@ -69,11 +69,15 @@ def _findings(comparison: Comparison, learns_from_rewards: bool) -> Iterator[tup
 
 def _sources_of_the_gain(functions: list[Change], total: Change) -> list[Change]:
     """The functions that have improved, if the weighted sum has risen and they account for nearly all of that."""
-    improved = [change for change in functions if change.difference * (change.weight or 1) > 0]
-    # If no gain is clear, one that stands alone is still all that there is.
-    gainers = [change for change in improved if not change.is_noise] or (improved if len(improved) == 1 else [])
-    gain = sum(change.weight * change.difference for change in gainers)
-    return gainers if total.difference > 0 and gain >= _NEARLY_ALL * total.difference else []
+    improved = [change for change in functions if change.is_for_the_better]
+    candidates = [[change for change in improved if not change.is_noise]]
+    if len(improved) == 1 or not total.is_noise:  # gains within noise may be all that there is, or add up to more
+        candidates.append(improved)
+    for gainers in candidates:
+        gain = sum(change.weight * change.difference for change in gainers)
+        if gain >= _NEARLY_ALL * total.difference > 0:
+            return gainers
+    return []
 
 
 def _movement(change: Change) -> str:

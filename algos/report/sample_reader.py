@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import mmap
+import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
+from typing import BinaryIO
 
 from algos.outputs.jsonl_logs import COMPLETIONS, EVAL_COMPLETIONS, FINAL_COMPLETIONS, read_rows
 from algos.report.log_reader import Line
@@ -15,23 +19,42 @@ from algos.report.log_reader import Line
 SHOWN_PROMPTS = 4
 SHOWN_SAMPLES = 2  # for each prompt, both early and late in the run
 _MAX_SEARCHED_SAMPLES = 2000  # at the start of the log, for the first prompts
+_STEP = re.compile(rb'\{"step": (\d+), ')  # how a line starts
 
 
-def rows_starting_with(path: Path, first_keys: Line) -> Iterator[Line]:
-    """The consecutive rows of the log at `path` that start with `first_keys`, in their order and with their values."""
-    if not path.is_file() or path.stat().st_size == 0:
+def rows_of_step(path: Path, step: int, set_name: str | None = None) -> Iterator[Line]:
+    """The rows of `step` in the log at `path`, or those of one held-out set. Its steps are in order, so it bisects."""
+    if not path.is_file():
         return
+    first_keys = {"step": step} if set_name is None else {"step": step, "set": set_name}
     start = json.dumps(first_keys).removesuffix("}").encode() + b", "
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        content.seek(0 if content[: len(start)] == start else content.find(b"\n" + start) + 1)
-        while (line := content.readline()).startswith(start):
-            with suppress(ValueError):  # a crash cut the line short
-                yield json.loads(line)
+    with path.open("rb") as file:
+
+        def next_step(offset: int) -> float:
+            return next((number for number, _ in _lines_from(file, offset)), math.inf)
+
+        for number, line in _lines_from(file, bisect_left(range(path.stat().st_size), step, key=next_step)):
+            if number > step:
+                break
+            if line.startswith(start):
+                with suppress(ValueError):  # a crash cut the line short
+                    yield json.loads(line)
+
+
+def _lines_from(file: BinaryIO, offset: int) -> Iterator[tuple[int, bytes]]:
+    """The step and the bytes of each line that starts at `offset` or later."""
+    file.seek(max(0, offset - 1))
+    if offset:
+        file.readline()
+    for line in file:
+        match = _STEP.match(line)
+        if match:
+            yield int(match[1]), line
 
 
 def held_out_samples(folder: Path, set_name: str, step: int) -> list[list[Line]]:
     """For each of the first `SHOWN_PROMPTS` rows of a held-out set, a few samples from the evaluation at `step`."""
-    samples = rows_starting_with(folder / EVAL_COMPLETIONS, {"step": step, "set": set_name})
+    samples = rows_of_step(folder / EVAL_COMPLETIONS, step, set_name)
     by_row = islice(groupby(samples, key=lambda sample: sample["row"]), SHOWN_PROMPTS)
     return [list(islice(of_row, SHOWN_SAMPLES)) for _, of_row in by_row]
 

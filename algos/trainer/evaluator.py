@@ -6,7 +6,7 @@ import logging
 import time
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,25 +90,34 @@ class Evaluator:
 
         if step.sampled and self.directory.options.log_completions:
             self.directory.logs.add_eval_completions(progress.global_step, set_name, step.sampled)
-        if step.sampled and has_rewards:
-            self.directory.logs.add_eval_scores({"step": progress.global_step, "set": set_name} | self._scores(step))
+        self.directory.logs.add_eval_scores({"step": progress.global_step, "set": set_name} | self._scores(step, rows))
         return metrics | {"runtime": time.perf_counter() - started}
 
-    def _scores(self, step: _RecordingStep) -> dict[str, Any]:
+    def _scores(self, step: _RecordingStep, rows: Sequence[Group]) -> dict[str, Any]:
         """Each prompt's scores, and what they depend on besides the policy, which a resume may have changed."""
-        prompts = 0
-        for group in step.sampled:
-            prompts = zlib.crc32(array("q", group.prompt_ids), prompts)
+        if not step.sampled:
+            tokens = (ids for row in rows for ids in [row.prompt_ids, *(answer.ids for answer in row.completions)])
+            return {"checksum": _checksum(tokens), "settings": {}, "scores": {}}
         sampling, count, _ = step.asked[0]
         means = means_by_reward([samples_of(group) for group in step.sampled])
         return {
-            "prompts": f"{prompts:08x}",
-            "temperature": sampling.temperature if count else 0,
-            "max_completion_length": self.collector.max_completion_length,
-            "reward_weights": step.reward_weights,
+            "checksum": _checksum(group.prompt_ids for group in step.sampled),
+            "settings": {
+                **vars(sampling),
+                "temperature": sampling.temperature if count else 0,
+                "max_completion_length": self.collector.max_completion_length,
+                "reward_weights": step.reward_weights,
+            },
             # A prompt's index, and the sum and the number of its scores.
             "scores": {name: [[index, *sums] for index, sums in mean.clusters.items()] for name, mean in means.items()},
         }
+
+
+def _checksum(sequences: Iterable[Sequence[int]]) -> str:
+    checksum = 0
+    for ids in sequences:
+        checksum = zlib.crc32(array("q", ids), checksum)
+    return f"{checksum:08x}"
 
 
 def evaluation_sizes(

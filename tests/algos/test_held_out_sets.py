@@ -51,6 +51,9 @@ def test_two_ranks_save_the_samples_of_one(two_ranks, model_dir, tmp_path):
 def test_a_metric_that_ends_in_runtime_is_no_set():
     line = {"step": 1, "eval_reward": 1, "eval_judge_runtime": 2, "eval_runtime": 3}
     assert split_by_set(line) == {"": line}
+    of_a_set = {"eval_rows": 4, "eval_judge_runtime": 2, "eval_judge_calls": 8, "eval_runtime": 3}
+    line = {name.replace("eval_", "eval_a_"): value for name, value in of_a_set.items()}
+    assert split_by_set({"step": 1, **line, "eval_runtime": 3}) == {"a": {"step": 1, **of_a_set}}
 
 
 def test_the_best_model_goes_by_one_sets_metric(run):
@@ -154,7 +157,7 @@ def test_log_probs_at_two_temperatures_are_not_compared(run, model_dir, temperat
 
 
 def test_every_logged_sample_has_its_rows_id_and_gold(run, jsonl):
-    held_out = [row | {"id": f"q{index}"} for index, row in enumerate(HARD)]
+    held_out = [row | {"id": "", "UID": f"q{index}"} for index, row in enumerate(HARD)]
     path = jsonl(tiny.QUESTIONS)
     found = run(GRPO(num_generations=2), dataset=path, eval_dataset=held_out, write_report=True)
     for name in ("completions.jsonl", "final_completions.jsonl"):
@@ -162,10 +165,19 @@ def test_every_logged_sample_has_its_rows_id_and_gold(run, jsonl):
         assert [(row["id"], row["gold"]) for row in saved(found, name)[::2]] == expected
     samples = saved(found)
     assert [(row["step"], row["id"], row["gold"]) for row in samples[::2]] == [
-        (step, row["id"], row["answer"]) for step in (0, 1) for row in held_out
+        (step, row["UID"], row["answer"]) for step in (0, 1) for row in held_out
     ]
     means = [fmean(row["reward"] for row in samples[start : start + 2]) for start in range(0, 8, 2)]
     assert found.metrics[0]["eval_rewards/spread_reward/stderr"] == pytest.approx(stdev(means) / 2)
+
+
+def test_a_resume_leaves_a_users_file_with_a_logs_name(run, tmp_path):
+    settings = {"output_dir": tmp_path / "run", "resume_from_checkpoint": True, "save_steps": 1}
+    run(DPO(), **settings)
+    own = tmp_path / "run/eval_completions.jsonl"
+    own.write_text('{"step": 1, "text": "mine"}\n')
+    run(DPO(), max_steps=2, **settings)
+    assert own.read_text() == '{"step": 1, "text": "mine"}\n'
 
 
 def test_a_resume_saves_each_evaluation_once(run, tmp_path):

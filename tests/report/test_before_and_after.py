@@ -13,10 +13,12 @@ from scipy import stats
 
 from algos import DPO, GRPO
 from algos.base.reward_statistics import ClusteredMean
+from algos.outputs.jsonl_logs import encode_row
 from algos.report.change import Change, Comparison, Estimate
 from algos.report.html_report import write_report
 from algos.report.log_reader import RunLog
 from algos.report.reward_findings import reward_findings
+from algos.report.sample_reader import rows_of_step
 from algos.report.summary import Summary
 from tests import plain, tiny
 from tests.report.test_page import ATTACK, Page
@@ -101,9 +103,78 @@ def test_a_resume_that_measures_differently_says_so(run, tmp_path):
     settings = SMALL | {"output_dir": tmp_path / "run", "resume_from_checkpoint": True, "save_steps": 1}
     run(GRPO(num_generations=2), eval_dataset=QUESTIONS[:4], **settings)
     resumed = run(GRPO(num_generations=2, eval_temperature=0), max_steps=2, eval_dataset=QUESTIONS[4:8], **settings)
-    assert "the prompts changed and the temperature went from 1.0 to 0" in summary(resumed).findings[0].text
+    assert "the rows changed and temperature went from 1.0 to 0" in summary(resumed).findings[0].text
     change = first_change(resumed)
     assert change.stderr == pytest.approx(math.hypot(change.before.stderr, change.after.stderr))
+
+
+def test_other_pairs_after_a_resume_are_noticed(run, tmp_path):
+    settings = {"output_dir": tmp_path / "run", "resume_from_checkpoint": True, "save_steps": 1, "learning_rate": 0.01}
+    assert summary(run(DPO(), eval_dataset=tiny.PAIRS[:2], **settings)).findings == []
+    swapped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in tiny.PAIRS[:2]]
+    [finding] = summary(run(DPO(), eval_dataset=swapped, max_steps=2, **settings)).findings
+    assert "the rows changed" in finding.text
+
+
+def test_a_sum_that_rises_as_a_function_scores_more_samples_says_so(run):
+    def when_parsed(answer, trainer_state):
+        return [1.0 if gold <= 2 + 4 * trainer_state.global_step else None for gold in answer]
+
+    rewards = [when_parsed, never_right]
+    found = summary(run(GRPO(num_generations=2), eval_dataset=QUESTIONS[:8], reward_funcs=rewards, **SMALL))
+    assert [change.verdict for change in found.comparisons[0].changes[:2]] == ["no change", "no change"]
+    assert "the share of samples that when_parsed scored went from 25% to 75%" in found.findings[0].text
+
+
+def test_a_function_adds_to_the_gain_only_for_the_samples_that_it_scores(run):
+    def rare(answer, trainer_state):
+        return [float(trainer_state.global_step) if gold <= 2 else None for gold in answer]
+
+    def common(answer, trainer_state):
+        return [trainer_state.global_step * (0.25 + (-1) ** gold) for gold in answer]
+
+    found = summary(run(GRPO(num_generations=2), eval_dataset=QUESTIONS[:8], reward_funcs=[rare, common], **SMALL))
+    [comparison] = found.comparisons
+    assert [change.weight * change.difference for change in comparison.changes[:3]] == [0.25, 0.25, 0.5]
+    assert [finding.title for finding in found.findings] == ["The change is within noise"]
+    assert "The mean of rare is over the samples that it scored: 25% before and 25% after." in comparison.notes
+
+
+def test_a_penalty_that_rises_is_for_the_worse_also_beside_a_function_that_never_scores(run):
+    def silent(completions):
+        return [None] * len(completions)
+
+    silent.__name__ = "<i>"
+    settings = SMALL | {"reward_funcs": [silent, growing], "reward_weights": [1, -2], "write_report": True}
+    found = run(GRPO(num_generations=2), max_steps=6, **settings)
+    assert (first_change(found).name, first_change(found).weight) == ("Reward from growing (weight -2)", -2)
+    page = (found.output_dir / "report.html").read_text()
+    assert set(re.findall(r'class="verdict (\w+)">(\w+)', page)) == {("worse", "rose"), ("worse", "fell")}
+    assert r"There is no score from \<i\>." in (found.output_dir / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("eval_on_start", "note"), [(True, "is from step 2, the best by"), (False, "end at step 2")])
+def test_no_figure_is_from_after_the_best_model(run, eval_on_start, note):
+    settings = SMALL | {"reward_funcs": [growing], "eval_dataset": QUESTIONS[:2], "eval_steps": 2, "max_steps": 4}
+    settings |= {"metric_for_best_model": "reward", "greater_is_better": False, "load_best_model_at_end": True}
+    [comparison] = summary(run(GRPO(num_generations=2), eval_on_start=eval_on_start, **settings)).comparisons
+    assert comparison.step == 2
+    assert comparison.changes[0].after.value < 3
+    assert note in comparison.notes[-1]
+
+
+def test_a_steps_rows_are_found_in_a_damaged_log(tmp_path):
+    path = tmp_path / "log.jsonl"
+    rows = [
+        {"step": step, "set": name, "text": "x" * (step * 37 % 200)}
+        for step in range(0, 300, 2)
+        for name in ("a", "ab", "a")
+    ]
+    path.write_bytes(b"\0\0 damaged\n".join(map(encode_row, rows)) + b'{"step": 300, "set": "a", "te')
+    for step in range(303):
+        of_step = [row for row in rows if row["step"] == step]
+        assert list(rows_of_step(path, step)) == of_step
+        assert list(rows_of_step(path, step, "a")) == of_step[::2]
 
 
 @pytest.mark.parametrize("reuse", [{"num_iterations": 2}, {"steps_per_generation": 2}], ids=str)
@@ -176,6 +247,10 @@ def moved(name, before, after, weight=1.0):
         ([("a", 0.5, 0.3), ("b", 0, 0.5)], ["One reward makes all the gain"]),
         ([("a", 0, 0, 0), ("b", 0, 0.5)], ["One reward makes all the gain"]),
         ([("a", 0, 0), ("b", 0, 0.5), ("c", 0, 0.5)], ["Only some rewards make the gain"]),
+        (
+            [("a", 0, 0), ("b", 0, 0.1), ("c", 0, 0.03)],
+            ["Only some rewards make the gain", "A reward's change is within noise"],
+        ),
         ([("a", 0, 0), ("b", 0, 0.03)], ["One reward makes all the gain", "The change is within noise"]),
         ([("a", 0, 0.03), ("b", 0, 0.06)], ["A reward's change is within noise"]),
         ([("a", 0, 0.01), ("b", 0, 0.01)], ["The change is within noise"]),
