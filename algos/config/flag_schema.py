@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, get_args, get_origin
@@ -28,6 +30,7 @@ class FlagSchema:
         algorithm: The algorithm's class.
         groups: The class of each field of `Settings`.
         algorithm_flags: The names of the algorithm's own flags.
+        users_flags: Those of them that a user's class declares. They mean what it says, whatever they mean in TRL.
         flags_by_owner: The flags of the algorithm and of each group, in the order of `--help`.
         problems: A message for each plug-in that cannot be used. Its flags are then missing.
     """
@@ -36,6 +39,7 @@ class FlagSchema:
         own_flags = Flag.of_fields(algorithm)
         self.algorithm = algorithm
         self.algorithm_flags = {flag.name for flag in own_flags}
+        self.users_flags = self.algorithm_flags & _declared_by_a_user(algorithm)
         self.groups = Settings.groups()
         self.problems: list[str] = []
         self._add_plug_ins({name: value for name, value in given.items() if name not in self.algorithm_flags})
@@ -58,6 +62,11 @@ class FlagSchema:
                 self._names[flag.name] = flag.name
                 if flag.alias:
                     self._names[flag.alias] = flag.name
+
+    @property
+    def may_sample(self) -> bool:
+        """Whether the algorithm samples, with some values of its flags."""
+        return "max_completion_length" in self.algorithm_flags or bool(self.algorithm.max_completion_length)
 
     def knows(self, key: Any) -> bool:
         """Whether `key` is a flag's name or alias."""
@@ -83,8 +92,7 @@ class FlagSchema:
 
     def _add_plug_ins(self, given: Mapping[str, Any]) -> None:
         plug_ins: list[tuple[str, str, Callable[[str], Any]]] = [("sharder", "sharding", sharder_options_class)]
-        may_sample = "max_completion_length" in self.algorithm_flags or self.algorithm.max_completion_length
-        if may_sample:
+        if self.may_sample:
             plug_ins.append(("rollout", "rollout", rollout_options_class))
         for field, name, options_class in plug_ins:
             try:
@@ -103,6 +111,15 @@ class FlagSchema:
             if clashes and flag.name not in inherited:
                 raise UserError(f"{group.__name__} adds --{min(clashes)}, which is a flag already. Rename that field.")
         self.groups[field] = group
+
+
+def _declared_by_a_user(algorithm: type[Algorithm]) -> set[str]:
+    names: set[str] = set()
+    for base in algorithm.__mro__:
+        spec = getattr(sys.modules.get(base.__module__), "__spec__", None)  # under `python -m`, the module is __main__
+        if not (spec and spec.name.startswith("algos.")):
+            names.update(inspect.get_annotations(base))
+    return names
 
 
 def _takes_text(flag: Flag, is_built_in: bool) -> bool:

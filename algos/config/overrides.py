@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from algos.config.flag_schema import FlagSchema
-from algos.config.translation import Translation, as_mapping, as_number, is_unset, shown
+from algos.config.translation import Translation, as_mapping, as_number, is_spelled, is_unset, shown
 from algos.config.trl_flags import NO_EFFECT, RENAMED, TRANSLATED, TRL_ONLY_FLAGS
 from algos.config.yaml_settings import ConfigFile
 from algos.trainer.options import MAX_STEP_SAMPLES, OWN_BATCH_SIZE_FLAGS, TRL_BATCH_SIZE_FLAGS
@@ -36,7 +36,6 @@ _ALTERNATIVES: list[list[set[str]]] = [
     [{"rollout"}, {"use_vllm"}],
     [{"vllm_server_base_url"}, {"vllm_server_host", "vllm_server_port"}],
     [{"sharding"}, {"fsdp"}],
-    [{"shuffle_dataset"}, {"train_sampling_strategy"}],
 ]
 # What else a setting drops from the layers before it.
 _ALSO_DROPS = {
@@ -45,8 +44,19 @@ _ALSO_DROPS = {
     "dtype": {"save_dtype"},
     "rollout": {"vllm_mode"},
     "sharding": {"fsdp_config"},
+    "shuffle_dataset": {"train_sampling_strategy"},
+    "fsdp": {"cpu_offload", "reshard_after_forward", "shard_group_size"},
     "vllm_server_base_url": {"use_vllm", "vllm_mode"},
     "peft_config": {"use_peft"},
+}
+# These values ask for nothing, so they replace only the same setting. Released commands rely on that.
+_NEUTRAL_VALUES = {
+    "dtype": "float32",
+    "eval_fraction": "0",
+    "fsdp": "false",
+    "test_split_size": "0",
+    "use_vllm": "false",
+    "warmup_ratio": "0",
 }
 # The flag for each of these fields of a `peft_config`, and for each of these keys of `generation_kwargs`.
 _LORA_FLAGS = {
@@ -87,12 +97,17 @@ def merge(translation: Translation, layers: Sequence[Mapping[str, Any]]) -> None
     old_names: dict[str, str] = {}
     for number, layer in enumerate(layers):
         named, renamed = _under_own_names(translation, layer)
+        translation.users_values |= {name: named.pop(name) for name in translation.schema.users_flags & set(named)}
+        with translation.collecting_problems():
+            _lift_init_kwargs(named)
         translation.layer_of |= dict.fromkeys(named, number)
         _drop_what_belongs_to_overridden(translation, named)
         with translation.collecting_problems():
             _keep_steps_in_a_generation(translation, named)
         with suppress(UserError):  # a mapping that cannot be read is reported with its flag's other faults
             _override_between_mappings_and_flags(values, named)
+        if is_spelled(values.get("use_vllm"), "true") and is_spelled(named.get("use_vllm"), "false"):
+            values.pop("vllm_server_base_url", None)  # which alone would choose that server
         for name in _overridden_by(named):
             values.pop(name, None)
         values |= named
@@ -137,7 +152,8 @@ def _override_between_mappings_and_flags(values: dict[str, Any], layer: Mapping[
 
 
 def _overridden_by(layer: Mapping[str, Any]) -> set[str]:
-    given = {name for name, value in layer.items() if not is_unset(value)}
+    neutral = {name for name, spelling in _NEUTRAL_VALUES.items() if is_spelled(layer.get(name), spelling)}
+    given = {name for name, value in layer.items() if not is_unset(value)} - neutral
     overridden = {other for name in given for other in _ALSO_DROPS.get(name, ())}
     for ways in _ALTERNATIVES:
         if any(way & given for way in ways):
@@ -164,8 +180,6 @@ def _under_own_names(translation: Translation, layer: Mapping[str, Any]) -> tupl
             named[name] = value
         elif value is not None and not _is_same(named[name], value):
             translation.problems.append(f"{name} is given twice, under two names. Drop one.")
-    with translation.collecting_problems():
-        _lift_init_kwargs(named)
     return named, old_names
 
 

@@ -46,22 +46,23 @@ def read_call(algorithm: Algorithm, config: Any, args: Any, keywords: Mapping[st
     file = ConfigFile({}, {}) if config is None else read_config(config, type(algorithm))
     given, at_default = _read_args(args)
     schema = FlagSchema(type(algorithm), file.values | given | keywords)
-    layers = [_defaults_to_keep(at_default, given, schema), layer_of_file(file, schema), given]
+    defaults = _defaults_to_keep(at_default, given, schema)
+    layers = [layer_of_file(file, schema), given]
     set_in_algorithm = {
         flag.name: getattr(algorithm, flag.name)
         for flag in own_flags
-        if any(flag.name in layer for layer in layers) and getattr(algorithm, flag.name) != flag.default
+        if any(flag.name in layer for layer in [defaults, *layers]) and getattr(algorithm, flag.name) != flag.default
     }
-    return resolve(algorithm, schema, [*layers, set_in_algorithm, keywords])
+    return resolve(algorithm, schema, [*layers, set_in_algorithm, keywords], trls_defaults=defaults)
 
 
 def _read_args(args: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that `args` was given, and those that it has at TRL's default."""
     if args is None or isinstance(args, Mapping | Namespace):
         values = dict(vars(args) if isinstance(args, Namespace) else args or {})
-        # `to_dict` hides each setting whose name ends in `token`, even if it is None.
-        values = {name: value for name, value in values.items() if not _is_hidden_token(name, value)}
-        return _with_one_generation_size(values, values), {}
+        not_meant = _not_meant(values)
+        given = {name: value for name, value in values.items() if name not in not_meant}
+        return _with_one_generation_size(given, values), {}
     if not is_dataclass(args) or isinstance(args, type):
         raise UserError(f"`args` takes one of TRL's config objects or a dict, not {args!r}. A file is `config`.")
 
@@ -73,8 +74,17 @@ def _read_args(args: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return _with_one_generation_size(given, values), at_default
 
 
-def _is_hidden_token(name: Any, value: Any) -> bool:
-    return str(name).endswith("_token") and isinstance(value, str) and value == f"<{name.upper()}>"
+def _not_meant(values: Mapping[str, Any]) -> set[str]:
+    """If `values` are a config object's `to_dict()`, the names of those that would not mean what the object does."""
+    # It hides each setting whose name ends in `token`, even if that is None.
+    names = {name for name, value in values.items() if isinstance(value, str) and value == f"<{str(name).upper()}>"}
+    if "hub_token" not in names:
+        return set()
+    if values.get("dataloader_drop_last") is False:
+        names.add("dataloader_drop_last")
+    if values.get("shuffle_dataset") is False and "max_completion_length" not in values:
+        names.add("shuffle_dataset")  # only the trainers that sample tell their sampler of it
+    return names
 
 
 def _trls_defaults(config_class: type) -> dict[str, Any]:
@@ -113,7 +123,8 @@ def _defaults_to_keep(at_default: Mapping[str, Any], given: Mapping[str, Any], s
         if schema.knows(name) and not is_unset(value) and value != schema.default_of(schema.name_of(name))
     }
     if "use_vllm" in at_default:
-        kept["rollout"] = "torch"
+        kept["use_vllm"] = at_default["use_vllm"]
     if "use_vllm" in given and "vllm_mode" in at_default:
         kept["vllm_mode"] = at_default["vllm_mode"]
-    return {name: value for name, value in kept.items() if name not in {*_OUR_DEFAULT_STAYS, *_FILLED_IN}}
+    staying = {*_OUR_DEFAULT_STAYS, *_FILLED_IN, *schema.users_flags}
+    return {name: value for name, value in kept.items() if name not in staying}

@@ -29,16 +29,21 @@ def resolve(
     schema: FlagSchema,
     layers: Sequence[Mapping[str, Any]],
     problems: Sequence[str] = (),
+    trls_defaults: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Merge `layers`, translate TRL's settings in them, and say so in one warning.
 
     The values are left to `check_settings`. Only if a name is unknown or refused, or there are `problems` already, are
-    they checked here, so that the error lists their faults too.
+    they checked here, so that the error lists their faults too. `trls_defaults` come before the first layer.
     """
     translation = Translation(schema, problems=[*schema.problems, *problems])
-    merge(translation, layers)
-    translate(translation)
+    merge(translation, [trls_defaults or {}, *layers])
     for name, value in translation.values.items():
+        if translation.layer_of[name] == 0 and schema.knows(name):
+            translation.note("TRL's default", {name: value})
+    translate(translation)
+    values = translation.values | translation.users_values
+    for name, value in values.items():
         items = value if isinstance(value, list) else [value]
         if any(isinstance(item, str) and item == IN_MEMORY for item in items):
             message = f"That run's {name} was a Python object, which its config cannot hold. Give --{name}."
@@ -48,8 +53,8 @@ def resolve(
     if block and os.environ.get("RANK", "0") == "0":
         warnings.warn(block, stacklevel=4)
     if translation.problems:
-        check_settings(algorithm, translation.values, translation.problems)
-    return translation.values
+        check_settings(algorithm, values, translation.problems)
+    return values
 
 
 def check_settings(

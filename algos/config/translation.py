@@ -23,6 +23,7 @@ class Translation:
     Attributes:
         schema: The run's flags.
         values: By name. A translation takes TRL's out, and puts ours in.
+        users_values: Those of the schema's `users_flags`, which no rule for TRL's settings may touch.
         layer_of: For each name, the number of the last layer that gave it.
         notes: A line for each setting that is translated, or ignored for a reason worth giving.
         ignored: The names of the other settings that have no effect.
@@ -31,6 +32,7 @@ class Translation:
 
     schema: FlagSchema
     values: dict[str, Any] = field(default_factory=dict)
+    users_values: dict[str, Any] = field(default_factory=dict)
     layer_of: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
@@ -56,8 +58,7 @@ class Translation:
 
     def note(self, source: str, flags: Mapping[str, Any], remark: str = "") -> None:
         """Say that `source` has become `flags`."""
-        result = " ".join(f"--{name} {shown(value)}" for name, value in flags.items())
-        self.notes.append(f"{source} -> {result}" + (f" ({remark})" if remark else ""))
+        self.notes.append(f"{source} -> {as_flags(flags)}" + (f" ({remark})" if remark else ""))
 
     def ignore(self, source: str, reason: str) -> None:
         """Say that `source` has no effect, and why."""
@@ -97,6 +98,18 @@ def shown(value: Any) -> str:
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
+def as_flags(values: Mapping[str, Any]) -> str:
+    """`values` as they would be typed in a command."""
+    return " ".join(f"--{name} {shown(value)}" for name, value in values.items())
+
+
+def is_spelled(value: Any, spelling: str) -> bool:
+    """Whether `value`, from a command, a file or Python, is the switch, number or word `spelling`."""
+    if spelling in ("true", "false"):
+        return switch_of(value) is switch_of(spelling)
+    return str(value).lower().removesuffix(".0") == spelling
+
+
 def switch_of(value: Any) -> bool | None:
     """True or False if `value` spells one of them, and otherwise None."""
     return _SWITCHES.get(str(value).lower())
@@ -118,6 +131,13 @@ def as_number(name: str, value: Any, minimum: float, maximum: float) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise UserError(f"--{name} must be a number from {minimum:,} to {maximum:,}, not {shown(value)!r}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a setting that takes none, one or several."""
+    if is_unset(value):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def as_mapping(name: str, value: Any) -> dict[str, Any]:

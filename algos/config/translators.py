@@ -6,9 +6,10 @@ import os
 import re
 from typing import Any
 
-from algos.config.translation import Translation, as_mapping, as_number, as_switch, is_unset, shown, switch_of
-from algos.config.trl_flags import NO_EFFECT, REFUSED, TRANSLATED, Ruling
-from algos.data.recipe_mixtures import MIXTURE_KEYS, translate_mixture
+from algos.config.data_translators import translate_data
+from algos.config.translation import Translation, as_list, as_mapping, as_number, is_spelled, is_unset, shown, switch_of
+from algos.config.trl_flags import NO_EFFECT, REFUSED, TRANSLATED
+from algos.config.vllm_translators import translate_model_impl, translate_use_vllm
 from rewards import OPEN_R1_PARAMETERS
 from sharding import UserError, launched_ranks
 
@@ -40,7 +41,7 @@ def _ignore_or_refuse(translation: Translation, name: str, value: Any) -> None:
     if value is None or name in TRANSLATED:  # which is left over only if its translator has found a problem
         return
     ruling = REFUSED.get(name) or NO_EFFECT[name]
-    if _is_harmless(value, ruling):
+    if is_spelled(value, ruling.harmless_value):
         return
     if name in REFUSED:
         translation.problems.append(f"TRL's --{name} is not a setting here. {ruling.reason}")
@@ -48,12 +49,6 @@ def _ignore_or_refuse(translation: Translation, name: str, value: Any) -> None:
         translation.ignore(f"{name} {shown(value)}", ruling.reason)
     else:
         translation.ignored.append(name)
-
-
-def _is_harmless(value: Any, ruling: Ruling) -> bool:
-    if ruling.harmless_value in ("true", "false"):
-        return switch_of(value) is switch_of(ruling.harmless_value)
-    return str(value).lower().removesuffix(".0") == ruling.harmless_value
 
 
 def _defaults_spelled_otherwise(translation: Translation) -> None:
@@ -108,62 +103,6 @@ def _warmup_ratio(translation: Translation) -> None:
     translation.translate(source, {"warmup_steps": min(ratio, _ALL_BUT_NOTHING)}, "a share of the run")
 
 
-def _vllm(translation: Translation) -> None:
-    use_vllm = translation.take("use_vllm")
-    mode = translation.take("vllm_mode")
-    address = {name: translation.take(name) for name in ("vllm_server_host", "vllm_server_port")}
-    address = {name: value for name, value in address.items() if value is not None}
-    if mode not in (None, "colocate", "server"):
-        raise UserError(f"--vllm_mode must be one of colocate, server, not {shown(mode)!r}.")
-
-    uses_vllm = use_vllm is not None and as_switch("use_vllm", use_vllm)
-    has_url = not is_unset(translation.values.get("vllm_server_base_url"))
-    if uses_vllm:
-        # Without a mode, an address shows that the recipe is from when TRL's default was a server.
-        is_server = mode == "server" or (mode is None and bool(address or has_url))
-        source = "use_vllm true" + (f", vllm_mode {mode}" if mode else "")
-        translation.translate(source, {"rollout": "vllm-server" if is_server else "vllm"})
-    elif use_vllm is not None:
-        translation.translate("use_vllm false", {"rollout": "torch"})
-    if mode and not uses_vllm:
-        translation.ignore(f"vllm_mode {mode}", "as in TRL, it needs use_vllm")
-
-    source = ", ".join(f"{name} {shown(value)}" for name, value in address.items())
-    if translation.values.get("rollout") == "vllm-server":
-        if address or (uses_vllm and not has_url):
-            url = _server_url(address.get("vllm_server_host"), address.get("vllm_server_port"))
-            translation.translate(source or "TRL's default server", {"vllm_server_base_url": url})
-        return
-    if address:
-        translation.ignore(source, "as in TRL, it needs use_vllm and vllm_mode server")
-    if has_url and use_vllm is not None:
-        del translation.values["vllm_server_base_url"]
-        translation.ignore("vllm_server_base_url", "as in TRL, it needs use_vllm and vllm_mode server")
-
-
-def _server_url(host: Any, port: Any) -> str:
-    number = 8000 if port is None else as_number("vllm_server_port", port, 1, 65535)
-    if number != int(number):
-        raise UserError(f"--vllm_server_port must be a whole number, not {shown(port)!r}.")
-    name = "127.0.0.1" if host in (None, "0.0.0.0") else str(host).strip("[]")  # TRL's default means this machine
-    is_ipv6 = re.fullmatch(r"[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}", name)
-    if not (is_ipv6 or re.fullmatch(r"[\w.-]+", name)) or isinstance(host, bool):
-        raise UserError("--vllm_server_host takes only a host's name or address. A URL is --vllm_server_base_url.")
-    return f"http://[{name}]:{int(number)}" if is_ipv6 else f"http://{name}:{int(number)}"
-
-
-def _vllm_model_impl(translation: Translation) -> None:
-    implementation = translation.take("vllm_model_impl")
-    if implementation in (None, "vllm"):
-        return
-    kwargs = {"model_impl": implementation} | as_mapping(
-        "vllm_engine_kwargs", translation.values.get("vllm_engine_kwargs")
-    )
-    translation.values["vllm_engine_kwargs"] = kwargs
-    flags = {"vllm_engine_kwargs": {"model_impl": kwargs["model_impl"]}}
-    translation.note(f"vllm_model_impl {shown(implementation)}", flags)
-
-
 def _fsdp(translation: Translation) -> None:
     given = translation.take("fsdp")
     config = as_mapping("fsdp_config", translation.take("fsdp_config"))
@@ -209,7 +148,11 @@ def _accelerator_config(translation: Translation) -> None:
 def _train_sampling_strategy(translation: Translation) -> None:
     strategy = translation.take("train_sampling_strategy")
     source = f"train_sampling_strategy {shown(strategy)}"
-    if strategy == "sequential":
+    if strategy == "sequential" and translation.schema.knows("desirable_weight"):
+        translation.ignore(source, "TRL shuffles labelled rows before it takes them in order")
+    elif strategy == "sequential" and translation.schema.may_sample:
+        translation.ignore(source, "as in TRL, shuffle_dataset sets the order of prompts")
+    elif strategy == "sequential":
         translation.values["shuffle_dataset"] = False
         translation.note(source, {"shuffle_dataset": False})
     elif strategy in ("group_by_length", "batch_rebalance"):
@@ -228,32 +171,44 @@ def _weight_of_the_chosen_answers(translation: Translation) -> None:
         weight = 0.0 if given is None else as_number(name, given, 0, 10**6)
         if not weight:
             continue
-        loss_types = _as_list(translation.value_of("loss_type"))
+        loss_types = as_list(translation.value_of("loss_type"))
         if not translation.schema.knows("loss_weights"):
             raise UserError(f"--{name} is for a loss on pairs. Drop it.")
         if name == "cpo_alpha" and loss_types != ["simpo"]:
             raise UserError("Of the losses of TRL's CPO trainer there is only SimPO. Give --loss_type simpo.")
-        weights = _as_list(translation.values.get("loss_weights")) or [1.0] * len(loss_types)
+        weights = as_list(translation.values.get("loss_weights")) or [1.0] * len(loss_types)
         flags = {"loss_type": [*loss_types, "sft"], "loss_weights": [*weights, weight]}
         translation.values |= flags
         translation.note(f"{name} {given}", flags)
 
 
-def _mixture(translation: Translation) -> None:
-    keys = [key for key in MIXTURE_KEYS if key in translation.values and not translation.schema.knows(key)]
-    if not keys:
-        return
-    layer_of = translation.layer_of
-    mixtures_layer = min(layer_of[key] for key in keys)
-    is_overridden = max(layer_of.get("dataset_name", -1), layer_of.get("datasets", -1)) > mixtures_layer
-    translation.values, notes = translate_mixture(translation.values, dataset_overrides=is_overridden)
-    translation.notes += notes
+def _metric_for_best_model(translation: Translation) -> None:
+    """transformers takes the held-out loss. That of a loss on samples does not say which model is best."""
+    values = translation.values
+    has_no_metric = switch_of(values.get("load_best_model_at_end")) and is_unset(values.get("metric_for_best_model"))
+    if has_no_metric and not translation.schema.may_sample:
+        values["metric_for_best_model"] = "loss"
+        translation.note("load_best_model_at_end", {"metric_for_best_model": "loss"}, "as in transformers")
+
+
+def _flags_that_change_nothing(translation: Translation) -> None:
+    """Their classes would warn of them, each outside the block."""
+    values = translation.values
+    if switch_of(values.get("packing")):
+        values["packing"] = False
+        advice = "For as many tokens in a step as TRL has, raise --prompts_per_step"
+        translation.ignore("packing", f"rows are always packed, and a step's size counts rows, not packs. {advice}")
+    if not is_unset(values.get("lora_dropout")):
+        given = values["lora_dropout"]
+        values["lora_dropout"] = 0.0  # which still overrides that of a peft_config
+        if as_number("lora_dropout", given, 0, 1):
+            translation.ignore(f"lora_dropout {given}", "dropout stays off")
 
 
 def _reward_model(translation: Translation) -> None:
     model = translation.take("reward_model_name_or_path")
     if model is not None:
-        rewards = [model, *_as_list(translation.values.get("reward_funcs"))]
+        rewards = [model, *as_list(translation.values.get("reward_funcs"))]
         translation.values["reward_funcs"] = rewards
         translation.note("reward_model_name_or_path", {"reward_funcs": rewards})
 
@@ -273,7 +228,7 @@ def _dataset_kwargs(translation: Translation) -> None:
 
 
 def _open_r1_reward_parameters(translation: Translation) -> None:
-    rewards = _as_list(translation.values.get("reward_funcs"))
+    rewards = as_list(translation.values.get("reward_funcs"))
     for name, reward in OPEN_R1_PARAMETERS.items():
         given = translation.take(name)
         if given is None:
@@ -290,7 +245,7 @@ def _open_r1_reward_parameters(translation: Translation) -> None:
 
 
 def _open_r1_callbacks(translation: Translation) -> None:
-    names = _as_list(translation.values.get("callbacks"))
+    names = as_list(translation.values.get("callbacks"))
     if "push_to_hub_revision" in names:
         translation.values["callbacks"] = [name for name in names if name != "push_to_hub_revision"] or None
         translation.ignore("The callback push_to_hub_revision", "checkpoints are not sent to the Hub")
@@ -308,24 +263,20 @@ def _environment(translation: Translation) -> None:
     translation.notes.append(f"env sets {', '.join(map(str, given))}")
 
 
-def _as_list(value: Any) -> list[Any]:
-    if is_unset(value):
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
 _TRANSLATORS = (
     _defaults_spelled_otherwise,
     _commas_between_modules,
     _dtype,
     _warmup_ratio,
-    _vllm,
-    _vllm_model_impl,
+    translate_use_vllm,
+    translate_model_impl,
     _fsdp,
     _accelerator_config,
     _train_sampling_strategy,
     _weight_of_the_chosen_answers,
-    _mixture,
+    translate_data,
+    _metric_for_best_model,
+    _flags_that_change_nothing,
     _reward_model,
     _optim_args,
     _dataset_kwargs,

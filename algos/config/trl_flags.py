@@ -23,7 +23,7 @@ RENAMED = {
     "wandb_project": "project",
 }
 
-# translators.py has a function for each of these.
+# translators.py has a function for each of these, or imports one.
 TRANSLATED = {
     "accelerator_config": "`split_batches` divides `--per_device_train_batch_size` by the ranks",
     "cpo_alpha": "With `simpo`, adds the loss `sft` with this weight in `--loss_weights`",
@@ -37,7 +37,7 @@ TRANSLATED = {
     "fsdp_config": "`--cpu_offload`, `--reshard_after_forward` and `--gradient_checkpointing`",
     "reward_model_name_or_path": "The first of `--reward_funcs`",
     "rpo_alpha": "Adds the loss `sft` with this weight in `--loss_weights`",
-    "train_sampling_strategy": "`sequential` is `--shuffle_dataset false`. Rows are never grouped by length",
+    "train_sampling_strategy": "`sequential` is `--shuffle_dataset false` where TRL then keeps the order",
     "use_vllm": "`--rollout vllm` or `vllm-server`, and with false `--rollout torch`",
     "vllm_mode": "With `use_vllm`, chooses between those two. Alone it has no effect, as in TRL",
     "vllm_model_impl": "`model_impl` in `--vllm_engine_kwargs`",
@@ -51,18 +51,19 @@ TRANSLATED = {
 _HARMLESS = """
     attn_implementation batch_eval_metrics bf16_full_eval bnb_4bit_quant_storage cache_implementation
     dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers
-    dataloader_pin_memory dataloader_prefetch_factor dataset_batch_size dataset_num_proc dataset_streaming ddp_backend
+    dataloader_pin_memory dataloader_prefetch_factor dataset_batch_size dataset_num_proc ddp_backend
     ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph debug do_eval do_predict
     do_train enable_jit_checkpoint eval_accumulation_steps eval_do_concat_batches eval_packing eval_use_gather_object
-    fp16_full_eval generate_during_eval gradient_checkpointing_kwargs ignore_bias_buffers include_for_metrics
-    include_num_input_tokens_seen include_tokens_per_second label_names length_column_name liger_kernel_config
-    local_rank log_level log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_dir
-    logging_first_step logging_nan_inf_filter logging_strategy num_completions_to_print pad_to_multiple_of pad_token
-    padding_free padding_value per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only
-    preprocessing_num_workers save_safetensors skip_memory_metrics streaming tf32 torch_compile_backend
-    torch_compile_mode torch_empty_cache_steps transformers_continuous_batching_config use_cache use_flash_attention_2
-    use_liger use_liger_kernel use_liger_loss use_logits_to_keep use_transformers_continuous_batching
-    use_transformers_paged vllm_device vllm_dtype vllm_enable_prefix_caching wandb_log_unique_prompts
+    fp16_full_eval generate_during_eval gradient_checkpointing_kwargs gradient_checkpointing_use_reentrant
+    ignore_bias_buffers include_for_metrics include_num_input_tokens_seen include_tokens_per_second label_names
+    label_pad_token_id length_column_name liger_kernel_config local_rank log_level log_level_replica log_multimodal
+    log_on_each_node log_unique_prompts logging_dir logging_first_step logging_nan_inf_filter logging_strategy
+    max_target_length num_completions_to_print pad_to_multiple_of pad_token padding_free padding_value
+    per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only preprocessing_num_workers save_safetensors
+    skip_memory_metrics tf32 torch_compile_backend torch_compile_mode torch_empty_cache_steps
+    transformers_continuous_batching_config use_cache use_flash_attention_2 use_liger use_liger_kernel use_liger_loss
+    use_logits_to_keep use_transformers_continuous_batching use_transformers_paged vllm_device vllm_dtype
+    vllm_enable_prefix_caching vllm_enforce_eager wandb_log_unique_prompts
 """
 
 # In the tables below, a value after `=` asks for what happens here anyway, and is accepted without a word.
@@ -93,6 +94,12 @@ _DIFFERENCES = {
     ),
     "no second, static Space is made after the run; trackio.freeze makes one": "trackio_static_space_id=false",
     "as in transformers, AdamW and SGD do not read it": "optim_target_modules",
+    "this command starts no ranks; for several, run it under `accelerate launch` or torchrun": (
+        "accelerate_config num_processes=1 num_machines=1"
+    ),
+    "the whole split is read before the first step; a slice such as train[:5%] trains on less of it": (
+        "dataset_streaming=false streaming=false"
+    ),
     "no benchmark is run": "benchmarks",
     "set WANDB_ENTITY or WANDB_RUN_GROUP in the environment": "wandb_entity wandb_run_group",
     "no empty system turn is added; --system_prompt gives one": "auto_insert_empty_system_msg=false",
@@ -112,9 +119,7 @@ _REFUSALS = {
         "dataset_kwargs"
     ),
     "SGD has no momentum here. With AdamW it is accepted and has no effect, as in transformers.": "optim_args",
-    "The `trl` command starts ranks, and this one does not. Run it under `accelerate launch` or torchrun.": (
-        "accelerate_config num_processes=1 num_machines=1"
-    ),
+    "Use --loss_type simpo or orpo, which need no reference.": "reference_free=false",
     "Use a decoder-only model.": "is_encoder_decoder=false",
     # An algorithm that has one of these as a flag never gets here.
     "It is a flag of another algorithm (docs/flags.md). Drop it, or use that algorithm.": (

@@ -15,7 +15,7 @@ from tests import plain, tiny
 from tests.peer_recipes import RECIPES, rows_for
 
 trl = pytest.importorskip("trl", reason="the development extras are not installed")
-pytestmark = pytest.mark.filterwarnings("ignore:TRL's settings", "ignore:lora_dropout")
+pytestmark = pytest.mark.filterwarnings("ignore:TRL's settings")
 
 SETTLED = {
     "qlora": {"warmup_steps": 0.2, "save_dtype": "bfloat16", "optim": "paged_adamw_32bit", "load_in_4bit": True},

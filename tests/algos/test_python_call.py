@@ -67,7 +67,9 @@ def test_the_defaults_of_each_of_trls_configs_are_accepted(name, as_dict):
     config = trl_config(name, gradient_accumulation_steps=2)
     keywords = {"model": "m", "dataset": "d"} | ({"reward_funcs": "accuracy"} if algorithm.needs_rewards else {})
     values = read_call(algorithm, None, config.to_dict() if as_dict else config, keywords)
-    training = check_settings(algorithm, values)[1].training
+    settings = check_settings(algorithm, values)[1]
+    training = settings.training
+    assert settings.data.shuffle_dataset and training.dataloader_drop_last is None
     assert (training.per_device_train_batch_size, training.gradient_accumulation_steps) == (8, 2)
     assert training.learning_rate == config.learning_rate
     assert training.generation_batch_size is training.steps_per_generation is None
@@ -89,6 +91,24 @@ def test_what_a_config_object_was_given_is_translated():
     assert {name: values[name] for name in expected} == expected
     assert type(values["lr_scheduler_type"]) is str
     assert read_call(DPO(), None, trl_config("DPO", max_length=None), {})["max_length"] is None
+
+
+def test_the_block_names_the_defaults_that_a_config_object_brings_unless_they_are_overridden():
+    with pytest.warns(UserWarning, match="TRL's default -> --per_device_train_batch_size 8"):
+        assert read_call(GRPO(), None, trl_config("GRPO"), {})["rollout"] == "torch"
+    with pytest.warns(UserWarning) as caught:
+        values = read_call(GRPO(), None, trl_config("GRPO"), {"prompts_per_step": 2, "vllm_server_base_url": "u"})
+    assert "rollout" not in values
+    assert not any("per_device_train_batch_size" in str(warning.message) for warning in caught)
+
+
+def test_a_config_objects_default_leaves_that_of_the_users_algorithm():
+    @dataclass(kw_only=True)
+    class Own(DPO):
+        beta: float = flag(0.7, "Its own")
+
+    assert "beta" not in read_call(Own(), None, trl_config("DPO"), {})
+    assert read_call(Own(), None, trl_config("DPO", beta=0.2), {})["beta"] == 0.2
 
 
 def test_a_default_of_the_users_own_config_class_counts_as_given():

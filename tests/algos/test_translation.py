@@ -4,11 +4,12 @@ import json
 import os
 import shlex
 import warnings
+from dataclasses import dataclass
 
 import pytest
 import yaml
 
-from algos import DPO, GRPO, SFT, Evaluate, UserError, train
+from algos import DPO, GRPO, KTO, SFT, Evaluate, UserError, flag, train
 from algos.config.command_line import parse
 from algos.config.resolution import check_settings
 
@@ -64,7 +65,7 @@ TRANSLATIONS = [
         {"fsdp": True, "fsdp_config": {"fsdp_reshard_after_forward": False, "activation_checkpointing": True}},
         {"sharding": "fsdp2", "reshard_after_forward": False, "gradient_checkpointing": True},
     ),
-    ({"train_sampling_strategy": "sequential"}, {"shuffle_dataset": False}),
+    ({"train_sampling_strategy": "sequential"}, {}),
     ({"dataset_kwargs": {"add_special_tokens": False}}, {}),
     ({"top_k": -1, "min_p": None}, {"top_k": 0}),
     ({"reward_model_name_or_path": "a/b"}, {"reward_funcs": ["a/b"]}),
@@ -81,6 +82,8 @@ def test_a_spelling_means_the_same_in_a_file_and_in_a_command(read, given, flags
 
 def test_spellings_of_the_algorithms_that_do_not_sample(read):
     assert read("--max_seq_length 64", algorithm=SFT) == {"max_length": "64"}
+    assert read("--train_sampling_strategy sequential", algorithm=SFT) == {"shuffle_dataset": False}
+    assert read("--train_sampling_strategy sequential", algorithm=KTO) == {}
     with_sft = {"loss_type": ["simpo", "sft"], "loss_weights": [1, 0.5]}
     assert read("--loss_type simpo --cpo_alpha 0.5", algorithm=DPO) == with_sft
     assert read("--rpo_alpha 2", algorithm=DPO) == {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 2]}
@@ -114,7 +117,9 @@ OVERRIDES = [
     ({"torch_dtype": "bfloat16"}, "--dtype float32", {}),
     ({"save_dtype": "float32"}, "--torch_dtype float16", {"save_dtype": "float16"}),
     ({"use_vllm": True, "vllm_mode": "server", "vllm_server_port": 1}, "--rollout torch", {"rollout": "torch"}),
-    ({"rollout": "vllm"}, "--use_vllm false", {"rollout": "torch"}),
+    ({"rollout": "auto"}, "--use_vllm false", {"rollout": "torch"}),
+    ({"use_vllm": True, "vllm_server_base_url": "u"}, "--use_vllm false", {"rollout": "torch"}),
+    ({"sharding": "ddp", "cpu_offload": False}, "--fsdp offload", {"sharding": "fsdp2", "cpu_offload": True}),
     ({"use_vllm": True}, "--vllm_mode server", SERVER),
     ({"use_vllm": True, "vllm_mode": "colocate"}, "--vllm_server_base_url u", {"vllm_server_base_url": "u"}),
     (SERVER | {"vllm_server_base_url": "http://old"}, "--vllm_server_port 8000", SERVER),
@@ -143,6 +148,85 @@ OVERRIDES = [
 @pytest.mark.parametrize(("file", "flags", "values"), OVERRIDES, ids=[flags[:30] for _, flags, _ in OVERRIDES])
 def test_the_command_overrides_the_file_across_spellings(read, file, flags, values):
     assert read(flags, file) == values
+
+
+@pytest.mark.parametrize(
+    ("file", "flags"),
+    [
+        ({"save_dtype": "bfloat16"}, "--torch_dtype float32"),
+        ({"warmup_steps": 5}, "--warmup_ratio 0.0"),
+        ({"rollout": "vllm"}, "--use_vllm false"),
+        ({"vllm_server_base_url": "u"}, "--use_vllm false"),
+        ({"shuffle_dataset": False}, "--train_sampling_strategy random"),
+        ({"eval_dataset": "e", "eval_fraction": "0"}, "--eval_fraction 0"),
+    ],
+)
+def test_a_value_that_asks_for_nothing_leaves_our_flags_as_in_the_first_release(read, file, flags):
+    assert read(flags, file) == file
+    assert read(f"{as_flags(file)} {flags}").keys() == file.keys()
+
+
+def test_no_rule_for_trls_settings_touches_the_flags_of_a_users_algorithm(read):
+    @dataclass(kw_only=True)
+    class Own(SFT):
+        packing: bool = flag(False, "Its own")
+        top_k: int = flag(5, "Its own")
+        min_p: float | None = flag(0.1, "Its own")
+        dtype: str = flag("", "Its own")
+        warmup_ratio: float = flag(0.0, "Its own")
+        model_revision: str = flag("", "Its own")
+        model_init_kwargs: str = flag("", "Its own")
+        lora_dropout: float = flag(0.0, "Its own")
+        callbacks: str = flag("", "Its own")
+        env: str = flag("", "Its own")
+
+    file = {"top_k": -1, "min_p": None, "model_revision": "v2", "model_init_kwargs": "text", "lora_dropout": 0.5}
+    file |= {"save_dtype": "float16", "warmup_steps": 3, "model_name_or_path": "a", "dataset_name": "d"}
+    file["packing"] = True
+    flags = {"dtype": "int8", "warmup_ratio": "7", "callbacks": "mine", "env": "chess", "model_name_or_path": "b"}
+    with warnings.catch_warnings(action="error"):
+        values = read(as_flags(flags), file, Own)
+    assert values == file | flags
+    algorithm, settings = check_settings(Own, values | {"packing": False})
+    assert (algorithm.callbacks, settings.run.callbacks, settings.run.model_revision) == ("mine", None, None)
+
+
+COUNTED = {"dataset_mixture": MIXTURE["dataset_mixture"] | {"test_split_size": 2000}, "eval_strategy": "epoch"}
+SHARED_OUT = COUNTED | {"dataset_mixture": MIXTURE["dataset_mixture"] | {"test_split_size": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "strategy", "size"),
+    [
+        (COUNTED, "", "no", None),
+        (COUNTED, "--test_split_size 2", "epoch", "2"),
+        (COUNTED, "--eval_fraction 0.1", "epoch", None),
+        (COUNTED, "--dataset org/large", "epoch", 2000),
+        (SHARED_OUT, "", "epoch", 0.5),
+        (SHARED_OUT, "--test_split_size 0", "no", None),
+        ({"dataset_name": "org/a", "eval_strategy": "steps", "eval_steps": 100}, "", "no", None),
+        ({"dataset_name": "org/a", "eval_strategy": "steps"}, "--eval_steps 1", "steps", None),
+        (None, "--eval_steps 500 --per_device_train_batch_size 4", "no", None),
+        (None, "--eval_steps 500", None, None),
+    ],
+)
+def test_a_recipe_does_not_ask_one_file_for_a_test_split(read, jsonl, file, flags, strategy, size):
+    values = read(f"--dataset {jsonl([])} {flags}", file, DPO)
+    assert (values.get("eval_strategy"), values.get("test_split_size")) == (strategy, size)
+
+
+def test_the_best_model_has_the_lowest_loss_by_default_unless_that_is_on_samples(read):
+    assert read("--load_best_model_at_end", algorithm=SFT)["metric_for_best_model"] == "loss"
+    assert "metric_for_best_model" not in read("--load_best_model_at_end")
+
+
+def test_packing_dropout_and_the_launchers_keys_are_in_the_block_and_nowhere_else(read):
+    file = {"packing": True, "use_peft": True, "lora_dropout": 0.05, "num_processes": 7}
+    with pytest.warns(UserWarning) as caught:
+        check_settings(SFT, read("--model m --dataset d", file, SFT))
+    [block] = caught
+    named = [line.partition(" has no effect")[0].strip() for line in str(block.message).splitlines()[1:]]
+    assert named == ["packing", "lora_dropout 0.05", "num_processes 7"]
 
 
 def test_one_block_says_what_was_translated_and_ignored(read):
