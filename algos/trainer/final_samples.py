@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 
+from algos.outputs.jsonl_logs import FINAL_COMPLETIONS
 from algos.outputs.run_directory import RunDirectory
-from algos.report.sample_reader import SHOWN_SAMPLES, first_samples
+from algos.report.sample_reader import SHOWN_SAMPLES, first_samples, rows_of_step
 from algos.trainer.collector import Collector
 from rollout import Group, Sampling
 
@@ -16,7 +17,8 @@ def log_final_samples(collector: Collector, directory: RunDirectory, sampling: S
     """Write final_completions.jsonl from the model of `step`. That model is saved, so a failure is only a warning."""
     ranks = collector.ranks
     logged = ranks.on_first(lambda: [samples[0] for samples in first_samples(directory.folder)])
-    if not logged:
+    is_done = ranks.on_first(lambda: any(rows_of_step(directory.folder / FINAL_COMPLETIONS, step)))  # before a resume
+    if is_done or not logged:
         return
     rows = []
     for index, sample in enumerate(logged):

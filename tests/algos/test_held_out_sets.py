@@ -190,11 +190,12 @@ def test_a_resume_saves_each_evaluation_once(run, tmp_path):
             raise KeyboardInterrupt  # after the first set's samples are written
         return tiny.spread_reward(completion_ids)
 
-    settings |= {"reward_funcs": [spread_reward]}
+    settings |= {"reward_funcs": [spread_reward], "write_report": True, "save_steps": 2}
     with pytest.raises(KeyboardInterrupt):
         run(GRPO(num_generations=2), output_dir=tmp_path / "run", **settings)
     assert plain.read_lines(tmp_path / "run/eval_scores.jsonl")[-1]["step"] == 1
-    resumed = run(GRPO(num_generations=2), output_dir=tmp_path / "run", resume_from_checkpoint=True, **settings)
+    for _ in range(2):  # the second time, the run has already finished
+        resumed = run(GRPO(num_generations=2), output_dir=tmp_path / "run", resume_from_checkpoint=True, **settings)
     unbroken = run(GRPO(num_generations=2), **settings)
-    for name in ("eval_completions.jsonl", "eval_scores.jsonl"):
+    for name in ("eval_completions.jsonl", "eval_scores.jsonl", "final_completions.jsonl"):
         assert saved(resumed, name) == saved(unbroken, name)

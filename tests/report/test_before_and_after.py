@@ -289,6 +289,15 @@ def test_each_set_has_its_figures_and_its_prompts_and_text_stays_text(run):
     assert r"| Reward from \<img\>\|\[a\](b) |" in card
 
 
+def test_figures_after_dynamic_sampling_say_that_they_are_filtered(run):
+    def varied_for_odd_answers(answer):
+        return [float(gold % 2 and index % 2) for index, gold in enumerate(answer)]
+
+    algorithm = GRPO(num_generations=2, dynamic_sampling=True)
+    [comparison] = summary(run(algorithm, reward_funcs=[varied_for_odd_answers], max_steps=2, **SMALL)).comparisons
+    assert "only the groups that dynamic sampling kept" in comparison.notes[-1]
+
+
 def test_one_evaluation_is_shown_as_it_is(run):
     found = run(GRPO(num_generations=2), eval_dataset=QUESTIONS[:4], eval_on_start=False, **SMALL | {"max_steps": 2})
     assert [comparison.rows for comparison in summary(found).comparisons] == ["the training rows"]

@@ -1,13 +1,12 @@
 """Each finding has a real run that brings it about, and one that does not."""
 
-import re
-
 import pytest
 
 from algos import DPO, GRPO
 from algos.report.findings import FindingDetector
 from algos.report.log_reader import RunLog
 from tests import tiny
+from tests.report.test_page import Page
 
 
 def low_tokens(completion_ids):
@@ -43,7 +42,7 @@ def trained(run, algorithm, overrides):
 @pytest.mark.parametrize("title", CASES)
 def test_a_finding_is_given_once_in_the_terminal_and_in_the_report(run, caplog, title):
     algorithm, overrides, remedy = CASES[title]
-    page = re.sub("</?code>", "", (trained(run, algorithm, overrides) / "report.html").read_text())
+    page = " ".join(Page(trained(run, algorithm, overrides) / "report.html").text.split())
     [said] = [record.getMessage() for record in caplog.records if record.getMessage().startswith(title)]
     assert remedy in said
     assert title in page
