@@ -45,7 +45,7 @@ class LoraOptions(FlagGroup):
         None, f"The adapter is scaled by alpha / r; by default {DEFAULT_LORA_ALPHA}", minimum=1, maximum=10**6
     )
     lora_target_modules: list[str] | None = flag(
-        None, "The modules that get an adapter; by default all-linear, which is each linear layer but the head"
+        None, "The modules that get an adapter, or one regex; by default all-linear: each linear layer but the head"
     )
     lora_target_parameters: list[str] | None = flag(
         None, "Weights of no linear layer that get an adapter too, such as mlp.experts.down_proj"

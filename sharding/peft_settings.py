@@ -6,6 +6,7 @@ Importing this module imports neither peft nor torch.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, asdict, fields, is_dataclass
 from typing import Any
@@ -66,6 +67,12 @@ def refuse_unsupported(settings: Mapping[str, Any]) -> None:
     for prefix, reason in _REFUSED_INITS.items():
         if str(init).lower().startswith(prefix):
             raise UserError(f"--peft_config cannot have init_lora_weights {init}. {reason}")
+
+
+def peft_targets(names: list[str]) -> str | list[str]:
+    """`--lora_target_modules` as peft takes it. As in TRL, a lone value that is no name is "all-linear" or a regex."""
+    is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.]+", names[0])
+    return names[0] if is_pattern else names
 
 
 def _default_of(item: Field[Any]) -> Any:

@@ -12,6 +12,7 @@ from transformers.utils import find_adapter_config_file
 
 from sharding.errors import UserError
 from sharding.options import Lora
+from sharding.peft_settings import peft_targets
 from sharding.source_arguments import arguments_of, download_arguments, with_arguments
 
 log = logging.getLogger("policy_zoo")
@@ -54,16 +55,17 @@ def has_adapter(model: Any) -> bool:
 
 
 def continue_adapter(model: Any, lora: Lora | None) -> None:
-    """Make the adapter that `model` already has trainable. `lora` may ask only for the settings that it has."""
+    """Make the adapter that `model` already has trainable. A warning names what `lora` asks for in vain."""
     for config in model.peft_config.values():
         if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
             raise UserError("The model has an adapter that is not plain LoRA. Merge it into the model first.")
     differences = _differences(lora, model) if lora else []
     if differences:
-        raise UserError(
-            f"The model already has an adapter, which training continues, and that has another {differences[0]} than "
-            "the LoRA flags ask for. Drop them, or to train a new adapter merge this one first, with python -m "
-            "algos.export --merge."
+        log.warning(
+            "The model already has an adapter. Training continues that one, so the LoRA flags have no effect: it keeps "
+            "%s. To train a new adapter on top of it, merge it with python -m algos.export --merge, and give the "
+            "result as --model.",
+            "; ".join(differences),
         )
     # Adapters are loaded frozen by default, and selecting one makes it trainable.
     if hasattr(model, "get_base_model"):
@@ -76,19 +78,20 @@ def continue_adapter(model: Any, lora: Lora | None) -> None:
 
 
 def _differences(lora: Lora, model: Any) -> list[str]:
-    """The fields of `LoraConfig` in which `lora` asks for something else than an adapter of `model` has."""
+    """A phrase for each field of `LoraConfig` in which `lora` differs from an adapter of `model`."""
 
     def comparable(value: Any) -> Any:
         return sorted(value) if isinstance(value, list | set) else value
 
-    flags = {"r": lora.r, "lora_alpha": lora.alpha, "target_modules": lora.target_modules}
+    flags = {"r": lora.r, "lora_alpha": lora.alpha, "target_modules": peft_targets(lora.target_modules or [])}
     asked = {**lora.settings, **{name: value for name, value in flags.items() if value}}
-    return [
-        name
-        for config in model.peft_config.values()
-        for name, value in asked.items()
-        if value is not None and comparable(value) != comparable(getattr(config, name, None))
-    ]
+    phrases = []
+    for config in model.peft_config.values():
+        for name, value in asked.items():
+            own_value = comparable(getattr(config, name, None))
+            if value is not None and comparable(value) != own_value:
+                phrases.append(f"{name} {own_value}, not {value}")
+    return phrases
 
 
 def untie_head_lora_to_train(model: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import re
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,13 +15,13 @@ from sharding.models.lora import is_classifier
 from sharding.models.qlora import is_4bit
 from sharding.models.unsharded_model import Fetchers
 from sharding.options import DEFAULT_LORA_ALPHA, DEFAULT_LORA_RANK, Lora
-from sharding.peft_settings import refuse_unsupported
+from sharding.peft_settings import peft_targets, refuse_unsupported
 from sharding.source_arguments import arguments_of
 
 _INITS_WITH_ZERO_B = (True, "gaussian", "nora")  # the adapter starts by adding nothing
 _INITS_WITHOUT_BASE = (*_INITS_WITH_ZERO_B, False, "orthogonal")
 _INITS = (*_INITS_WITHOUT_BASE, "pissa", "olora", "mica")
-_PEFT_ERRORS = (ValueError, TypeError, KeyError, AttributeError, NotImplementedError, RuntimeError)
+_PEFT_ERRORS = (ValueError, TypeError, KeyError, AttributeError, NotImplementedError, RuntimeError, re.error)
 
 
 def lora_config(lora: Lora) -> Any:
@@ -45,8 +46,8 @@ def lora_config(lora: Lora) -> Any:
     arguments = {"target_modules": "all-linear", **copy.deepcopy(dict(lora.settings))}
     if lora.target_modules:
         arguments["target_modules"] = lora.target_modules
-    if arguments["target_modules"] == ["all-linear"]:
-        arguments["target_modules"] = "all-linear"
+    if isinstance(arguments["target_modules"], list):
+        arguments["target_modules"] = peft_targets(arguments["target_modules"])
     try:
         return LoraConfig(r=lora.r or DEFAULT_LORA_RANK, lora_alpha=lora.alpha or DEFAULT_LORA_ALPHA, **arguments)
     except _PEFT_ERRORS as error:

@@ -92,13 +92,13 @@ def test_truncated_weights_are_refused_and_a_folder_without_any_gets_a_warning(r
     assert "holds no weights" in caplog.text
 
 
-def test_an_adapter_has_to_fit_its_base_and_the_flags(run, model_dir, tmp_path):
+def test_an_adapter_has_to_fit_its_base_and_the_flags(run, model_dir, tmp_path, caplog):
     adapter = tmp_path / "adapter"
     base = AutoModelForCausalLM.from_pretrained(model_dir)
     get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj", "v_proj"])).save_pretrained(adapter)
     run(DPO(), check=True, model=str(adapter))
-    with pytest.raises(UserError, match="already has an adapter"):
-        run(DPO(), check=True, model=str(adapter), lora_r=4)
+    run(DPO(), check=True, model=str(adapter), lora_r=4)
+    assert "it keeps r 2, not 4" in caplog.text
 
     config = adapter / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"target_modules": ["q_proj"]}))

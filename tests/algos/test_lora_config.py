@@ -1,6 +1,7 @@
 """The fields of peft's LoraConfig: the update is plain peft's, and the adapter is right wherever it goes."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -102,13 +103,29 @@ def test_a_model_with_a_scalar_head_takes_the_flags_too(run, model_dir, algorith
     assert run(algorithm, **settings).metrics[0]["grad_norm"] > 0
 
 
-def test_the_flags_that_made_an_adapter_continue_it(run, model_dir):
+def test_the_flags_that_made_an_adapter_continue_it(run, model_dir, caplog):
     flags = {"lora_r": 2, "lora_target_modules": ["v_proj", "q_proj"], "use_dora": True, "learning_rate": 0.01}
     first = run(DPO(), model=model_dir, **flags).output_dir
     second = run(DPO(), model=first, **flags | {"learning_rate": 1e-12}).output_dir
     torch.testing.assert_close(load_file(second / WEIGHTS), load_file(first / WEIGHTS))
-    with pytest.raises(UserError, match="another use_rslora"):
-        run(DPO(), model=first, use_rslora=True, **flags)
+    assert "no effect" not in caplog.text
+
+
+def test_a_qlora_recipe_with_an_adapter_as_its_model_continues_it_and_says_so(run, model_dir, caplog):
+    first = run(DPO(), model=model_dir, lora_r=2, lora_alpha=2, learning_rate=0.01).output_dir
+    settings = {"model": first, "load_in_4bit": True, "max_steps": 2, "learning_rate": 0.01}
+    expected = run(DPO(), **settings)
+    found = run(DPO(), use_peft=True, lora_r=8, lora_alpha=8, use_rslora=True, **settings)
+    assert "it keeps use_rslora False, not True; r 2, not 8; lora_alpha 2, not 8." in caplog.text
+    assert found.metrics[0]["loss"] == pytest.approx(math.log(2))  # the reference has the adapter too
+    assert load_file(found.output_dir / WEIGHTS).keys() == load_file(first / WEIGHTS).keys()
+    assert (found.output_dir / WEIGHTS).read_bytes() == (expected.output_dir / WEIGHTS).read_bytes()
+
+
+@pytest.mark.parametrize(("target", "count"), [(r".*\.1\.mlp\..*_proj", 3), ("q_proj", 2), ("all-linear", 14)])
+def test_a_lone_target_that_is_no_name_is_a_pattern_as_in_trl(run, model_dir, target, count):
+    result = run(DPO(), model=model_dir, lora_target_modules=[target])
+    assert len(load_file(result.output_dir / WEIGHTS)) == 2 * count
 
 
 def test_a_bias_that_cannot_be_merged_is_explained(run, model_dir, tmp_path):
@@ -174,6 +191,8 @@ def test_the_estimate_counts_what_peft_trains_and_vllm_gets_it_merged(case):
         ({"peft_config": {"init_lora_weights": "eva"}}, "a pass over data"),
         ({"peft_config": {"layer_replication": [[0, 2]]}}, "changes the architecture"),
         ({"peft_config": {"init_lora_weights": "pissa"}, "load_in_4bit": True}, "unsharded and unquantized"),
+        ({"lora_target_modules": ["*_proj"]}, "Cannot add LoRA: nothing to repeat"),
+        ({"lora_target_modules": [".*_prj"]}, "not found in the base model"),
         ({"peft_config": {"rank_pattern": 3}}, "Cannot add LoRA"),
         ({"lora_modules_to_save": ["lm_head", "embedding"]}, "no module 'embedding'. Check --lora_modules_to_save"),
         ({"lora_target_parameters": EXPERTS}, "no weight 'mlp.experts.gate_up_proj'"),

@@ -181,9 +181,9 @@ def test_cut_off_weights_are_the_users_fault(run, tmp_path):
         run(DPO(), model=tmp_path / "cut")
 
 
-def test_lora_flags_do_not_pass_unheeded_on_a_trained_adapter(run, adapter_dir):
-    with pytest.raises(UserError, match="already has an adapter"):
-        run(DPO(), model=adapter_dir, lora_r=8)
+def test_lora_flags_do_not_pass_unheeded_on_a_trained_adapter(run, adapter_dir, caplog):
+    run(DPO(), model=adapter_dir, lora_r=8)
+    assert "already has an adapter. Training continues that one, so the LoRA flags have no effect" in caplog.text
 
 
 @pytest.mark.parametrize("settings", [{"lora_r": 4}, {"use_peft": True, "gradient_checkpointing": True}], ids=str)
