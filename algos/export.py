@@ -50,6 +50,8 @@ def export(
     parent = folder.absolute().parent
     with terminal_logging(rank=0), writing(folder), trusting_remote_code(trust_remote_code):
         checkpoint = _checkpoint_to_export(source)
+        if not trust_remote_code:
+            _refuse_without_its_code(checkpoint.folder if checkpoint else source, merge)
         parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=parent, prefix=".exporting") as scratch:
             staged = Path(scratch) / "model"
@@ -82,14 +84,33 @@ def _checkpoint_to_export(source: Path) -> Checkpoint | None:
     return find_checkpoint(source)
 
 
-def _base_kwargs(folder: Path) -> dict[str, Any]:
-    """The `--model_init_kwargs` of the run that wrote the adapter in `folder`, as an adapter's files lack them."""
-    if not (folder / "adapter_config.json").is_file() or not (folder / CONFIG).is_file():
-        return {}
+def _run_flags(folder: Path) -> dict[str, Any]:
+    """The flags of the run that wrote `folder`, if one did. Its `model_init_kwargs` is always a mapping."""
     try:
-        given = dict(dict(yaml.safe_load((folder / CONFIG).read_bytes())).get("model_init_kwargs") or {})
+        flags = dict(yaml.safe_load((folder / CONFIG).read_bytes())) if (folder / CONFIG).is_file() else {}
+        return flags | {"model_init_kwargs": dict(flags.get("model_init_kwargs") or {})}
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read {folder / CONFIG}: {first_line(error)}\nRestore that file.") from error
+
+
+def _refuse_without_its_code(folder: Path, merge: bool) -> None:
+    """Without trust, transformers would use its own class for the architecture, and drop the weights that it lacks."""
+    from sharding import offers_remote_code  # it imports torch
+
+    only_copies_adapter = (folder / "adapter_config.json").is_file() and not merge
+    if only_copies_adapter:
+        return
+    flags = _run_flags(folder)
+    was_trusted = flags.get("trust_remote_code") or flags["model_init_kwargs"].get("trust_remote_code")
+    if was_trusted and offers_remote_code(str(folder)):
+        raise UserError(f"{folder} was trained with its model's own code. If you trust it, give --trust_remote_code.")
+
+
+def _base_kwargs(folder: Path) -> dict[str, Any]:
+    """The `--model_init_kwargs` of the run that wrote the adapter in `folder`, as an adapter's files lack them."""
+    if not (folder / "adapter_config.json").is_file():
+        return {}
+    given = _run_flags(folder)["model_init_kwargs"]
     given.pop("trust_remote_code", None)  # only this command's user can give that
     return checked_init_kwargs(given, f"model_init_kwargs in {folder / CONFIG}") or {}
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sharding.distributed.ranks import Ranks
     from sharding.memory_estimate import MemoryEstimate, ModelSize, RankLoad, ShardingLayout, estimate_memory
     from sharding.models.load_rehearsal import rehearse_loading
-    from sharding.models.metadata import adapter_of, load_config, load_tokenizer
+    from sharding.models.metadata import adapter_of, load_config, load_tokenizer, offers_remote_code
     from sharding.models.placement import Piece, Placement
     from sharding.models.prepared_model import PreparedModel
     from sharding.models.sequence_classifier import ScalarHeadOptions, describes_classifier
@@ -71,6 +71,7 @@ __all__ = [
     "make_sharder",
     "matmul_rate",
     "model_source",
+    "offers_remote_code",
     "peak_memory",
     "printable",
     "rehearse_loading",
@@ -91,7 +92,7 @@ __getattr__ = lazy_exports(
         "sharding.distributed.ranks": ["Ranks"],
         "sharding.memory_estimate": ["MemoryEstimate", "ModelSize", "RankLoad", "ShardingLayout", "estimate_memory"],
         "sharding.models.load_rehearsal": ["rehearse_loading"],
-        "sharding.models.metadata": ["adapter_of", "load_config", "load_tokenizer"],
+        "sharding.models.metadata": ["adapter_of", "load_config", "load_tokenizer", "offers_remote_code"],
         "sharding.models.placement": ["Piece", "Placement"],
         "sharding.models.prepared_model": ["PreparedModel"],
         "sharding.models.sequence_classifier": ["ScalarHeadOptions", "describes_classifier"],

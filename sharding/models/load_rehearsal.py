@@ -8,7 +8,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from transformers import (
     AutoModelForCausalLM,
@@ -26,7 +25,7 @@ from sharding.models.lora import (
     saved_weight_shapes,
 )
 from sharding.models.metadata import explain_load_errors
-from sharding.models.model_files import read_config
+from sharding.models.model_files import build_on_meta, read_config
 from sharding.models.new_adapter import add_adapter_outline
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.sequence_classifier import (
@@ -65,7 +64,7 @@ def rehearse_loading(
     """
     if isinstance(source, str):
         with explain_load_errors("a causal language model", source, check="that its files are complete"):
-            model = _build_on_meta(source, world_size, load_in_4bit, scalar_head)
+            model = _load_outline(source, world_size, load_in_4bit, scalar_head)
     else:
         _refuse_quantized(source.config, load_in_4bit)
         model = meta_copy(source)
@@ -79,7 +78,7 @@ def rehearse_loading(
     return saved_weight_shapes(model)
 
 
-def _build_on_meta(name: str, world_size: int, load_in_4bit: bool, head: ScalarHeadOptions | None) -> Any:
+def _load_outline(name: str, world_size: int, load_in_4bit: bool, head: ScalarHeadOptions | None) -> Any:
     base_name = base_model_name(name)
     config = read_config(base_name)
     _refuse_quantized(config, load_in_4bit)
@@ -95,8 +94,7 @@ def _build_on_meta(name: str, world_size: int, load_in_4bit: bool, head: ScalarH
         require_language_model(config, name)
     if head and describes_classifier(config):
         kind = AutoModelForSequenceClassification
-    with torch.device("meta"):
-        model = kind.from_config(config, trust_remote_code=False)
+    model = build_on_meta(base_name, config, kind)
     if head:
         model = with_scalar_head(model, head)
     if adapter is None:

@@ -8,22 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import (
-    AutoTokenizer,
-    PreTrainedModel,
-)
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from sharding.errors import UserError, first_line
 from sharding.hub_outage import explain_hub_outage
-from sharding.models.lora import (
-    base_model_name,
-    load_adapter_config,
-)
+from sharding.models.lora import base_model_name, load_adapter_config
 from sharding.models.model_files import find_file, read_config
 from sharding.models.multimodal import read_processor_files, source_config
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.options import Lora
-from sharding.source_arguments import arguments_of, loading_arguments
+from sharding.source_arguments import arguments_of, config_changes, download_arguments, loading_arguments
 
 
 def load_config(source: Any, flag: str = "--model_name_or_path") -> Any:
@@ -98,6 +92,14 @@ def adapter_of(source: Any) -> Lora | None:
     return Lora(r=getattr(config, "r", None), settings=settings)
 
 
+def offers_remote_code(name: str) -> bool:
+    """Whether the config of the model `name`, or of its base, names code that comes with it. This runs none."""
+    with explain_load_errors("a config", name, check="that its files are complete"):
+        base_name = base_model_name(name)
+        values, _ = PreTrainedConfig.get_config_dict(base_name, **download_arguments(base_name))
+    return bool(values.get("auto_map"))
+
+
 def load_processor_files(source: Any, lm: Any) -> dict[str, bytes]:
     """The files of the processor that comes with `source`, or else with its base. `lm` was loaded from `source`."""
     is_name = isinstance(source, str)
@@ -130,3 +132,10 @@ def explain_load_errors(what: str, name: str, check: str) -> Iterator[None]:
         if revision:
             remedy += f" It was asked for at the revision {revision!r}. If that is another model's, give `main`."
         raise UserError(f"Cannot load {what} from {name!r}: {first_line(error)}\n{remedy}") from error
+    except RuntimeError as error:
+        changed = ", ".join(config_changes(name))
+        if not changed or "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise UserError(
+            f"The weights of {name} do not have the shapes that model_init_kwargs asks for. Check {changed} there."
+        ) from error

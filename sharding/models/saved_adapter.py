@@ -17,7 +17,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCau
 
 from sharding.errors import UserError, first_line
 from sharding.models.lora import PEFT_PREFIX, base_model_name, is_adapter_weight
-from sharding.models.model_files import find_file
+from sharding.models.model_files import build_on_meta, find_file
 from sharding.models.multimodal import MultimodalWrapper, module_path
 from sharding.source_arguments import download_arguments, loading_arguments
 
@@ -61,8 +61,7 @@ class SavedAdapter:
         Embeddings in its file decide, as they may be padded. Otherwise its tokenizer does, as in peft's auto classes.
         """
         kind = AutoModelForCausalLM if type(base_config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
-        with torch.device("meta"):
-            base = kind.from_config(copy.deepcopy(base_config), trust_remote_code=False)
+        base = build_on_meta(base_model_name(self.name), base_config, kind)
         embeddings = base.get_input_embeddings()
         base_size = len(embeddings.weight)
         embeddings_name = module_path(base, embeddings).rpartition(".")[2]

@@ -14,13 +14,18 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 
 from sharding.distributed.ranks import Ranks
 from sharding.models.adapter_layout import AdapterLayout
 from sharding.models.lora import PEFT_PREFIX, load_adapter_config
 from sharding.models.metadata import explain_load_errors, load_config
-from sharding.models.model_files import read_config
+from sharding.models.model_files import build_on_meta, has_remote_code, read_config
 from sharding.models.placement import Piece, Placement
 from sharding.models.prepared_model import PreparedModel
 from sharding.models.sequence_classifier import describes_classifier
@@ -87,10 +92,12 @@ def _export_model(checkpoint: Path, stored: TensorFiles, folder: Path, dtype: st
     """Write a fully trained model, holding only one output file's weights in memory at a time."""
     with explain_load_errors("a config", str(checkpoint), check="that its files are complete"):
         config = read_config(str(checkpoint))
-    with torch.device("meta"):
-        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not describes_classifier(config):
-            lm = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        else:  # the auto class knows some language models only by the config of their multimodal wrapper
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not describes_classifier(config):
+        lm = build_on_meta(str(checkpoint), config)
+    elif describes_classifier(config) and has_remote_code(config):
+        lm = build_on_meta(str(checkpoint), config, AutoModelForSequenceClassification)
+    else:  # the auto class knows some language models only by the config of their multimodal wrapper
+        with torch.device("meta"):
             lm = getattr(transformers, config.architectures[0])(config)
     if (checkpoint / SOURCE_MODEL).exists():
         source = json.loads((checkpoint / SOURCE_MODEL).read_bytes())

@@ -20,7 +20,7 @@ from sharding.errors import UserError, first_line
 from sharding.models.loading import load_frozen
 from sharding.models.lora import load_adapter_config
 from sharding.models.metadata import load_config, load_processor_files, load_tokenizer
-from sharding.models.model_files import save_config
+from sharding.models.model_files import build_on_meta, save_config
 from sharding.models.saved_adapter import SavedAdapter
 from sharding.models.sequence_classifier import ScalarHeadOptions
 from sharding.options import SharderOptions
@@ -98,8 +98,7 @@ def _copy_adapter(source: Path, destination: Path, dtype: str) -> None:
 def _copy_model(source: Path, destination: Path, dtype: str) -> None:
     """Hold only one output file's weights in memory at a time. Buffers keep their dtype, as in a final model."""
     config = load_config(str(source), "the folder")
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    outline = build_on_meta(str(source), config)
     buffer_names = {name.rpartition(".")[2] for name, _ in outline.named_buffers()}
     buffer_names -= {name.rpartition(".")[2] for name, _ in outline.named_parameters()}
 

@@ -8,9 +8,10 @@ import torch
 import yaml
 from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, dynamic_module_utils
 
-from algos import DPO, GRPO, Distill
+from algos import DPO, GRPO, Distill, RewardModel
 from algos.export import export
 from sharding import UserError, load_config, model_source
 from tests import plain, tiny
@@ -113,6 +114,9 @@ def test_init_kwargs_change_the_config_of_the_run_and_of_its_export(run, model_d
         ({"quantization_config": {"load_in_4bit": True}}, "Use --load_in_4bit"),
         ({"rms_norm_epsilon": 0.5}, "rms_norm_epsilon, which the config of"),
         ({"trust_remote_code": "false"}, "true or false"),
+        ({"rms_norm_eps": "1e-5"}, "'rms_norm_eps' expected float, got str"),
+        ({"hidden_size": 128}, "do not have the shapes .* Check hidden_size"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "Add rope_theta"),
     ],
 )
 def test_init_kwargs_that_cannot_be_honoured_are_refused(run, model_dir, given, message):
@@ -170,3 +174,94 @@ def test_remote_code_runs_only_when_it_is_trusted(run, publish, model_dir, tmp_p
         exported = AutoModelForCausalLM.from_pretrained(tmp_path / f"export{index}", trust_remote_code=True)
         assert type(exported).__name__ == "OwnForCausalLM"
         torch.testing.assert_close(plain.weights(exported), expected, rtol=0, atol=1e-5)
+
+
+SHADOWING_CODE = """
+import torch
+import transformers
+
+
+class LlamaConfig(transformers.LlamaConfig):
+    pass
+
+
+class LlamaForCausalLM(transformers.LlamaForCausalLM):
+    config_class = {config_class}
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.extra = torch.nn.Linear(2, 2, bias=False)
+"""
+
+
+@pytest.mark.parametrize("use_peft", [False, True])
+@pytest.mark.parametrize("has_config_class", [False, True])
+def test_remote_code_for_an_architecture_that_transformers_has_keeps_its_weights(
+    run, model_dir, tmp_path, monkeypatch, has_config_class, use_peft
+):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
+    own = shutil.copytree(model_dir, tmp_path / "own")
+    config_class = "LlamaConfig" if has_config_class else "transformers.LlamaConfig"
+    (own / "modeling_own.py").write_text(SHADOWING_CODE.format(config_class=config_class))
+    classes = {"AutoModelForCausalLM": "modeling_own.LlamaForCausalLM"}
+    if has_config_class:
+        classes["AutoConfig"] = "modeling_own.LlamaConfig"
+    (own / "config.json").write_text(json.dumps(json.loads((own / "config.json").read_text()) | {"auto_map": classes}))
+    save_file(load_file(own / "model.safetensors") | {"extra.weight": torch.eye(2)}, own / "model.safetensors")
+
+    settings = {"model": own, "trust_remote_code": True, "use_peft": use_peft, "save_steps": 1}
+    folder = run(DPO(), **settings).output_dir
+    run(DPO(), check=True, resume_from_checkpoint=folder / "checkpoint-1", **settings)
+    for index, source in enumerate((folder, folder / "checkpoint-1")):
+        with pytest.raises(UserError, match="give --trust_remote_code"):
+            export(source, tmp_path / "untrusted", merge=True)
+        export(source, tmp_path / f"export{index}", merge=True, trust_remote_code=True)
+        exported = AutoModelForCausalLM.from_pretrained(tmp_path / f"export{index}", trust_remote_code=True)
+        assert torch.equal(exported.extra.weight, torch.eye(2))
+    assert "extra.weight" not in load_file(run(DPO(), model=own).output_dir / "model.safetensors")
+
+
+def test_a_trusting_run_of_a_model_without_code_exports_without_the_flag(run, model_dir, tmp_path):
+    folder = run(DPO(), model=model_dir, trust_remote_code=True).output_dir
+    export(folder, tmp_path / "export")
+    assert torch.equal(weights_in(tmp_path / "export"), weights_in(folder))
+
+
+CLASSIFIER_CODE = """
+
+class OwnForSequenceClassification(transformers.LlamaForSequenceClassification):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        transformers.AutoModel.register(type(config), OwnModel, exist_ok=True)
+        super().__init__(config)
+
+
+class OwnModel(transformers.LlamaModel):
+    config_class = OwnConfig
+"""
+
+
+def test_a_reference_a_teacher_and_a_reward_model_need_the_flag_too(run, model_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
+    own = with_own_code(model_dir, tmp_path / "own")
+    judge = with_own_code(run(RewardModel(), model=model_dir).output_dir, tmp_path / "judge")
+    (judge / "modeling_own.py").write_text((judge / "modeling_own.py").read_text() + CLASSIFIER_CODE)
+    config = json.loads((judge / "config.json").read_text()) | {"architectures": ["OwnForSequenceClassification"]}
+    config["auto_map"]["AutoModelForSequenceClassification"] = "modeling_own.OwnForSequenceClassification"
+    (judge / "config.json").write_text(json.dumps(config))
+
+    for algorithm, settings in (
+        (DPO(), {"ref_model": own}),
+        (Distill(teacher_model_name_or_path=own, max_completion_length=4), {"dataset": tiny.QUESTIONS}),
+        (GRPO(num_generations=2, max_completion_length=4), {"reward_funcs": [str(judge)]}),
+        (RewardModel(), {"model": judge}),
+    ):
+        settings = {"model": model_dir, **settings}
+        with pytest.raises(UserError, match="give --trust_remote_code"):
+            run(algorithm, **settings)
+        run(algorithm, trust_remote_code=True, check=True, **settings)
+        folder = run(algorithm, trust_remote_code=True, save_steps=1, **settings).output_dir
+
+    export(folder / "checkpoint-1", tmp_path / "export", trust_remote_code=True)
+    torch.testing.assert_close(*(load_file(path / "model.safetensors") for path in (folder, tmp_path / "export")))
