@@ -59,6 +59,13 @@ def test_an_adapters_reference_cannot_be_swapped(model_dir, saved_model, tmp_pat
         resumed(DPO(), DPO(), model_dir, tmp_path, common={"use_peft": True, "max_steps": 2}, **with_another)
 
 
+@pytest.mark.filterwarnings("ignore:lora_dropout")
+def test_the_same_adapter_may_be_described_in_another_way(model_dir, tmp_path):
+    before = {"peft_config": {"r": 4, "use_rslora": True, "lora_dropout": 0.1}}
+    resumed(DPO(), DPO(), model_dir, tmp_path, before=before, after={"lora_r": 4, "use_rslora": True})
+    assert outcome(tmp_path / "second") == outcome(tmp_path / "first")
+
+
 def no_signal(completions):
     return [0.0] * len(completions)
 

@@ -5,7 +5,8 @@ A flag of the algorithm changes the result, unless it is listed here. A shared f
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,14 @@ import yaml
 from algos.config.settings import Settings
 from algos.outputs.checkpoints.manifest import DamagedCheckpoint
 from algos.outputs.config_yaml import RunConfig, algorithm_of
+from sharding import Lora, LoraOptions
 
-_ADAPTER_FLAGS = """
-    lora_r lora_alpha lora_target_modules lora_target_parameters lora_modules_to_save use_dora use_rslora peft_config
-"""
+_ADAPTER_FLAGS = [flag.name for flag in LoraOptions.flags()]
 _QUANTIZATION_FLAGS = ("load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 # A resume is refused if one of these has changed. Each key says what would then be wrong with the stored state.
 _MUST_NOT_CHANGE = {
     "the position in the data would point at other rows": ("seed", "data_seed", "shuffle_dataset", "eval_fraction"),
-    "the stored weights would make another model": (*_ADAPTER_FLAGS.split(), *_QUANTIZATION_FLAGS, "value_model"),
+    "the stored weights would make another model": (*_ADAPTER_FLAGS, *_QUANTIZATION_FLAGS, "value_model"),
     "the optimizer's state would be of another kind": ("optim",),
     "the reference would not be the one that the run has had": ("sync_ref_model",),
 }
@@ -90,7 +90,7 @@ class FlagChanges:
             return self._other_algorithm
         refusals = []
         for reason, names in _MUST_NOT_CHANGE.items():
-            changes = self.describe(name for name in names if not self._is_harmless(name))
+            changes = self.describe(name for name in self._changed(names) if not self._is_harmless(name))
             if changes:
                 refusals.append(f"{' and '.join(changes)}, so {reason}")
         return refusals
@@ -130,9 +130,11 @@ class FlagChanges:
 
     def describe(self, names: Iterable[str]) -> list[str]:
         """A phrase for each of the flags `names` that has changed."""
+        return [f"--{name} was {self.before[name]} and is now {self._now[name]}" for name in self._changed(names)]
+
+    def _changed(self, names: Iterable[str]) -> list[str]:
         known = [name for name in dict.fromkeys(names) if name in self.before and name in self._now]
-        changed = [name for name in known if self.before[name] != self._now[name]]
-        return [f"--{name} was {self.before[name]} and is now {self._now[name]}" for name in changed]
+        return [name for name in known if self.before[name] != self._now[name]]
 
     @property
     def _other_algorithm(self) -> list[str]:
@@ -149,4 +151,12 @@ class FlagChanges:
             return not (orders_rows or now["eval_fraction"])
         if name == "data_seed":
             return not now["shuffle_dataset"]
-        return {str(self.before.get(name)), str(now.get(name))} == {"None", "False"}  # a switch that stays off
+        if name in _ADAPTER_FLAGS:
+            return _adapter_of(self.before) == _adapter_of(now)
+        return not (self.before[name] or now[name])  # a switch that stays off
+
+
+def _adapter_of(flags: Mapping[str, Any]) -> Lora | None:
+    """Flags and `peft_config` can describe one adapter in several ways."""
+    with warnings.catch_warnings(action="ignore"):  # the run has given them
+        return LoraOptions(**{name: flags[name] for name in _ADAPTER_FLAGS}).adapter(flags["load_in_4bit"])
