@@ -67,8 +67,9 @@ def schedule_for(
         )
     origin = Origin(*ranks.on_first(lambda: stored_origin(checkpoint)))
     if changes.restart_the_batch:
+        earlier_sizes: dict[str, Any] = {name: before[name] for name in BATCH_SIZE_FLAGS}
         earlier = Schedule(
-            TrainingOptions(max_steps=checkpoint.step or 1, **{name: before[name] for name in BATCH_SIZE_FLAGS}),
+            TrainingOptions(max_steps=checkpoint.step or 1, **earlier_sizes),
             len(data.train),
             before.get("num_iterations", algorithm.num_iterations),
             before.get("num_generations", algorithm.num_generations),

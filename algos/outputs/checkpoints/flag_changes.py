@@ -43,7 +43,7 @@ _CHANGES_THE_RESULT = """
     adam_epsilon weight_decay max_grad_norm router_aux_loss_coef model_name_or_path model_revision model_init_kwargs
     reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label ref_model_sync_steps
     ref_model_mixup_alpha max_staleness vllm_importance_sampling_correction vllm_importance_sampling_mode
-    vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token ref_model
+    vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token ref_model trust_remote_code
 """
 # The algorithm's flags that change no sample and no update.
 _MAY_CHANGE = """
@@ -52,7 +52,7 @@ _MAY_CHANGE = """
 # An evaluation's saved samples and scores depend on these, besides the algorithm's flags, the rows and the weights.
 _FIXED_IN_AN_EVALUATION = """
     seed eval_fraction test_split_size num_generations_eval eval_temperature bf16 model_revision model_init_kwargs
-    reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label eos_token
+    reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label eos_token trust_remote_code
 """
 
 
