@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import mmap
 import re
 from bisect import bisect_left
@@ -30,8 +29,8 @@ def rows_of_step(path: Path, step: int, set_name: str | None = None) -> Iterator
     start = json.dumps(first_keys).removesuffix("}").encode() + b", "
     with path.open("rb") as file:
 
-        def next_step(offset: int) -> float:
-            return next((number for number, _ in _lines_from(file, offset)), math.inf)
+        def next_step(offset: int) -> int:
+            return next((number for number, _ in _lines_from(file, offset)), step)  # the end is never too early
 
         for number, line in _lines_from(file, bisect_left(range(path.stat().st_size), step, key=next_step)):
             if number > step:
