@@ -81,7 +81,10 @@ def _differences(lora: Lora, model: Any) -> list[str]:
     """A phrase for each field of `LoraConfig` in which `lora` differs from an adapter of `model`."""
 
     def comparable(value: Any) -> Any:
-        return sorted(value) if isinstance(value, list | set) else value
+        """A list of modules by their own names, as peft saves "all-linear" as the full path of each in each layer."""
+        if not isinstance(value, list | set):
+            return value
+        return sorted({re.sub(r"^.*\.\d+\.(.*\.)?", "", str(item)) for item in value})
 
     flags = {"r": lora.r, "lora_alpha": lora.alpha, "target_modules": peft_targets(lora.target_modules or [])}
     asked = {**lora.settings, **{name: value for name, value in flags.items() if value}}

@@ -115,7 +115,8 @@ def test_a_qlora_recipe_with_an_adapter_as_its_model_continues_it_and_says_so(ru
     first = run(DPO(), model=model_dir, lora_r=2, lora_alpha=2, learning_rate=0.01).output_dir
     settings = {"model": first, "load_in_4bit": True, "max_steps": 2, "learning_rate": 0.01}
     expected = run(DPO(), **settings)
-    found = run(DPO(), use_peft=True, lora_r=8, lora_alpha=8, use_rslora=True, **settings)
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]  # those that it has
+    found = run(DPO(), use_peft=True, lora_r=8, lora_alpha=8, use_rslora=True, lora_target_modules=targets, **settings)
     assert "it keeps use_rslora False, not True; r 2, not 8; lora_alpha 2, not 8." in caplog.text
     assert found.metrics[0]["loss"] == pytest.approx(math.log(2))  # the reference has the adapter too
     assert load_file(found.output_dir / WEIGHTS).keys() == load_file(first / WEIGHTS).keys()
