@@ -88,8 +88,9 @@ class JsonlLogs:
             written: `checksums` as it was then. A step whose checksum is not known has None.
         """
         # An evaluation that has no line in metrics.jsonl is run again, so any samples that it has written must go.
-        evaluated = [row["step"] for row, _ in read_rows(source / METRICS) if "eval_runtime" in row]
-        last_evaluated = max((number for number in evaluated if number <= step), default=-1)
+        metrics_end, _, _ = _scan(source / METRICS, step, written.get(METRICS, {}))
+        kept = [row for row, _, offset in read_lines(source / METRICS) if offset <= metrics_end]
+        last_evaluated = max((row["step"] for row in kept if "eval_runtime" in row and row["step"] <= step), default=-1)
         for name in LOG_NAMES:
             path = source / name
             if _is_users_own(path):
@@ -176,7 +177,8 @@ def _scan(path: Path, step: int, written: Mapping[str, int | None]) -> tuple[int
     checksums: dict[str, int] = {}
     unconfirmed = set(written)
     for row, line, offset in read_lines(path):
-        if row["step"] > step and not unconfirmed:
+        # An evaluation after the checkpoint is run again, as the stored rewards and callbacks have not seen it.
+        if not unconfirmed and (row["step"] > step or written.get(str(step)) is not None):
             break
         if row["step"] > step:
             continue  # its number may be what is damaged, with good lines after it

@@ -207,6 +207,22 @@ def test_what_a_callback_has_done_is_saved_even_if_it_fails(two_ranks, model_dir
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
 
 
+class Watching(Counting, Callback):
+    def on_evaluate(self, metrics):
+        self.count += 1
+
+
+def test_an_evaluation_after_the_checkpoint_is_in_the_state_of_every_resume(model_dir, tmp_path):
+    """A failure leaves a checkpoint of step 2 before its evaluation, and the run is resumed from that twice."""
+    settings = {"max_steps": 3, "save_steps": 0}
+    assert "has failed" in steered(model_dir, tmp_path, fails_at=2, save_steps=0)
+    for _ in range(2):
+        callback = Watching()
+        rows = trained(SAMPLING, model_dir, tmp_path, callbacks=[callback], resume_from_checkpoint=True, **settings)
+        assert callback.count == 2
+        assert [row["step"] for row in rows.metrics if "eval_runtime" in row] == [0, 2, 3]
+
+
 def test_a_torch_modules_weights_are_not_taken_for_a_state():
     class Head(torch.nn.Module):
         def forward(self, completions):
