@@ -37,7 +37,16 @@ from algos.trainer.collector import Collector
 from algos.trainer.evaluator import evaluation_sizes
 from algos.trainer.resumable_evaluation import evaluate_sets
 from rollout import RolloutManager, choose_logprob_path
-from sharding import Ranks, ShardedState, UserError, describes_classifier, load_config, rehearse_loading, tuned_malloc
+from sharding import (
+    Ranks,
+    ShardedState,
+    UserError,
+    describes_classifier,
+    load_config,
+    model_source,
+    rehearse_loading,
+    tuned_malloc,
+)
 
 log = logging.getLogger("policy_zoo")
 
@@ -126,7 +135,7 @@ def open_evaluation(algorithm: Algorithm, given: Settings, ranks: Ranks, cleanup
             _refuse_classifier(PreTrainedConfig.from_json_file(checkpoint.folder / "config.json"))  # runs no code
         exported = cleanup.enter_context(closing(ExportedCheckpoint(checkpoint, ranks)))
         exported.write_configs()
-        source = str(exported.folder)
+        source = model_source(str(exported.folder), init_kwargs=settings.run.model_init_kwargs)
     model_config = load_config(source)
     _refuse_classifier(model_config)
     data, chosen_rows = choose_rows(settings.data)

@@ -166,6 +166,12 @@ def checkpoints(model_dir, tmp_path_factory):
     return [folder / "checkpoint-1" for folder in folders]
 
 
+def test_changes_to_the_config_hold_for_a_checkpoint_too(evaluate, checkpoints):
+    settings = {"model_init_kwargs": {"max_position_embeddings": 32}, "max_completion_length": 40}
+    samples = samples_in(evaluate("a", checkpoints[0], **settings))
+    assert max(len(sample["prompt_ids"] + sample["completion_ids"]) for sample in samples) == 32
+
+
 @pytest.mark.parametrize(("sharding", "lora"), [("fsdp2", False), ("fsdp2", True), ("zero2", False), ("zero3", True)])
 def test_any_layout_gives_the_same_with_no_optimizer(evaluate, two_ranks, checkpoints, tmp_path, sharding, lora):
     model = checkpoints[lora]
