@@ -151,6 +151,8 @@ class FlagChanges:
             return not (orders_rows or now["eval_fraction"])
         if name == "data_seed":
             return not now["shuffle_dataset"]
+        if name == "use_peft":  # the model may be an adapter either way, and otherwise the weights' shapes differ
+            return True
         if name in _ADAPTER_FLAGS:
             return _adapter_of(self.before) == _adapter_of(now)
         return not (self.before[name] or now[name])  # a switch that stays off
