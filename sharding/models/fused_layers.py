@@ -27,9 +27,9 @@ log = logging.getLogger("policy_zoo")
 _ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
 
 
-def fuse_layers(lm: Any, device: torch.device) -> list[ForwardPatch]:
+def fuse_layers(lm: Any, device: torch.device, bf16: bool) -> list[ForwardPatch]:
     """Patch the modules of `lm` that a kernel suits, if the kernels work on `device`, and return the patches."""
-    if not _kernels_match_torch(device):
+    if not _kernels_match_torch(device, torch.bfloat16 if bf16 else torch.float32):
         return []
     patches = []
     for module in lm.modules():
@@ -40,7 +40,7 @@ def fuse_layers(lm: Any, device: torch.device) -> list[ForwardPatch]:
 
 
 def _fused_forward_for(module: Any) -> Callable[..., Any] | None:
-    if has_forward_of(module, llama.LlamaRMSNorm):
+    if has_forward_of(module, llama.LlamaRMSNorm) and module.weight.ndim == 1:
         return _norm_forward
     if has_forward_of(module, llama.LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation):
         return _mlp_forward
@@ -92,12 +92,12 @@ def _with_fused_rotary(forward: Any) -> Callable[..., Any] | None:
 
 @cache
 @torch.enable_grad()
-def _kernels_match_torch(device: torch.device) -> bool:
+def _kernels_match_torch(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether Triton runs here, which takes a C compiler, and gives torch's outputs and gradients."""
     generator = torch.Generator().manual_seed(0)
 
     def random_input(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32).to(device).requires_grad_()
+        return torch.randn(shape, generator=generator, dtype=torch.float32).to(device, dtype).requires_grad_()
 
     def require_same(kernel: Callable[..., Any], plain: Callable[..., Any], *inputs: Tensor) -> None:
         results = []
@@ -105,8 +105,10 @@ def _kernels_match_torch(device: torch.device) -> bool:
             output = function(*inputs)
             if isinstance(output, tuple):
                 output = torch.cat(output, dim=1)
-            results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
-        torch.testing.assert_close(results[0], results[1], rtol=1e-3, atol=1e-3)
+            grad_output = torch.arange(output.numel(), device=device).sin().view(output.shape).to(output)
+            results.append([output, *torch.autograd.grad(output, inputs, grad_output)])
+        tolerance = 0.1 if dtype == torch.bfloat16 else 1e-3
+        torch.testing.assert_close(results[0], results[1], rtol=tolerance, atol=tolerance)
 
     x = random_input(5, 24)
     cos, sin = random_input(2, 1, 3, 8).detach()

@@ -33,8 +33,8 @@ def _fused_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     [(name, lora_b)] = layer.lora_B.items()
     if args or kwargs or layer.disable_adapters or layer.merged or layer.active_adapters != [name]:
         return type(layer).forward(layer, x, *args, **kwargs)
-    flat_x = x.flatten(0, -2)  # [tokens, in features]. Autograd would copy an output that is a view to change it
+    flat_x = x.reshape(-1, x.shape[-1])  # Autograd would copy an output that is a view, to change it in place
     output = layer.base_layer(flat_x)
     low_rank = layer.lora_A[name](layer.lora_dropout[name](flat_x))  # [tokens, rank]
     output.addmm_(low_rank, lora_b.weight.T.to(output.dtype), alpha=layer.scaling[name])
-    return output.unflatten(0, x.shape[:-1])
+    return output.view(*x.shape[:-1], output.shape[-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from typing import Any
 
@@ -49,12 +50,14 @@ def has_forward_of(module: Any, known_class: Any) -> bool:
 
 
 def has_same_code(function: Any, known_function: Any) -> bool:
-    """Whether two functions have the same bytecode, names and constants, whatever their docstrings."""
+    """Whether two functions have the same bytecode, names, constants and defaults, whatever their docstrings."""
 
     def code_of(candidate: Any) -> tuple[Any, ...]:
         code = candidate.__code__
         constants = [constant for constant in code.co_consts if not isinstance(constant, str)]
-        return code.co_code, code.co_names, constants
+        return code.co_code, code.co_names, constants, candidate.__defaults__
 
+    function = inspect.unwrap(function)  # one decorator gives all its functions the same code
+    known_function = inspect.unwrap(known_function)
     are_functions = hasattr(function, "__code__") and hasattr(known_function, "__code__")
     return are_functions and code_of(function) == code_of(known_function)

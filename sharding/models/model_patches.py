@@ -40,7 +40,7 @@ class ModelPatches:
         if not fast_kernels:
             return
         if model.device.type == "cuda":
-            self.add(fuse_layers(model.lm, model.device))
+            self.add(fuse_layers(model.lm, model.device, model.bf16))
             if model.has_adapter and not model.placement.split and not model.compiled:
                 self.add(fuse_lora(model.lm))
         if model.device.type == "cpu" and not model.placement.split and not model.compiled:

@@ -169,16 +169,18 @@ def assert_same_logits_and_gradient(patched, untouched):
 def test_only_modules_with_llamas_code_are_fused(kind, fused):
     model = tiny.make_model(kind).to(DEVICE)
     untouched = copy.deepcopy(model)
-    patches = fused_layers.fuse_layers(model, DEVICE)
+    patches = fused_layers.fuse_layers(model, DEVICE, bf16=False)
     assert {type(patch.module).__name__.lower().removeprefix(kind) for patch in patches} == set(map(str.lower, fused))
     assert_same_logits_and_gradient(model, untouched)
 
 
-def test_layers_are_not_fused_if_a_kernel_is_wrong_and_the_log_says_so(monkeypatch, caplog):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_layers_are_not_fused_if_a_kernel_is_wrong_and_the_log_says_so(bf16, monkeypatch, caplog):
     caplog.set_level("INFO")
+    assert fused_layers.fuse_layers(tiny.make_model(), DEVICE, bf16)
     monkeypatch.setattr("sharding.kernels.swiglu.swiglu", torch.mul)
     monkeypatch.setattr(fused_layers, "_kernels_match_torch", fused_layers._kernels_match_torch.__wrapped__)
-    assert fused_layers.fuse_layers(tiny.make_model(), DEVICE) == []
+    assert fused_layers.fuse_layers(tiny.make_model(), DEVICE, bf16) == []
     assert "failed their check" in caplog.text
 
 

@@ -188,7 +188,8 @@ def split_keys(
     """The GPU's fastest kernel, `flash_decoding`. It needs Triton, and leaves sliding windows to `varlen`."""
     from rollout.engines.torch import flash_decoding
 
-    if keys.shape != values.shape or not mask_spec.is_causal_within(_max_sequence_length(batch)):
+    # Also a window that is not reached, so that the start-up check, whose sequences are short, covers `varlen`.
+    if keys.shape != values.shape or not mask_spec.is_causal:
         return varlen(batch, query, keys, values, mask_spec, scaling)
     return flash_decoding.attend(batch, query, keys, values, scaling)
 
