@@ -135,7 +135,7 @@ def test_check_says_what_each_source_gives(run, jsonl, capsys):
 def test_yaml_json_and_a_runs_own_config_give_the_same_run(model_dir, jsonl, tmp_path):
     first, second = str(jsonl(tiny.PAIRS[:3], "a.jsonl")), str(jsonl(tiny.PAIRS[3:], "b.jsonl"))
     entries = [{"path": first, "weight": 2}, {"path": "json", "data_files": [second], "name": None, "weight": 0.7}]
-    (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"datasets": entries, "test_split_size": 1, "streaming": False}))
+    (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"datasets": entries, "test_split_size": 1, "streaming": True}))
     (tmp_path / "one.yaml").write_text("dataset_name: absent.jsonl\n")
     commands = {
         "yaml": ["--config", f"{tmp_path}/mix.yaml"],
@@ -143,7 +143,7 @@ def test_yaml_json_and_a_runs_own_config_give_the_same_run(model_dir, jsonl, tmp
         "again": ["--config", f"{tmp_path}/yaml/config.yaml"],
     }
     flags = f"--model {model_dir} --use_cpu --max_steps 2 --prompts_per_step 3 --write_report false".split()
-    with pytest.warns(UserWarning, match="no effect here: streaming"):
+    with pytest.warns(UserWarning, match="streaming true has no effect"):
         for name, command in commands.items():
             DPO.main([*command, *flags, "--output_dir", str(tmp_path / name)])
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in commands}) == 1

@@ -48,7 +48,11 @@ COMPLETION_TENSOR_KEYS = {"old_logps": "old_logps", "ref_logps": "ref_logps", "g
 # These are written only where they have a value, so a file may lack them.
 OPTIONAL_STATE_KEYS = {"critic_updates": "critic_updates", "origin": "origin", "plug_ins": "plug_ins"}
 OPTIONAL_GROUP_KEYS = {"columns": "columns"}
-OPTIONAL_COMPLETION_KEYS = {"token_advantages": "token_advantages", "token_data": "token_data"}
+OPTIONAL_COMPLETION_KEYS = {
+    "token_advantages": "token_advantages",
+    "token_data": "token_data",
+    "at_other_temperature": "at_other_temperature",
+}
 REQUEST_KEYS = {"prompt_ids": "prompt_ids", "seeds": "seeds", "max_tokens": "max_tokens"}
 SAMPLING_KEYS = {
     "repetition_penalty": "repetition_penalty",
