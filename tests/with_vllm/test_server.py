@@ -47,7 +47,7 @@ def passed(url, model, sharding="auto", filters=False, **sharder_options):
 def test_the_example_launch_script_trains(model_dir, tmp_path):
     variables = {"MODEL": str(model_dir), "PORT": str(free_port()), "SERVE_FLAGS": ON_CPU}
     assert launch("vllm_server.sh", tiny_size(model_dir, tmp_path), **variables).wait(600) == 0
-    assert "Late" in (tmp_path / "run/report.html").read_text()
+    assert "After (step 2)" in (tmp_path / "run/report.html").read_text()
     assert plain.read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 2
 
 
