@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rollout.engines.registry import find_rollout, rollout_options_class
-from rollout.groups import Completion, Group, completions_of
+from rollout.groups import ChatContext, Completion, Episode, Group, completions_of
 from rollout.interface import Request, Rollout, Sampling, Setup, sample_seed
 from rollout.manager import PrefetchedBatch, RolloutManager, make_rollout
 from rollout.options import RolloutOptions
@@ -17,6 +17,7 @@ from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
 from rollout.text.stop_strings import StopStrings
 from rollout.text.template_text import common_prefix_length
 from rollout.trained_prefixes import share_trained_prefixes
+from rollout.turns import EpisodeEnd, Turn, TurnQueue
 from sharding._exports import keep_old_module, lazy_exports
 
 if TYPE_CHECKING:
@@ -37,12 +38,15 @@ __all__ = [
     "MAX_ROW_DEPTH",
     "BadRow",
     "CacheCapacity",
+    "ChatContext",
     "ColumnLayout",
     "Completion",
     "DeferredLogits",
     "Demonstration",
     "DropRow",
     "Encoder",
+    "Episode",
+    "EpisodeEnd",
     "Format1Encoder",
     "Format1Layout",
     "Group",
@@ -59,6 +63,8 @@ __all__ = [
     "Setup",
     "StopStrings",
     "TokenScores",
+    "Turn",
+    "TurnQueue",
     "choose_logprob_path",
     "common_prefix_length",
     "completions_of",

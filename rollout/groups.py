@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,6 +12,59 @@ if TYPE_CHECKING:
     from rollout.logprobs.microbatches import MicroBatch
 
 Text = str | list[dict[str, Any]]  # plain text, or chat messages
+Ending = Literal["done", "max_turns", "max_length", "timeout", "error"]
+
+
+@dataclass(kw_only=True)
+class Episode:
+    """What happened in a multi-turn completion. All of its values are plain JSON.
+
+    Attributes:
+        prompt: The messages that the first turn answers: the row's prompt, with any first observation.
+        messages: The conversation after them: the assistant's turns, and the observations between those.
+        ending: Why it ended. It is `done` if the environment said so, or if the assistant called no more tools.
+        error: For a `timeout` or an `error`, what went wrong.
+        rewards: The sum of the environment's rewards, by the name of its class. It is empty if that gives none.
+        turns: The number of assistant turns.
+        sampled_tokens: The number of tokens in those turns.
+        opening_tokens: How many of the completion's first `ids` belong to `prompt`. There are some only if the
+            episodes of a group have different first observations, as the group's prompt is just what they share.
+        tool_calls: The number of tool calls that were answered, with the malformed ones.
+        tool_errors: How many of them were malformed, or raised.
+        cut_observations: The number of observations that were cut to fit.
+    """
+
+    prompt: list[dict[str, Any]] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    ending: Ending = "done"
+    error: str = ""
+    rewards: dict[str, float] = field(default_factory=dict)
+    turns: int = 0
+    sampled_tokens: int = 0
+    opening_tokens: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0
+    cut_observations: int = 0
+
+    @property
+    def failed(self) -> bool:
+        """Whether the environment hung or raised. Such an episode has no reward, and no token in its mask."""
+        return self.ending in ("timeout", "error")
+
+
+@dataclass(frozen=True)
+class ChatContext:
+    """What the chat template was given for a prompt, so that an episode can go on from it.
+
+    Attributes:
+        messages: The prompt's messages, with the system prompt and the history.
+        tools: The JSON schemas of the tools that the prompt offers.
+        variables: The row's own variables for the chat template.
+    """
+
+    messages: list[dict[str, Any]]
+    tools: list[Any]
+    variables: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -43,6 +96,8 @@ class Completion:
         token_data: Other numbers for each token, by name, that the algorithm keeps for its loss.
         at_other_temperature: Whether an evaluation sampled it at another temperature than the trainer's log-probs
             have. Then it gets no `gap`.
+        episode: What happened in it, if it has been sampled with an environment or tools. Their tokens are then in
+            `ids` too, outside the `mask`, and with `sampling_logps` of 0.
     """
 
     ids: list[int]
@@ -62,6 +117,7 @@ class Completion:
     token_advantages: list[float] | None = None
     token_data: dict[str, list[float]] = field(default_factory=dict)
     at_other_temperature: bool = False
+    episode: Episode | None = None
 
     def __post_init__(self) -> None:
         if not self.mask:
@@ -81,6 +137,7 @@ class Group:
         where: The row's file and line, for error messages.
         position: How many rows the run had drawn before this one.
         prompt_hash: Rows that have the same are held out together. By default it is `hash(tuple(prompt_ids))`.
+        chat: In a run with an environment or tools, what the chat template was given for the prompt.
     """
 
     prompt_ids: list[int]
@@ -91,6 +148,7 @@ class Group:
     where: str = "a row"
     position: int = 0
     prompt_hash: int | None = None
+    chat: ChatContext | None = None
 
     @property
     def rewards(self) -> list[float]:

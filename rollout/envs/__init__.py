@@ -1,0 +1,1 @@
+"""Episodes: the policy takes turns with an environment, or with tools."""
