@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from rollout.groups import Completion
 from rollout.options import RolloutOptions
 from rollout.text.stop_strings import StopStrings
+from rollout.turns import POLL_SECONDS, Turn, TurnQueue, context_of, turns_among
 
 if TYPE_CHECKING:
     from sharding import Sharder
@@ -95,7 +97,8 @@ class Rollout(ABC):
 
     A subclass defines `sync` and `generate`, and `python -m rollout.conformance` tests it. A run calls `check` before
     it loads the policy, and builds the Rollout when it first samples. It calls `sync` before `generate` whenever the
-    weights have changed, `sleep` before each update, and `close` at the end.
+    weights have changed, `sleep` before each update, and `close` at the end. With an environment or tools it calls
+    `generate_turns` in place of `generate`.
 
     Each rank has its own instance, and all ranks make the same calls in the same order. `generate` gets only this
     rank's share of the requests, which may be empty.
@@ -159,6 +162,55 @@ class Rollout(ABC):
         Returns:
             For each request, its completions in the order of its seeds, with `ids`, `finished` and `sampling_logps`.
         """
+
+    def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
+        """Sample the turns of multi-turn episodes as they arrive, until `turns.is_done`.
+
+        A turn's completion is what `generate` gives for its request's prompt and its history, with its seed. What
+        `generate` says of signals holds here too.
+
+        The default works in rounds, each a call of `generate` with the turns that have arrived. Unless the Rollout is
+        `remote`, all ranks make the same number of calls. Override it to keep an episode's KV cache between its turns,
+        or to start a turn while others are running.
+
+        Args:
+            turns: This rank's episodes, of which there may be none.
+            sampling: The sampling settings, for all of the turns.
+        """
+        ranks = self.setup.sharder.ranks
+        in_any_rank = bool if self.remote else ranks.any
+        is_prefetch = self.remote and threading.current_thread() is not threading.main_thread()
+
+        def is_stopping() -> bool:
+            return bool(ranks.signals.received) and not is_prefetch
+
+        has_sampled = True
+        while in_any_rank(not turns.is_done and not is_stopping()):
+            # A rank waits only if none had work in the last round, as it holds up the others.
+            arrived = turns_among(turns.take(0 if has_sampled else POLL_SECONDS))
+            has_sampled = in_any_rank(bool(arrived))
+            if not has_sampled:
+                continue
+            batches = _batches_by_request(arrived)
+            requests = [_request_for(batch, turns) for batch in batches]
+            results = self.generate(requests, sampling)
+            if is_stopping():  # the results may be unfinished
+                continue
+            for batch, completions in zip(batches, results, strict=True):
+                for turn, completion in zip(batch, completions, strict=True):
+                    turns.submit(turn, completion)
+
+
+def _batches_by_request(arrived: list[Turn]) -> list[list[Turn]]:
+    """Group the turns that differ only in their seeds, as a group's first turns do. Each group is one Request."""
+    batches: dict[tuple[int, ...], list[Turn]] = {}
+    for turn in arrived:
+        batches.setdefault((turn.request, turn.max_tokens, *turn.history), []).append(turn)
+    return list(batches.values())
+
+
+def _request_for(batch: list[Turn], turns: TurnQueue) -> Request:
+    return Request(context_of(batch[0], turns), [turn.seed for turn in batch], batch[0].max_tokens)
 
 
 def sample_seed(seed: int, step: int, position: int, index: int) -> int:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rollout.groups import Completion
-from rollout.interface import Request
+
+if TYPE_CHECKING:
+    from rollout.interface import Request
+
+POLL_SECONDS = 0.05  # that an idle Rollout waits for an environment, before it looks for a stop signal again
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,13 @@ class TurnQueue(Protocol):
 
     def submit(self, turn: Turn, completion: Completion) -> None:
         """Hand the `completion` that was sampled for `turn` to its environment, without waiting for the reply."""
+
+
+def turns_among(events: Iterable[Turn | EpisodeEnd]) -> list[Turn]:
+    """The events that are turns. An engine that manages its own cache has no use for the others."""
+    return [event for event in events if isinstance(event, Turn)]
+
+
+def context_of(turn: Turn, turns: TurnQueue) -> list[int]:
+    """All the tokens that `turn` continues."""
+    return turns.requests[turn.request].prompt_ids + turn.history
