@@ -16,7 +16,7 @@ class DeferredLogits:
     """A frozen model's logits for a micro-batch, of which only one chunk is computed at a time.
 
     Attributes:
-        states: [completion tokens, hidden size]. What the model's LM head was given.
+        states: [scored tokens, hidden size]. What the model's LM head was given. An episode has only its mask's tokens.
         project: Turns some rows of `states` into their logits.
     """
 

@@ -18,6 +18,7 @@ from rollout.logprobs.logits_request import DeferredLogits, LogitsRequest, Reque
 from rollout.logprobs.packed import PackedBatch, PackedKernel, by_segment
 from rollout.logprobs.padded import PaddedBatch
 from rollout.logprobs.scalar_head import ScalarHead, scalar_outputs
+from rollout.logprobs.scored_tokens import ScoredTokens
 from sharding import PreparedModel, UserError, upload
 
 _REQUEST_CHUNK_DIVISOR = 8  # autograd keeps about so many tensors of a chunk's size, where `score_tokens` keeps one
@@ -27,7 +28,8 @@ class TokenScores(NamedTuple):
     """A model's per-token results for some groups.
 
     The first three are flat float32 tensors of [completion tokens], group by group and completion by completion, with
-    no padding. They include the tokens that a completion's `mask` leaves out of the loss.
+    no padding. They include the tokens that a completion's `mask` leaves out of the loss. In an episode, those
+    tokens skip the LM head, and all of their values are 0, unless its mask is empty.
 
     Attributes:
         logps: Each token's log-prob at the requested temperature. It has a gradient if gradients are enabled. For a
@@ -109,12 +111,14 @@ class LogProbPath:
             return path._forward(lm, pass_groups, model.device, score, options)
 
         def run_passes(lm: Any) -> list[tuple[Tensor, Any]]:
-            earlier_tokens = accumulate(map(_completion_tokens, passes[:-1]), initial=0)
+            counts = [ScoredTokens(pass_groups, model.device).count for pass_groups in passes[:-1]]
+            earlier_tokens = accumulate(counts, initial=0)
             return [run_pass(lm, *arguments) for arguments in zip(passes, earlier_tokens, strict=True)]
 
         results = model.run(run_passes)
         # The dummy passes are sliced off only after the concatenation, so that the backward pass still runs them.
-        scores = torch.cat([pass_scores for pass_scores, _ in results])[: _completion_tokens(groups)]
+        scored = ScoredTokens(groups, model.device)
+        scores = scored.expand(torch.cat([pass_scores for pass_scores, _ in results])[: scored.count])
         total_router_loss = None
         if router_loss:
             real_passes = len(self._real_passes(groups))
@@ -134,9 +138,10 @@ class LogProbPath:
 
         def run_pass(lm: Any, pass_groups: Sequence[Group]) -> DeferredLogits:
             batch = self._batch(pass_groups, model.device)
+            logit_indices = ScoredTokens(pass_groups, model.device).select(batch.logit_indices)
             if isinstance(self.head, ChunkedHead):
-                return self.head.defer(lm, lambda: batch.forward(lm), batch.logit_indices, copy_weights)
-            logits = batch.forward(lm).logits.flatten(0, 1).index_select(0, batch.logit_indices)
+                return self.head.defer(lm, lambda: batch.forward(lm), logit_indices, copy_weights)
+            logits = batch.forward(lm).logits.flatten(0, 1).index_select(0, logit_indices)
             return DeferredLogits(logits, lambda rows: rows)
 
         def run_passes(lm: Any) -> DeferredLogits:
@@ -144,7 +149,7 @@ class LogProbPath:
             for pass_groups in self._forward_passes(model, groups, sequences):
                 deferred = run_pass(lm, pass_groups)
                 states.append(deferred.states)
-            return DeferredLogits(torch.cat(states)[: _completion_tokens(groups)], deferred.project)
+            return DeferredLogits(torch.cat(states)[: ScoredTokens(groups, model.device).count], deferred.project)
 
         return model.run(run_passes)
 
@@ -195,24 +200,23 @@ class LogProbPath:
     def _forward(
         self, lm: Any, groups: Sequence[Group], device: torch.device, score: ScoreTokens, options: dict[str, bool]
     ) -> tuple[Tensor, Any]:
-        """One forward pass. Returns the scores [completion tokens, columns], and the router's loss or None."""
+        """One forward pass. Returns the scores [scored tokens, columns], and the router's loss or None."""
         batch = self._batch(groups, device)
-        targets = upload([token for completion in completions_of(groups) for token in completion.ids], device)
+        scored = ScoredTokens(groups, device)
+        logit_indices = scored.select(batch.logit_indices)
+        ids = upload([token for completion in completions_of(groups) for token in completion.ids], device)
+        targets = scored.select(ids)
 
         def run_model() -> Any:
             return batch.forward(lm, **options)
 
         if isinstance(self.head, ScalarHead):
             outputs, output = scalar_outputs(lm, run_model)
-            selected = outputs.index_select(0, batch.logit_indices)[:, None]  # [completion tokens, 1]
+            selected = outputs.index_select(0, logit_indices)[:, None]  # [scored tokens, 1]
             scores = torch.nn.functional.pad(selected, (0, 2), value=torch.nan)
         elif self.head:
-            scores, output = self.head.score(lm, run_model, batch.logit_indices, targets, score)
+            scores, output = self.head.score(lm, run_model, logit_indices, targets, score)
         else:
             output = run_model()
-            scores = score(output.logits.flatten(0, 1).index_select(0, batch.logit_indices), targets, 0)
+            scores = score(output.logits.flatten(0, 1).index_select(0, logit_indices), targets, 0)
         return scores, getattr(output, "aux_loss", None)
-
-
-def _completion_tokens(groups: Sequence[Group]) -> int:
-    return sum(len(completion.ids) for completion in completions_of(groups))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rollout import Episode, LogitsRequest, completions_of
 from rollout.logprobs import chunked_head
 from rollout.logprobs.logprob_path import LogProbPath
 from rollout.logprobs.microbatches import split_into_microbatches
@@ -81,6 +82,53 @@ def test_entropy_is_the_distributions_at_the_temperature(packed):
     logits = tiny.make_model("qwen2")(torch.tensor([group.prompt_ids + group.completions[0].ids])).logits[0, 3:-1]
     expected = torch.distributions.Categorical(logits=logits / 0.5).entropy()
     torch.testing.assert_close(path(policy, [group], 0.5).entropy, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded", "single"])
+@pytest.mark.parametrize("chunked", [True, False])
+def test_an_environments_tokens_skip_the_head(packed, layout, chunked, monkeypatch):
+    policy, path = packed
+    monkeypatch.setattr(chunked_head, "CHUNK_LOGITS", 8 * 3 * tiny.VOCABULARY)
+    groups = tiny.random_groups([(5, (9, 7, 2)), (3, (6, 8))])
+    first, second, failed, single_turn, last = completions = completions_of(groups)
+    for completion in (first, second, single_turn, last):
+        completion.mask = [index % 4 in (1, 2) for index in range(len(completion.ids))]
+    failed.mask = [False, False]
+    for completion in (first, second, failed, last):
+        completion.episode = Episode()
+    scored = torch.tensor([*first.mask, *second.mask, *[True] * 8, *last.mask])
+
+    plain_model = tiny.make_model("qwen2")
+    logits = torch.cat(
+        [
+            plain_model(torch.tensor([group.prompt_ids + completion.ids])).logits[0, len(group.prompt_ids) - 1 : -1]
+            for group in groups
+            for completion in group.completions
+        ]
+    )
+    ids = torch.tensor([token for completion in completions for token in completion.ids])
+    expected = torch.distributions.Categorical(logits=logits).log_prob(ids) * scored
+    expected.sum().backward()
+
+    seen = []
+
+    def reduce(logits, teacher):
+        seen.append(len(logits))
+        return {"teacher": teacher[:, 0]}
+
+    if layout != "packed":
+        policy = tiny.prepared(tiny.make_model("qwen2"))
+    path = LogProbPath(layout, path.head if chunked else None)
+    request = LogitsRequest(reduce=reduce, frozen={"teacher": path.deferred_logits(policy, groups, sequences=6)})
+    scores = path(policy, groups, request=request)
+    assert sum(seen) == scored.sum() < len(ids)
+    torch.testing.assert_close(scores.from_logits["teacher"], logits[:, 0] * scored, rtol=0, atol=1e-4)
+
+    logps = path(policy, groups, sequences=6).logps  # in the single layout, with a dummy pass
+    logps.sum().backward()
+    torch.testing.assert_close(logps, expected, rtol=0, atol=1e-4)
+    for ours, theirs in zip(policy.lm.parameters(), plain_model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-3)
 
 
 @given(
