@@ -6,7 +6,7 @@ import pytest
 
 from algos.outputs.checkpoints import state_schema
 from algos.outputs.checkpoints.trainer_state import TrainerState
-from rollout import Completion, Request, Sampling
+from rollout import Completion, Episode, Request, Sampling
 
 STORED_FIELDS = {
     TrainerState: {
@@ -21,6 +21,7 @@ STORED_FIELDS = {
         *state_schema.COMPLETION_TENSOR_KEYS.values(),
         *state_schema.OPTIONAL_COMPLETION_KEYS.values(),
     },
+    Episode: set(state_schema.EPISODE_KEYS.values()),
     Request: set(state_schema.REQUEST_KEYS.values()),
     Sampling: set(state_schema.SAMPLING_KEYS.values()),
 }

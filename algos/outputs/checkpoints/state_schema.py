@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from algos.outputs.checkpoints.trainer_state import TrainerState
-from rollout import Completion, Group, PrefetchedBatch, Request, Sampling
+from rollout import Completion, Episode, Group, PrefetchedBatch, Request, Sampling
 from sharding import Ranks, UserError
 
 Json = dict[str, Any]
@@ -52,6 +52,20 @@ OPTIONAL_COMPLETION_KEYS = {
     "token_advantages": "token_advantages",
     "token_data": "token_data",
     "at_other_temperature": "at_other_temperature",
+    "episode": "episode",  # nested
+}
+EPISODE_KEYS = {
+    "prompt": "prompt",
+    "messages": "messages",
+    "ending": "ending",
+    "error": "error",
+    "rewards": "rewards",
+    "turns": "turns",
+    "sampled_tokens": "sampled_tokens",
+    "opening_tokens": "opening_tokens",
+    "tool_calls": "tool_calls",
+    "tool_errors": "tool_errors",
+    "cut_observations": "cut_observations",
 }
 REQUEST_KEYS = {"prompt_ids": "prompt_ids", "seeds": "seeds", "max_tokens": "max_tokens"}
 SAMPLING_KEYS = {
@@ -121,6 +135,8 @@ def _load_optional(stored: Json, keys: Mapping[str, str]) -> dict[str, Any]:
 def _completion_to_json(completion: Completion) -> Json:
     stored = _dump(completion, COMPLETION_KEYS) | _dump(completion, COMPLETION_TENSOR_KEYS)
     stored |= _dump_optional(completion, OPTIONAL_COMPLETION_KEYS)
+    if completion.episode:
+        stored["episode"] = _dump(completion.episode, EPISODE_KEYS)
     # An algorithm may have put a tensor into any field.
     return {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in stored.items()}
 
@@ -128,7 +144,10 @@ def _completion_to_json(completion: Completion) -> Json:
 def _completion_from_json(stored: Json) -> Completion:
     lists = _load(stored, COMPLETION_TENSOR_KEYS)
     tensors: dict[str, Any] = {field: torch.tensor(values) for field, values in lists.items() if values is not None}
-    return Completion(**_load(stored, COMPLETION_KEYS), **_load_optional(stored, OPTIONAL_COMPLETION_KEYS), **tensors)
+    optional = _load_optional(stored, OPTIONAL_COMPLETION_KEYS)
+    if "episode" in optional:
+        optional["episode"] = Episode(**_load(optional["episode"], EPISODE_KEYS))
+    return Completion(**_load(stored, COMPLETION_KEYS), **optional, **tensors)
 
 
 def _group_to_json(group: Group, with_columns: bool) -> Json:
