@@ -5,15 +5,17 @@ from rewards.builtin.format_and_length import length_penalty, overlong_penalty, 
 from rewards.builtin.golds import gold_of
 from rewards.builtin.open_r1_rewards import OPEN_R1_PARAMETERS
 from rewards.function_lookup import check_reward_name, name_for_config
-from rewards.inputs import TRAINED_PROMPT_FORMAT, RewardInput, TrainingProgress
+from rewards.inputs import TRAINED_PROMPT_FORMAT, EpisodeInput, RewardInput, TrainingProgress
 from rewards.options import RewardOptions
 from rewards.runners.reward_state import has_state
-from rewards.scorer import Score, Scorer, Scores
+from rewards.scorer import Scorer
+from rewards.scores import Score, Scores
 from sharding._exports import keep_old_module
 
 __all__ = [
     "OPEN_R1_PARAMETERS",
     "TRAINED_PROMPT_FORMAT",
+    "EpisodeInput",
     "RewardInput",
     "RewardOptions",
     "Score",

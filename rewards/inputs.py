@@ -5,13 +5,37 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal
+
+from rewards.message_text import Messages, content_of
 
 InputFormat = Literal["auto", "text", "messages"]
 
 # In the config of a reward model that was trained here: its `--prompt_format`, so that it is given text in that form.
 TRAINED_PROMPT_FORMAT = "policy_zoo_prompt_format"
+# What a function gets only in a run with episodes.
+EPISODE_KEYWORDS = ("environments", "sampled_ids")
+
+
+@dataclass(frozen=True)
+class EpisodeInput:
+    """The conversation of one multi-turn completion.
+
+    Attributes:
+        prompt: The messages that its first turn answers. A function gets them in place of the row's prompt.
+        messages: The assistant's turns, and the observations between them. They are the function's completion.
+        rewards: What its environment gave it, by the names in the Scorer's `environment_rewards`.
+        environment: The live instance, which a function gets in `environments`. Only the row's `rank` has it.
+        mask: For each of its token ids, whether the policy sampled it. By default it sampled all.
+    """
+
+    prompt: Messages
+    messages: Messages
+    rewards: dict[str, float]
+    environment: Any = None
+    mask: list[bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +48,8 @@ class RewardInput:
         texts: The text of each completion.
         ids: The token ids of each completion, in the order of `texts`.
         where: The row's location for error messages, such as `rows.csv, line 2`.
+        episodes: If the completions are multi-turn, the conversation of each, in the order of `texts`.
+        rank: The rank that has to score this row, as it has the episodes' environments. With None, any may.
     """
 
     prompt: str | list[dict[str, Any]]
@@ -31,6 +57,19 @@ class RewardInput:
     texts: list[str]
     ids: list[list[int]]
     where: str = "a row"
+    episodes: list[EpisodeInput] | None = None
+    rank: int | None = None
+
+    @property
+    def has_environments(self) -> bool:
+        """Whether any of its episodes has a live environment in this process."""
+        return any(episode.environment is not None for episode in self.episodes or [])
+
+    def environment_scores(self, name: str) -> list[float | None]:
+        """For each completion, what the environment reward `name` gave it, or None."""
+        if self.episodes is None:
+            return [None] * len(self.texts)
+        return [episode.rewards.get(name) for episode in self.episodes]
 
 
 @dataclass(frozen=True)
@@ -57,25 +96,32 @@ def trl_keywords(
     """The keyword arguments with which TRL would call a reward function on `batch`.
 
     Each one but `trainer_state` is a list with an entry for each completion. Every entry is a copy of its own, so
-    the function may change one without changing another.
+    the function may change one without changing another. Only `environments` has the objects themselves.
 
     Args:
         batch: The rows to score.
         columns: Columns to pass even if no row in `batch` has them. A row that lacks a column gives None.
         progress: What to pass as `trainer_state`.
-        input_format: The form of `prompts` and `completions`. With `auto`, it is that of each row's prompt.
+        input_format: The form of `prompts` and `completions`. With `auto`, it is that of each row's prompt, and
+            an episode is messages.
     """
-    batch = [replace(row, prompt=_prompt_as(input_format, row.prompt)) for row in batch]
     row_of_completion = [row for row in batch for _ in row.texts]
     names = set(columns).union(*(row.columns for row in batch)) - {"prompt"}
 
     keywords: dict[str, Any] = {}
     for name in sorted(names):
         keywords[name] = [copy.deepcopy(row.columns.get(name)) for row in row_of_completion]
-    keywords["prompts"] = [copy.deepcopy(row.prompt) for row in row_of_completion]
-    keywords["completions"] = [_in_prompts_form(row, text) for row in batch for text in row.texts]
+    pairs = [pair for row in batch for pair in _prompts_and_completions(row, input_format)]
+    keywords["prompts"] = [copy.deepcopy(prompt) for prompt, _ in pairs]
+    keywords["completions"] = [completion for _, completion in pairs]
     keywords["completion_ids"] = [list(ids) for row in batch for ids in row.ids]
     keywords["trainer_state"] = progress
+
+    episodes = [episode for row in batch for episode in row.episodes or [None] * len(row.texts)]
+    if any(episodes):
+        keywords["sampled_ids"] = list(map(_sampled_ids, keywords["completion_ids"], episodes))
+    if any(row.has_environments for row in batch):
+        keywords["environments"] = [episode.environment if episode else None for episode in episodes]
     return keywords
 
 
@@ -92,14 +138,26 @@ def input_format_advice(error: BaseException, completions: Sequence[Any]) -> str
     return f"\nIt got prompts and completions as {given}. If it expects {other}, give --reward_input_format {other}."
 
 
-def _prompt_as(input_format: InputFormat, prompt: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+def _prompts_and_completions(row: RewardInput, input_format: InputFormat) -> list[tuple[Any, Any]]:
+    """A pair for each completion. It is plain text after a plain-text prompt, and messages after a chat."""
+    if row.episodes and input_format == "text":
+        prompts = [_prompt_as("text", episode.prompt) for episode in row.episodes]
+        return list(zip(prompts, row.texts, strict=True))
+    if row.episodes:
+        return [(episode.prompt, copy.deepcopy(episode.messages)) for episode in row.episodes]
+    prompt = _prompt_as(input_format, row.prompt)
+    if isinstance(prompt, str):
+        return [(prompt, text) for text in row.texts]
+    return [(prompt, [{"role": "assistant", "content": text}]) for text in row.texts]
+
+
+def _prompt_as(input_format: InputFormat, prompt: str | Messages) -> str | Messages:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}] if input_format == "messages" else prompt
-    return "\n\n".join(message["content"] for message in prompt) if input_format == "text" else prompt
+    return "\n\n".join(map(content_of, prompt)) if input_format == "text" else prompt
 
 
-def _in_prompts_form(row: RewardInput, text: str) -> str | list[dict[str, str]]:
-    """A completion is plain text after a plain-text prompt, and one assistant message after a chat."""
-    if isinstance(row.prompt, str):
-        return text
-    return [{"role": "assistant", "content": text}]
+def _sampled_ids(ids: list[int], episode: EpisodeInput | None) -> list[int]:
+    if episode is None or episode.mask is None:
+        return list(ids)
+    return list(compress(ids, episode.mask))

@@ -3,57 +3,24 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from statistics import fmean, mean
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from rewards.builtin.golds import gold_objection
 from rewards.failure_monitor import RewardFailureMonitor
 from rewards.function_lookup import is_model
-from rewards.inputs import InputFormat, RewardInput, TrainingProgress, trl_keywords
+from rewards.inputs import EPISODE_KEYWORDS, InputFormat, RewardInput, TrainingProgress, trl_keywords
 from rewards.options import DEFAULT_RETRY_SECONDS
 from rewards.runners.function_pool import FunctionPool, LoadedFunction
 from rewards.runners.results import RewardResults
+from rewards.scores import Scores, mean_metrics, row_scores
 from sharding import UserError
 
 if TYPE_CHECKING:
     from rewards.runners.classifier_reward import ClassifierReward
     from sharding import Ranks, Sharder
-
-
-@dataclass(frozen=True)
-class Score:
-    """What the rewards gave one completion.
-
-    Attributes:
-        reward: The weighted sum over the rewards, or None if none of them scored the completion. A reward that gave
-            it no score counts as that reward's mean over the completions of the same row.
-        by_function: Each reward's score before weighting, by the reward's name. None where it gave no score.
-        extras: The values that the functions passed to `log_extra` for this completion, by column.
-        failed: The names of the rewards that failed for it. One that returned None has not failed.
-    """
-
-    reward: float | None
-    by_function: dict[str, float | None]
-    extras: dict[str, Any]
-    failed: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Scores:
-    """What `Scorer.score` returns for a batch.
-
-    Attributes:
-        by_row: For each row of the batch, a `Score` for each of its completions.
-        metrics: The count `rewards/NAME/failures` for each reward, and the mean over completions of each metric that
-            a reward logged, such as with `log_metric`.
-    """
-
-    by_row: list[list[Score]]
-    metrics: dict[str, float]
 
 
 class Scorer:
@@ -76,10 +43,16 @@ class Scorer:
         max_completion_length: The limit on a completion's tokens, for functions with a parameter of this name.
         token_budget: The most tokens, padding included, in one micro-batch of a reward model.
         retry_seconds: How long to wait for a function that is down, such as a judge with a rate limit.
-        input_format: Whether functions get `text` or `messages`. With `auto`, they get the form of each row's prompt.
+        input_format: Whether functions get `text` or `messages`. With `auto`, they get the form of each row's prompt,
+            and an episode as messages.
+        environment_rewards: The names of further rewards, whose scores come with the episodes, in
+            `EpisodeInput.rewards`. Each has the weight 1.
+        has_episodes: Whether the rows come with episodes, so that a function may require `environments` or
+            `sampled_ids`. Any `environment_rewards` imply it.
 
     Attributes:
-        names: The name of each reward, in the order of `functions`. A repeated name gets `_2`, `_3` and so on.
+        names: The name of each reward, in the order of `functions` and then `environment_rewards`. A repeated name
+            gets `_2`, `_3` and so on.
         weights: The weight of each reward in the sum, by its name.
         stateful_copies: For each reward with `state_dict` and `load_state_dict`, its copies in this rank.
         stopping: An event to set when the run is stopping. `score` then raises instead of waiting or retrying.
@@ -98,6 +71,8 @@ class Scorer:
         token_budget: int = 2048,
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
         input_format: InputFormat = "auto",
+        environment_rewards: Sequence[str] = (),
+        has_episodes: bool = False,
     ) -> None:
         _check_arguments(functions, weights, timeout, workers)
         if input_format not in get_args(InputFormat):
@@ -105,6 +80,7 @@ class Scorer:
         self._settings = {"max_completion_length": max_completion_length} if max_completion_length else {}
         self._settings |= kwargs or {}
         self._input_format = input_format
+        self._has_episodes = has_episodes or bool(environment_rewards)
         self._columns: set[str] = set()
         self._ranks: Ranks | None = None
         self._failure_monitor = RewardFailureMonitor()
@@ -112,15 +88,21 @@ class Scorer:
         self.stopping = threading.Event()
         self._pool = FunctionPool(workers, timeout, retry_seconds, self.stopping)
         try:
-            rewards = _by_unique_name(self._load(functions, model_label, token_budget))
+            loaded = self._load(functions, model_label, token_budget)
+            self.names = _unique_names([*(reward.name for reward in loaded), *environment_rewards])
+            rewards = dict(zip(self.names[: len(loaded)], loaded, strict=True))
             self._functions = {name: reward for name, reward in rewards.items() if isinstance(reward, LoadedFunction)}
             self._models = {name: reward for name, reward in rewards.items() if not isinstance(reward, LoadedFunction)}
             self._check_kwargs_are_used(kwargs or {})
+            if self._has_episodes:
+                for function in self._functions.values():
+                    function.require_environments_in_reach()
         except BaseException:
             self.close()
             raise
-        self.names = list(rewards)
-        self.weights = dict(zip(self.names, weights or [1.0] * len(functions), strict=True))
+        self._environment_rewards = dict(zip(self.names[len(loaded) :], environment_rewards, strict=True))
+        self.weights = dict(zip(rewards, weights or [1.0] * len(functions), strict=True))
+        self.weights |= dict.fromkeys(self._environment_rewards, 1.0)
         self.stateful_copies = {name: len(f.runners) for name, f in self._functions.items() if f.signature.has_state}
         self._needs_gold = [name for name, function in self._functions.items() if function.signature.needs_gold]
 
@@ -159,8 +141,9 @@ class Scorer:
         self._columns.update(columns)
         for model in self._models.values():
             model.tokenize(prompt, "a")
+        keywords = [*columns, *EPISODE_KEYWORDS] if self._has_episodes else columns
         for name, function in self._functions.items():
-            function.signature.check_columns(name, columns, self._settings)
+            function.signature.check_columns(name, keywords, self._settings)
 
     def attach(self, sharder: Sharder) -> None:
         """Load the reward models with `sharder`, and from now on divide each batch among its ranks.
@@ -192,19 +175,24 @@ class Scorer:
         """
         if max_failures is None:
             max_failures = sum(len(row.texts) for row in batch) // 2
-        results = self._call_in_turns(batch, progress or TrainingProgress(), max_rows or max(1, len(batch)))
+        rows = [row for row in batch if row.texts]  # all of a row's episodes may have failed
+        results = self._call_in_turns(rows, progress or TrainingProgress(), max_rows or max(1, len(rows)))
         for name, reward_results in results.items():
             error = self._failure_monitor.record(name, reward_results, max_failures)
             if error is not None:
                 raise self._ranks.shared(error) if self._ranks else error
+        metrics = mean_metrics(results)
+        for name, key in self._environment_rewards.items():
+            scores = [score for row in rows for score in row.environment_scores(key)]
+            results[name] = RewardResults(scores=scores, extras=[{} for _ in scores])
 
         by_row = []
         start = 0
         for row in batch:
             end = start + len(row.texts)
-            by_row.append(self._row_scores(results, range(start, end)))
+            by_row.append(row_scores(results, self.weights, range(start, end)))
             start = end
-        return Scores(by_row, _mean_metrics(results))
+        return Scores(by_row, metrics)
 
     def states_of(self, name: str) -> list[Any]:
         """What `state_dict` returns in each of this rank's copies of the reward `name`."""
@@ -258,46 +246,44 @@ class Scorer:
     def _call_rewards(self, batch: Sequence[RewardInput], progress: TrainingProgress) -> dict[str, RewardResults]:
         """Each reward's results for `batch`. Every rank scores a shard of it, and the shards are gathered."""
         ranks = self._ranks
-        own_rows = ranks.share(batch, [len(row.texts) for row in batch]) if ranks else batch
-        keywords_for = partial(trl_keywords, columns=self._columns, progress=progress, input_format=self._input_format)
+        own_indices = _own_row_indices(batch, ranks) if ranks else list(range(len(batch)))
+        own_rows = [batch[index] for index in own_indices]
 
         # A sharded model runs collectives, which the work given to `ranks.together` must not do.
         model_results = {name: model.score(own_rows) for name, model in self._models.items() if model.is_loaded}
 
-        def own_results() -> dict[str, RewardResults]:
+        def own_results() -> tuple[list[int], dict[str, RewardResults]]:
             results = dict(model_results)
             for name, function in self._functions.items():
+                keywords_for = partial(self._keywords, function, progress)
                 results[name] = self._pool.call(function, own_rows, keywords_for, self._settings)
-            return results
+            return own_indices, results
 
         by_rank = ranks.together(own_results) if ranks else [own_results()]
-        names = [name for name in self.names if name in by_rank[0]]
-        return {name: RewardResults.concatenate([results[name] for results in by_rank]) for name in names}
+        row_of_result = [index for indices, _ in by_rank for index in indices for _ in batch[index].texts]
+        shards = [results for _, results in by_rank]
+        return {
+            name: RewardResults.concatenate([results[name] for results in shards]).sorted_by(row_of_result)
+            for name in self.names
+            if name in shards[0]
+        }
 
-    def _row_scores(self, results: dict[str, RewardResults], indices: range) -> list[Score]:
-        """The scores of one row's completions, which are at `indices` in each reward's `results`."""
-        # A missing score counts as the row's mean, so that it neither helps nor hurts its completion.
-        row_means = {}
-        for name, reward_results in results.items():
-            given = [score for score in reward_results.scores[indices.start : indices.stop] if score is not None]
-            row_means[name] = mean(given) if given else 0.0
+    def _keywords(
+        self, function: LoadedFunction, progress: TrainingProgress, rows: Sequence[RewardInput]
+    ) -> dict[str, Any]:
+        # In an episode's text, a built-in reward could not tell the policy's answer from a tool's.
+        needs_roles = function.signature.is_built_in and any(row.episodes for row in rows)
+        return trl_keywords(rows, self._columns, progress, "messages" if needs_roles else self._input_format)
 
-        scores = []
-        for index in indices:
-            by_function = {}
-            extras = {}
-            for name, reward_results in results.items():
-                by_function[name] = reward_results.scores[index]
-                extras.update(reward_results.extras[index])
-            failed = tuple(name for name, reward_results in results.items() if index in reward_results.failures)
-            scores.append(Score(self._weighted_sum(by_function, row_means), by_function, extras, failed))
-        return scores
 
-    def _weighted_sum(self, by_function: dict[str, float | None], defaults: dict[str, float]) -> float | None:
-        given = {name: score for name, score in by_function.items() if score is not None}
-        if not given:
-            return None
-        return sum(self.weights[name] * score for name, score in (defaults | given).items())
+def _own_row_indices(batch: Sequence[RewardInput], ranks: Ranks) -> list[int]:
+    """The rows that name this rank, and its share of those that name none."""
+    for row in batch:
+        if row.rank is not None and not 0 <= row.rank < ranks.size:
+            raise UserError(f"{row.where} is to be scored in rank {row.rank}. Give a rank below {ranks.size}, or None.")
+    pinned = [index for index, row in enumerate(batch) if row.rank == ranks.rank]
+    free = [index for index, row in enumerate(batch) if row.rank is None]
+    return sorted(pinned + ranks.share(free, [len(batch[index].texts) for index in free]))
 
 
 def _check_arguments(
@@ -314,29 +300,11 @@ def _check_arguments(
             raise UserError(f"A reward must be a function, a model or the name of one, not a {type(source).__name__}.")
 
 
-def _by_unique_name(
-    rewards: Sequence[LoadedFunction | ClassifierReward],
-) -> dict[str, LoadedFunction | ClassifierReward]:
-    """The rewards by name, where the second one called `f` becomes `f_2`."""
-    named = {}
+def _unique_names(names: Sequence[str]) -> list[str]:
+    """The `names`, where the second `f` becomes `f_2`."""
+    unique = []
     uses: Counter[str] = Counter()
-    for reward in rewards:
-        uses[reward.name] += 1
-        name = reward.name if uses[reward.name] == 1 else f"{reward.name}_{uses[reward.name]}"
-        named[name] = reward
-    return named
-
-
-def _mean_metrics(results: dict[str, RewardResults]) -> dict[str, float]:
-    """Each reward's count of failures, and each logged metric's mean, weighted by the completions in each call."""
-    logged: dict[str, list[tuple[float, int]]] = defaultdict(list)
-    for name, reward_results in results.items():
-        logged[f"rewards/{name}/failures"] = [(len(reward_results.failures), 1)]
-        for metric, value, completions in reward_results.metrics:
-            logged[metric].append((value, completions))
-
-    means = {}
-    for metric, entries in logged.items():
-        values, weights = zip(*entries, strict=True)
-        means[metric] = fmean(values, weights)
-    return means
+    for name in names:
+        uses[name] += 1
+        unique.append(name if uses[name] == 1 else f"{name}_{uses[name]}")
+    return unique

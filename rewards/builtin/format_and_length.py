@@ -6,15 +6,18 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rewards.message_text import last_answer
 from sharding import UserError
+
+TokenIds = Sequence[Sequence[int]]  # of each completion
 
 _NOT_A_THINK_TAG = r"(?:(?!</?think>).)"  # one character at which neither <think> nor </think> starts
 _THINKING_THEN_ANSWER = rf"<think>{_NOT_A_THINK_TAG}*</think>{_NOT_A_THINK_TAG}+"
 
 
 def text_of(completion: Any) -> str:
-    """The text of a `completion`, which is either a string or a list of chat messages."""
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+    """The text that is judged: a `completion` that is a string, or the last assistant message in a list of them."""
+    return completion if isinstance(completion, str) else last_answer(completion)
 
 
 def regex_format(completions: Sequence[Any], pattern: str, **_: Any) -> list[float]:
@@ -37,18 +40,25 @@ def think_format(completions: Sequence[Any], **_: Any) -> list[float]:
     return regex_format(completions, _THINKING_THEN_ANSWER)
 
 
-def length_penalty(completion_ids: Sequence[Sequence[int]], max_completion_length: int, **_: Any) -> list[float]:
+def length_penalty(
+    completion_ids: TokenIds, max_completion_length: int, sampled_ids: TokenIds = (), **_: Any
+) -> list[float]:
     """A penalty in proportion to a completion's length: 0 for no tokens, and -1 at the limit.
 
     Args:
         completion_ids: The token ids of each completion.
         max_completion_length: The limit, in tokens.
+        sampled_ids: For episodes, the ids of the assistant's turns alone. Then only those count.
     """
-    return [-len(ids) / max_completion_length for ids in completion_ids]
+    return [-len(ids) / max_completion_length for ids in sampled_ids or completion_ids]
 
 
 def overlong_penalty(
-    completion_ids: Sequence[Sequence[int]], max_completion_length: int, buffer: int | None = None, **_: Any
+    completion_ids: TokenIds,
+    max_completion_length: int,
+    buffer: int | None = None,
+    sampled_ids: TokenIds = (),
+    **_: Any,
 ) -> list[float]:
     """DAPO's soft penalty (arXiv 2503.14476): 0 for a short completion, falling linearly to -1 near the limit.
 
@@ -56,10 +66,11 @@ def overlong_penalty(
         completion_ids: The token ids of each completion.
         max_completion_length: The limit, in tokens, at which the penalty is -1.
         buffer: How many tokens before the limit the penalty starts. By default it is a fifth of the limit.
+        sampled_ids: For episodes, the ids of the assistant's turns alone. Then only those count.
     """
     if buffer is None:
         buffer = max_completion_length // 5
     buffer = max(1, buffer)
     free_tokens = max_completion_length - buffer
-    penalties = [(free_tokens - len(ids)) / buffer for ids in completion_ids]
+    penalties = [(free_tokens - len(ids)) / buffer for ids in sampled_ids or completion_ids]
     return [max(-1.0, min(0.0, penalty)) for penalty in penalties]

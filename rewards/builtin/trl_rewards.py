@@ -1,7 +1,7 @@
 """The rewards of `trl.rewards`, with TRL's names and scores. Each takes completions as text or as messages.
 
 TRL builds three of them with a `get_` function. That function's arguments are parameters of the reward here, so
-`--reward_kwargs` sets them.
+`--reward_kwargs` sets them. Of an episode, those that read tokens read only the `sampled_ids`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from rewards.builtin.equivalence import math_verify_time_limit
-from rewards.builtin.format_and_length import text_of
+from rewards.builtin.format_and_length import TokenIds, text_of
 from rewards.builtin.golds import gold_of
 from sharding import UserError
 
@@ -69,29 +69,34 @@ def think_format_reward(completions: Sequence[Any], **_: Any) -> list[float]:
 
 
 def soft_overlong_punishment_reward(
-    completion_ids: Sequence[Sequence[int]], max_completion_len: int = 1280, soft_punish_cache: int = 256, **_: Any
+    completion_ids: TokenIds,
+    max_completion_len: int = 1280,
+    soft_punish_cache: int = 256,
+    sampled_ids: TokenIds = (),
+    **_: Any,
 ) -> list[float]:
     """0, and then down to -1 over the last `soft_punish_cache` tokens. The defaults are those of TRL's CLI."""
-    excesses = [len(ids) - (max_completion_len - soft_punish_cache) for ids in completion_ids]
+    excesses = [len(ids) - (max_completion_len - soft_punish_cache) for ids in sampled_ids or completion_ids]
     return [max(-1.0, -excess / max(1, soft_punish_cache)) if excess > 0 else 0.0 for excess in excesses]
 
 
 def repetition_penalty_reward(
-    completion_ids: Sequence[Sequence[int]], ngram_size: int = 3, max_penalty: float = -1.0, **_: Any
+    completion_ids: TokenIds, ngram_size: int = 3, max_penalty: float = -1.0, sampled_ids: TokenIds = (), **_: Any
 ) -> list[float]:
     """`max_penalty` times the share of a completion's n-grams of tokens that repeat an earlier one."""
-    return [repetition_score(ids, ngram_size, max_penalty) for ids in completion_ids]
+    return [repetition_score(ids, ngram_size, max_penalty) for ids in sampled_ids or completion_ids]
 
 
 def cosine_scaled_reward(
     completions: Sequence[Any],
-    completion_ids: Sequence[Sequence[int]],
+    completion_ids: TokenIds,
     max_completion_length: int | None = None,
     max_len: int | None = None,
     min_value_wrong: float = -1.0,
     max_value_wrong: float = -0.5,
     min_value_correct: float = 0.5,
     max_value_correct: float = 1.0,
+    sampled_ids: TokenIds = (),
     **columns: Any,
 ) -> list[float | None]:
     """`accuracy_reward`, scaled so that a right answer gains from being short, and a wrong one from being long.
@@ -103,7 +108,7 @@ def cosine_scaled_reward(
         raise UserError("The reward cosine_scaled_reward needs `max_len`. Give it in --reward_kwargs.")
     return cosine_scores(
         [judge(text_of(text), gold).score for text, gold in zip(completions, solutions(columns), strict=True)],
-        [min(1.0, len(ids) / longest) for ids in completion_ids],
+        [min(1.0, len(ids) / longest) for ids in sampled_ids or completion_ids],
         right=(max_value_correct, min_value_correct),
         wrong=(min_value_wrong, max_value_wrong),
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from rewards.function_lookup import ACCEPTED_FORMS
-from rewards.inputs import TRAINED_PROMPT_FORMAT, RewardInput
+from rewards.inputs import TRAINED_PROMPT_FORMAT, EpisodeInput, RewardInput
+from rewards.message_text import Messages, without_tool_roles
 from rewards.runners.results import Failure, RewardResults
 from sharding import PreparedModel, Sharder, UserError, load_config, load_tokenizer
 from sharding.token_budget import batch_by_budget
@@ -21,6 +24,13 @@ from sharding.token_budget import batch_by_budget
 log = logging.getLogger("policy_zoo")
 
 _UNLIMITED_LENGTH = 1 << 30
+_PROBE_CALL = {"type": "function", "function": {"name": "probed_tool", "arguments": {"x": "probed_argument"}}}
+_TOOL_PROBE: Messages = [
+    {"role": "user", "content": "a"},
+    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
+    {"role": "tool", "name": "probed_tool", "content": "probed_result"},
+    {"role": "assistant", "content": "b"},
+]
 
 
 class ClassifierReward:
@@ -75,7 +85,7 @@ class ClassifierReward:
 
     def score(self, batch: Sequence[RewardInput]) -> RewardResults:
         """Score this rank's `batch`. Every rank must call it at the same point, because the model may be sharded."""
-        sequences = [self.tokenize(row.prompt, text) for row in batch for text in row.texts]
+        sequences = [ids for row in batch for ids in self._tokenize_row(row)]
         locations = [row.where for row in batch for _ in row.texts]
         scores = self._score_sequences(sequences)
 
@@ -96,21 +106,48 @@ class ClassifierReward:
             ids = self._tokenizer.encode(prompt + completion, add_special_tokens=not has_bos)
             return [*ids, self._tokenizer.eos_token_id][-self._context_length :]
         if has_template:
-            text = self._apply_chat_template(prompt, completion)
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = self._apply_chat_template([*messages, {"role": "assistant", "content": completion}])
         elif isinstance(prompt, str):
             text = prompt + completion
         else:
             contents = [message["content"] for message in prompt]
             text = "\n".join([*contents, completion])
+        return self._encode(text)
+
+    def _tokenize_row(self, row: RewardInput) -> list[list[int]]:
+        if row.episodes:
+            return [self._tokenize_episode(episode) for episode in row.episodes]
+        return [self.tokenize(row.prompt, text) for text in row.texts]
+
+    def _tokenize_episode(self, episode: EpisodeInput) -> list[int]:
+        messages = [*episode.prompt, *episode.messages]
+        plain_messages = without_tool_roles(messages)
+        if not self._tokenizer.chat_template:
+            return self._encode("\n".join(message["content"] for message in plain_messages))
+        if self._template_shows_tools:
+            with suppress(UserError):  # what the policy wrote must not stop the run, such as two calls in one turn
+                return self._encode(self._apply_chat_template(messages))
+        return self._encode(self._apply_chat_template(plain_messages))
+
+    @cached_property
+    def _template_shows_tools(self) -> bool:
+        """Whether the chat template writes tool calls and their results. Many refuse them, or leave them out."""
+        try:
+            text = self._tokenizer.apply_chat_template(_TOOL_PROBE, tokenize=False)
+        except (TemplateError, TypeError):
+            return False
+        return "probed_argument" in text and "probed_result" in text
+
+    def _encode(self, text: str) -> list[int]:
+        has_template = bool(self._tokenizer.chat_template)
         return self._tokenizer.encode(
             text, add_special_tokens=not has_template, truncation=True, max_length=self._context_length
         )
 
-    def _apply_chat_template(self, prompt: str | list[dict[str, Any]], completion: str) -> str:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        answer = {"role": "assistant", "content": completion}
+    def _apply_chat_template(self, messages: Messages) -> str:
         try:
-            return self._tokenizer.apply_chat_template([*messages, answer], tokenize=False)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False)
         except TemplateError as error:
             raise UserError(f"The chat template of {self.name} refuses a prompt: {error}. Fix the rows.") from error
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from rewards.inputs import RewardInput
 from rewards.options import DEFAULT_TIMEOUT
@@ -14,6 +14,7 @@ from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSigna
 from rewards.runners.results import RewardResults
 from rewards.runners.retries import RetryingCaller
 from rewards.runners.worker_process import WorkerProcess
+from sharding import UserError
 
 Runner = InProcessRunner | WorkerProcess
 
@@ -38,6 +39,31 @@ class LoadedFunction:
     def name(self) -> str:
         """The function's own name."""
         return self.signature.name
+
+    @property
+    def runs_in_worker(self) -> bool:
+        """Whether it is called in other processes than this one."""
+        return isinstance(self.runners[0], WorkerProcess)
+
+    def require_environments_in_reach(self) -> None:
+        """Raise `UserError` if it names `environments` as a parameter, and runs where those are not."""
+        if self.runs_in_worker and "environments" in self.signature.named:
+            _EnvironmentsOutOfReach(self.name).refuse()
+
+
+@dataclass(frozen=True)
+class _EnvironmentsOutOfReach:
+    """What a worker gets as `environments`. A function with `**kwargs` is refused only if it reads them."""
+
+    reward_name: str
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise UserError(
+            f"The reward {self.reward_name} reads `environments`, which exist only in the training process. "
+            "Give --reward_workers 0, and no --reward_timeout."
+        )
+
+    __iter__ = __getitem__ = __len__ = refuse
 
 
 class FunctionPool:
@@ -86,7 +112,10 @@ class FunctionPool:
 
         def score_shard(shard: int) -> RewardResults:
             def call_once(rows: Sequence[RewardInput]) -> CallOutcome:
-                return function.runners[shard].call(function.index, keywords_for(rows), settings)
+                keywords = keywords_for(rows)
+                if function.runs_in_worker and any(row.has_environments for row in rows):
+                    keywords["environments"] = _EnvironmentsOutOfReach(function.name)
+                return function.runners[shard].call(function.index, keywords, settings)
 
             start = shard * len(batch) // shard_count
             end = (shard + 1) * len(batch) // shard_count

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rewards.builtin.reward_names import NEEDS_GOLD, READS_SOLUTION
+from rewards.builtin.reward_names import BUILT_IN, NEEDS_GOLD, READS_SOLUTION
 from rewards.builtin.trl_rewards import solution_columns
 from rewards.function_lookup import find_function, users_traceback
 from rewards.inputs import input_format_advice
@@ -39,6 +39,7 @@ class RewardSignature:
         named: Its parameters, without `*args` and `**kwargs`.
         required: Those of `named` that have no default.
         takes_kwargs: Whether it has `**kwargs`.
+        is_built_in: Whether it is one of the built-in rewards.
         needs_gold: Whether it is a built-in reward that needs a gold answer in every row.
         reads_solution: Whether it is a built-in reward that finds the gold as TRL's do.
         has_state: Whether it has `state_dict` and `load_state_dict`, or is a method of an object that has.
@@ -48,6 +49,7 @@ class RewardSignature:
     named: frozenset[str]
     required: frozenset[str]
     takes_kwargs: bool
+    is_built_in: bool
     needs_gold: bool
     reads_solution: bool
     has_state: bool
@@ -65,6 +67,7 @@ class RewardSignature:
             required=frozenset(parameter.name for parameter in named if parameter.default is parameter.empty),
             has_state=state_owner(function) is not None,
             takes_kwargs=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
+            is_built_in=unwrapped in BUILT_IN.values(),
             needs_gold=unwrapped in NEEDS_GOLD,
             reads_solution=unwrapped in READS_SOLUTION,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rewards.runners.in_process import CallOutcome
@@ -57,3 +57,13 @@ class RewardResults:
             joined.batch_failure = joined.batch_failure or shard.batch_failure
             joined.outage = joined.outage or shard.outage
         return joined
+
+    def sorted_by(self, keys: Sequence[int]) -> RewardResults:
+        """The same results in the order of `keys`, which has one for each completion. Equal keys keep their order."""
+        order = sorted(range(len(self.scores)), key=keys.__getitem__)
+        return replace(
+            self,
+            scores=[self.scores[old] for old in order],
+            extras=[self.extras[old] for old in order],
+            failures={new: self.failures[old] for new, old in enumerate(order) if old in self.failures},
+        )

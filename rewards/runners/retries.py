@@ -185,4 +185,9 @@ def _growing_pauses(total_seconds: float) -> Iterator[float]:
 
 
 def _with_completions(row: RewardInput, indices: Sequence[int]) -> RewardInput:
-    return replace(row, texts=[row.texts[index] for index in indices], ids=[row.ids[index] for index in indices])
+    return replace(
+        row,
+        texts=[row.texts[index] for index in indices],
+        ids=[row.ids[index] for index in indices],
+        episodes=[row.episodes[index] for index in indices] if row.episodes else None,
+    )

@@ -5,11 +5,17 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from algos import GRPO, train
+from rewards import EpisodeInput, RewardInput, Scorer
 from sharding import UserError
+from sharding.backends.replicated import Replicated
+from sharding.distributed.ranks import Ranks
+from sharding.options import SharderOptions
 from tests import plain, tiny
 from tests.sharding.layouts import SPLIT, deepspeed_json
 
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}|{% endfor %}"
+TOOL_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.tool_calls or '' }}|{% endfor %}"
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 
 
 @pytest.fixture
@@ -33,6 +39,29 @@ def test_a_decoder_scores_with_its_own_template_as_it_does_each_text_alone(run, 
     for sample in run(GRPO(), reward_funcs=[folder, tiny.spread_reward], max_tokens_per_microbatch=300).samples:
         ids = tokenizer.encode(f"user: {sample['prompt']}|assistant: {sample['completion']}|", add_special_tokens=False)
         assert sample["rewards"]["judge"] == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (TOOL_TEMPLATE, f"user: Q|assistant: {[CALL]}|tool: 2|assistant: A|"),
+        (OTHER_TEMPLATE, 'user: Q|assistant: {"name": "f", "arguments": {"x": 1}}|user: 2|assistant: A|'),
+        (None, 'Q\n{"name": "f", "arguments": {"x": 1}}\n2\nA'),
+    ],
+)
+def test_a_model_reads_a_whole_episode_with_its_tool_calls(judge, template, text):
+    folder, model, tokenizer = judge("llama", template)
+    messages = [
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "name": "f", "content": "2"},
+        {"role": "assistant", "content": "A"},
+    ]
+    episode = EpisodeInput([{"role": "user", "content": "Q"}], messages, {})
+    with Scorer([folder]) as scorer:
+        scorer.attach(Replicated(SharderOptions(), Ranks(True)))
+        [[score]] = scorer.score([RewardInput("", {}, ["unused"], [[3]], episodes=[episode])]).by_row
+    ids = tokenizer.encode(text, add_special_tokens=template is None)
+    assert score.reward == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("label", "index"), [(None, 1), ("negative", 0)])
