@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from benchmarks.speed.episodes import between_turns
 from benchmarks.speed.workloads import Job
 
 
@@ -27,7 +28,7 @@ def matrix_work(job: Job, tokens: list[int], passes: int | None = None) -> list[
     """FLOP in each step's linear layers, if every prompt, and the start that they all share, is computed once.
 
     `tokens` are each step's, with the prompt counted for each completion. `passes` over them are by default those of
-    a whole step.
+    a whole step. An environment's tokens are not in `tokens`, and need no LM head.
     """
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -48,5 +49,7 @@ def matrix_work(job: Job, tokens: list[int], passes: int | None = None) -> list[
         asked = sum(map(len, prompts))
         answered = total - asked * completions
         asked -= shared_prefix(prompts) * (len(prompts) - 1)
-        work.append(2 * passes * (body * (asked + answered) + head * answered))
+        observations = [text for row in rows for text in row.get("observations", [])]
+        observed = completions * sum(len(between_turns(text, tokenizer)) for text in observations)
+        work.append(2 * passes * (body * (asked + answered + observed) + head * answered))
     return work

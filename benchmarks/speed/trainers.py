@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from benchmarks.speed.episodes import Reader, make_rollout_func
 from benchmarks.speed.supervised import make_sft_trainer
 from benchmarks.speed.workloads import Job, Peer, Row
 
@@ -30,6 +31,7 @@ def run_ours(job: Job, folder: str, callbacks: Sequence[Any] = ()) -> list[Row]:
         "sft": ShortSupervisedWarmUp,
         "grpo, warmed up on one prompt": ShortWarmUp,
     }
+    episodes = {"environment": Reader, "max_turn_length": job.turn_tokens} if job.turn_tokens else {}
     return train(
         algorithms[job.algorithm](),
         model=job.model,
@@ -40,7 +42,7 @@ def run_ours(job: Job, folder: str, callbacks: Sequence[Any] = ()) -> list[Row]:
         prompts_per_step=job.prompts,
         output_dir=folder,
         callbacks=callbacks,
-        **job.keywords,
+        **episodes | job.keywords,
     ).metrics
 
 
@@ -91,8 +93,12 @@ def run_trl(job: Job, folder: str, peer: Peer, grpo_trainer: type | None = None)
         config = DPOConfig(**settings, train_sampling_strategy="sequential")
         trainer = DPOTrainer(job.model, args=config, train_dataset=rows, callbacks=[StepTimer()], peft_config=adapter)
     else:
+        options = {"callbacks": [StepTimer()], "peft_config": adapter}
+        if job.turn_tokens:
+            settings["max_completion_length"] = job.turn_tokens  # TRL applies it to each call of its sampler
+            options["rollout_func"] = make_rollout_func(job.rows)
         config = GRPOConfig(**settings, **_sampler_settings(job, peer), per_device_eval_batch_size=40)
-        trainer = TimedSampling(job.model, job.rewards, config, rows, callbacks=[StepTimer()], peft_config=adapter)
+        trainer = TimedSampling(job.model, job.rewards, config, rows, **options)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     metrics = [row | clock for row, clock in zip(trainer.state.log_history[: job.steps], clocks, strict=True)]
@@ -112,7 +118,8 @@ def _sampler_settings(job: Job, peer: Peer) -> dict[str, Any]:
         from trl.generation import vllm_generation
 
         engine, on_cpu = vllm_generation.LLM, {"dtype": "float32", "enforce_eager": True}
-        vllm_generation.LLM = lambda **options: engine(**options, **on_cpu, kv_cache_memory_bytes=512 << 20)
+        cache_bytes = (1024 if job.turn_tokens else 512) << 20  # all episodes stay in its prefix cache
+        vllm_generation.LLM = lambda **options: engine(**options, **on_cpu, kv_cache_memory_bytes=cache_bytes)
     # The correction would cost it one more forward pass.
     return {"use_vllm": True, "vllm_max_model_length": 1024, "vllm_importance_sampling_correction": False}
 

@@ -15,10 +15,11 @@ def tune(job: Job, microbatches: Sequence[int], vllm_python: str) -> Peer:
     samplers = ["generate"] if job.algorithm == "dpo" else ["generate", "continuous", "vllm"]
     waiting = [Peer(size, sampler or "generate") for size, sampler in zip_longest(microbatches, samplers)]
     sampling, updating = {}, {}
+    rows = job.rows[-job.prompts :] if job.turn_tokens else job.rows[: job.prompts]  # episodes have a short warm-up
     while waiting:
         peer = waiting.pop(0)
         try:
-            run = measure(replace(job, steps=1, rows=job.rows[: job.prompts], held_out=None), peer, vllm_python)
+            run = measure(replace(job, steps=1, rows=rows, held_out=None), peer, vllm_python)
         except Failed as error:
             print(f"  TRL, {peer}, is left out. {error}", flush=True)
             waiting += [Peer(peer.microbatch)] * (peer.sampler != "generate")

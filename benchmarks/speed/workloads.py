@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ Row = dict[str, Any]
 
 COMMON = {"learning_rate": 1e-6, "shuffle_dataset": False, "gradient_checkpointing": False, "disable_tqdm": True}
 SAMPLING = {"num_generations": 8, "max_completion_length": 64, "beta": 0.04}
+AGENT = SAMPLING | {"max_completion_length": 512}  # more than its turns and observations can take
 SUPERVISED = {"warmup_steps": 1}  # the first step's rate is then 0, so both trainers' second losses have to agree
 
 
@@ -27,6 +28,7 @@ class Job:
     settings: dict[str, Any]  # under the names that both trainers use
     rewards: list[Callable[..., Any]] = field(default_factory=list)
     held_out: list[Row] | None = None  # evaluated on after the last step
+    turn_tokens: int | None = None  # the most in one turn, if the rows have `observations` that follow the turns
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -65,6 +67,40 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class Episodes:
+    """The shape of a multi-turn workload."""
+
+    turns: int = 4
+    prompt_tokens: int = 400  # with the chat template's
+    turn_tokens: int = 32
+    observation_tokens: int = 60  # without the chat template's
+
+    def rows(self, problems: list[Row], prompts: int, steps: int, model: str) -> list[Row]:
+        """No two rows share any text. Those of the first step, the warm-up, have a bare question and one turn."""
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        solved = (f"{problem['question']}\n{problem['answer']}\n\n" for problem in reversed(problems))
+
+        def next_text(tokens: int) -> str:
+            ids: list[int] = []
+            while len(ids) < tokens:
+                ids += tokenizer.encode(next(solved), add_special_tokens=False, verbose=False)
+            return tokenizer.decode(ids[:tokens])
+
+        rows = []
+        for index, problem in enumerate(problems[: steps * prompts]):
+            message = {"role": "user", "content": problem["question"]}
+            observations = []
+            if index >= prompts:
+                bare = tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
+                message["content"] = f"{next_text(self.prompt_tokens - len(bare))}\n{problem['question']}"
+                observations = [next_text(self.observation_tokens) for _ in range(self.turns - 1)]
+            rows.append({"prompt": [message], "observations": observations})
+        return rows
+
+
+@dataclass(frozen=True)
 class Workload:
     algorithm: str
     prompts: int  # in a step
@@ -74,12 +110,15 @@ class Workload:
     peer: Peer = Peer(8)  # what it chose on a 2-core CPU with AVX2
     packed_peer: Peer | None = None  # SFT is timed against this one too
     system_tokens: int = 0  # SFT: the length of the system prompt
+    episodes: Episodes | None = None
 
     def rows(self, data: Path, steps: int, model: str) -> list[Row]:
         if self.algorithm == "dpo":
             pairs = read_rows(data / "gsm8k_pairs.jsonl")[: self.prompts]
             return [{name: pair[name] for name in ("prompt", "chosen", "rejected")} for pair in pairs] * steps
         problems = read_rows(data / "gsm8k_train.jsonl")
+        if self.episodes:
+            return self.episodes.rows(problems, self.prompts, steps, model)
         if self.algorithm == "sft":
             system = {"role": "system", "content": _system_prompt(problems, self.system_tokens, model)}
             return [
@@ -103,6 +142,7 @@ PADDING_FREE = Peer(2, padding_free=True)
 WORKLOADS = {
     "grpo-short": Workload("grpo", 4, SAMPLING, microbatches=(4, 8, 16), peer=Peer(4, "vllm")),
     "grpo-long": Workload("grpo", 2, SAMPLING, solved=3, microbatches=(4, 2, 1), peer=Peer(2, "vllm")),
+    "agent": Workload("grpo", 2, AGENT, microbatches=(4, 2, 1), peer=Peer(1, "vllm"), episodes=Episodes()),
     "dpo": Workload("dpo", 8, microbatches=(1, 2, 4), peer=Peer(1)),
     "sft": Workload("sft", 16, SUPERVISED, microbatches=(1, 2, 4), peer=Peer(1), packed_peer=PACKED, system_tokens=300),
     "sft-unshared": Workload("sft", 16, SUPERVISED, microbatches=(2, 4, 8), peer=Peer(2), packed_peer=PADDING_FREE),
@@ -136,7 +176,8 @@ def make_job(workload: Workload, args: argparse.Namespace, steps: int) -> Job:
     rewards = [] if workload.algorithm in ("dpo", "sft") else [distinct_characters]
     rows = workload.rows(args.data, steps, args.model)
     settings = COMMON | workload.settings
-    return Job(workload.algorithm, locate(args.model), args.device, rows, workload.prompts, steps, settings, rewards)
+    job = Job(workload.algorithm, locate(args.model), args.device, rows, workload.prompts, steps, settings, rewards)
+    return replace(job, turn_tokens=workload.episodes.turn_tokens) if workload.episodes else job
 
 
 def distinct_characters(completions: list[list[Row]], **_: Any) -> list[float]:
