@@ -5,11 +5,14 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from os.path import isfile
 from pathlib import Path
 from typing import Any
 
-from rollout.text.chat_template import PROBE_QUESTION, ChatTemplate, TemplateRefusal
+from rollout.text.call_parser import CallParser, find_call_parser
+from rollout.text.chat_template import PROBE_QUESTION, PROBE_TOOLS, QUESTION, ChatTemplate, TemplateRefusal
 from rollout.text.conversation import ConversationRenderer
 from rollout.text.conversation_checks import ConversationChecker
 from rollout.text.messages import to_messages
@@ -96,6 +99,7 @@ class ChatSetup:
         format: How the template opens that turn.
         checker: What renders prompts and answers.
         is_rendered: A callable that says whether a text has been through the template.
+        writes_tools_as_text: Whether tools get the text format, and not the template's own.
     """
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any], system_prompt: str | None) -> None:
@@ -103,6 +107,9 @@ class ChatSetup:
         _require_working(template, system_prompt)
         self._tokenizer = tokenizer
         self._variables = dict(variables)
+        self._row_variables: Mapping[str, Any] = {}
+        self.writes_tools_as_text = False
+        self._original = self
         self._variants: dict[str, ChatSetup] = {}
         self.ends = find_turn_ends(template)
         if self.ends.closing_text:
@@ -119,13 +126,56 @@ class ChatSetup:
 
     def with_variables(self, variables: Mapping[str, Any]) -> ChatSetup:
         """A copy with a row's `variables` on top of the run's. The stop tokens stay, as the sampler has one set."""
-        key = repr(variables)
+        return self._variant(variables, self.writes_tools_as_text)
+
+    def with_tools_as_text(self) -> ChatSetup:
+        """A copy that writes tools, calls and results in the text format, whatever the template makes of them."""
+        return self._variant(self._row_variables, writes_tools_as_text=True)
+
+    def with_usable_tools(self) -> ChatSetup:
+        """This, if the template can express tools, calls and results, and otherwise `with_tools_as_text`."""
+        return self.with_tools_as_text() if self._original.tool_fault else self
+
+    @cached_property
+    def tool_fault(self) -> str:
+        """Why the template cannot express tools, a call and its result. It is empty if it can."""
+        try:
+            self.checker.prompt([PROBE_QUESTION], PROBE_TOOLS, set())
+            self.checker.between_turns([PROBE_QUESTION], [{"role": "tool", "name": "f", "content": "1"}], PROBE_TOOLS)
+        except TemplateRefusal as refusal:
+            return str(refusal) if "--tool_format" in str(refusal) else f"{refusal}. Try --tool_format text"
+        return ""
+
+    @cached_property
+    def call_parser(self) -> CallParser | None:
+        """What reads the tool calls in a sampled turn, or None if their format is not known."""
+        return find_call_parser(self.checker.renderer)
+
+    @cached_property
+    def takes_two_questions(self) -> bool:
+        """Whether the template shows both of two user messages in a row."""
+        questions = [PROBE_QUESTION, PROBE_QUESTION]
+        return self.checker.renderer.template.probe(questions, add_generation_prompt=True).count(QUESTION) == 2
+
+    @cached_property
+    def answer_closing(self) -> str:
+        """What lies between an answer's text and its stop token. For most templates it is empty."""
+        return self.checker.renderer.answer_closing()
+
+    def _variant(self, variables: Mapping[str, Any], writes_tools_as_text: bool) -> ChatSetup:
+        key = repr((variables, writes_tools_as_text))
         variant = self._variants.get(key)
         if variant is None:
-            template = ChatTemplate(self._tokenizer, self._variables | dict(variables))
-            variant = copy.copy(self)
+            template = ChatTemplate(self._tokenizer, self._variables | dict(variables), writes_tools_as_text)
+            variant = copy.copy(self._original)
+            for name in ("tool_fault", "call_parser", "takes_two_questions", "answer_closing"):
+                vars(variant).pop(name, None)
+            variant._row_variables = variables
+            variant.writes_tools_as_text = writes_tools_as_text
+            if writes_tools_as_text:  # a turn with calls then ends as any other
+                variant.ends = replace(self.ends, after_call=self.ends.after_answer, unwritten_call_closing=None)
             variant.format = find_turn_format(template)
-            renderer = ConversationRenderer(template, variant.format, self.ends, self.stop_pattern)
+            renderer = ConversationRenderer(template, variant.format, variant.ends, self.stop_pattern)
             variant.checker = ConversationChecker(renderer)
             if len(self._variants) < _MAX_CACHED_VARIANTS:
                 self._variants[key] = variant
@@ -142,6 +192,14 @@ class ChatSetup:
         """Whether an answer to the rendered `prompt` needs markup of its own, such as a closing think tag."""
         up_to_header, _ = self.format.split_prefill(prompt)
         return bool(self.format.reasoning_start) and self.is_rendered.ends_with_header(up_to_header)
+
+
+def warn_of_unused_variables(tokenizer: Any, variables: Mapping[str, Any]) -> None:
+    """Warn if the chat template of `tokenizer` does not mention one of `variables`."""
+    template = str(tokenizer.chat_template or "")
+    unused = [name for name in variables if name not in template and name != "strftime_now"]
+    if unused:
+        log.warning("--chat_template_kwargs has %r, which the chat template does not use.", unused[0])
 
 
 def _require_working(template: ChatTemplate, system_prompt: str | None) -> None:

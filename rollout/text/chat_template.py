@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from rollout.text.messages import Message, Messages
+from rollout.text.text_tools import with_tools_as_text
 from rollout.text.tools import Tools
 from sharding import UserError, first_line
 
@@ -27,6 +28,7 @@ def placeholder(name: str | int) -> str:
 QUESTION = placeholder("question")
 ANSWER = placeholder("answer")
 ARGUMENT = placeholder("argument")
+_SYSTEM = placeholder("system")
 
 PROBE_QUESTION: Message = {"role": "user", "content": QUESTION}
 PROBE_ANSWER: Message = {"role": "assistant", "content": ANSWER}
@@ -61,6 +63,7 @@ class ChatTemplate:
     Args:
         tokenizer: A Hugging Face tokenizer that has a chat template.
         variables: For the template, such as `enable_thinking`. Tools are given to `with_tools`.
+        writes_tools_as_text: Write tools, calls and results in the text format, so that the template sees none.
 
     Attributes:
         source: The template's Jinja text.
@@ -68,10 +71,12 @@ class ChatTemplate:
         has_tool_calls: Whether it renders the assistant's tool calls at all.
     """
 
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], writes_tools_as_text: bool = False) -> None:
         self.tokenizer = tokenizer
         self.source = str(tokenizer.chat_template)
         self.tools: Tools | None = None
+        self.writes_tools_as_text = writes_tools_as_text
+        self._has_system_role = False
         self._variables = variables
         self._form = _MessageForm()
         self._probe_system: Messages = []
@@ -80,6 +85,9 @@ class ChatTemplate:
             if not self.probe([PROBE_QUESTION], add_generation_prompt=True):
                 self._probe_system = []
         self._form, self.has_tool_calls = self._find_message_form()
+        if writes_tools_as_text:
+            with_system = [{"role": "system", "content": _SYSTEM}, PROBE_QUESTION]
+            self._has_system_role = _SYSTEM in self.probe(with_system, add_generation_prompt=True)
 
     def with_tools(self, tools: Tools | None) -> ChatTemplate:
         """A copy that offers these `tools`."""
@@ -89,11 +97,15 @@ class ChatTemplate:
 
     def render(self, messages: Messages, **options: bool) -> str:
         """The text of `messages`, with the `options` of `apply_chat_template`. Raises TemplateRefusal if it fails."""
+        tools = self.tools
+        if self.writes_tools_as_text:
+            messages = with_tools_as_text(messages, tools, self._has_system_role)
+            tools = None
         if any(self._form):
             messages = [_in_form(message, self._form) for message in messages]
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=self.tools, tokenize=False, **self._variables, **options
+                messages, tools=tools, tokenize=False, **self._variables, **options
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
             raise TemplateRefusal(first_line(error)) from error

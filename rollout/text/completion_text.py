@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from rollout.text.chat_setup import ChatSetup
@@ -31,14 +33,13 @@ class CompletionDecoder:
         self._markup = None
         if chat and chat.format.reasoning_end.strip() and THINK_END not in chat.format.reasoning_end:
             self._markup = _ReasoningMarkup(chat.format)
-            self._skipped_text = any_of(tokenizer.convert_ids_to_tokens(list(self._skipped_ids)))
 
     def __call__(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> str:
         ending_ids = prompt_ids[-_PROMPT_ENDING_TOKENS:]
         if self._markup:
-            translated = self._markup.with_think_tags(self._decode_all(ids), self._decode_all(ending_ids))
+            translated = self._markup.with_think_tags(self.with_markup(ids), self.with_markup(ending_ids))
             if translated is not None:
-                return self._skipped_text.sub("", translated)
+                return self.without_markup(translated)
 
         text = self._decode_text(ids).removesuffix(self._closing_text)
         prompt_ending = self._decode_text(ending_ids)
@@ -46,11 +47,24 @@ class CompletionDecoder:
             return prompt_ending[prompt_ending.rindex(THINK_START) :] + text
         return text
 
-    def _decode_all(self, ids: Sequence[int]) -> str:
+    def is_special(self, token: int | None) -> bool:
+        """Whether `token` is one of those that a completion's text leaves out."""
+        return token in self._skipped_ids
+
+    def without_markup(self, text: str) -> str:
+        """`text` without the special tokens that it spells."""
+        return self._skipped_text.sub("", text)
+
+    @cached_property
+    def _skipped_text(self) -> re.Pattern[str]:
+        return any_of(self._tokenizer.convert_ids_to_tokens(list(self._skipped_ids)))
+
+    def with_markup(self, ids: Sequence[int]) -> str:
+        """The text of all of `ids`, with their special tokens."""
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def _decode_text(self, ids: Sequence[int]) -> str:
-        return self._decode_all([token for token in ids if token not in self._skipped_ids])
+        return self.with_markup([token for token in ids if token not in self._skipped_ids])
 
 
 class _ReasoningMarkup:

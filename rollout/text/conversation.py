@@ -11,10 +11,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rollout.text.chat_template import ChatTemplate, TemplateRefusal, placeholder
-from rollout.text.messages import SYSTEM_ROLES, Message, Messages
+from rollout.text.chat_template import PROBE_ANSWER, PROBE_QUESTION, ChatTemplate, TemplateRefusal, placeholder
+from rollout.text.messages import SYSTEM_ROLES, TOOL_ROLES, Message, Messages
 from rollout.text.reasoning import THINK_END, THINK_START, Reply, reasoning_in_fields, split_reasoning, with_reply
 from rollout.text.template_text import after
 from rollout.text.tools import Tools
@@ -105,6 +105,18 @@ class ConversationRenderer:
             segments += [AnswerSegment(body + stop, True, [message]), AnswerSegment(observed, False, observations)]
             history += [message, *observations]
         return segments
+
+    def between_turns(self, question: Messages, observations: Messages) -> tuple[str, str]:
+        """The stop token of any answer to the messages `question`, and what follows it if `observations` do."""
+        question = [message | {"content": message["content"].replace(_ANCHOR, "")} for message in question]
+        turn, observations = stand_in_exchange(observations)
+        return self._after_turn(question, turn, observations)
+
+    def answer_closing(self) -> str:
+        """What lies between an answer's text and its stop token, such as Cohere's `<|END_RESPONSE|>`."""
+        answer = {"role": "assistant", "content": _ANCHOR}
+        body, _ = self._split_at_stop(self._turn([PROBE_QUESTION], answer), answer)
+        return after(body, _ANCHOR)
 
     def reply_of(self, message: Message) -> Reply:
         """The reasoning and the content of an assistant `message`, as far as this template tells them apart."""
@@ -244,7 +256,8 @@ class ConversationRenderer:
         # Some templates write the tools or the system text at the last user message, and the prompt has them already.
         messages = [*_recent(history), stand_in, *observations]
         has_question = any(observation["role"] == "user" for observation in observations)
-        template = self.template.with_tools(None) if has_question else self.template
+        has_user_turn = has_question or self.template.writes_tools_as_text
+        template = self.template.with_tools(None) if has_user_turn else self.template
         going_on = template.render(messages, add_generation_prompt=True)
         if messages[0]["role"] in SYSTEM_ROLES and messages[0]["content"].strip() not in going_on.partition(_ANCHOR)[0]:
             going_on = template.render(messages[1:], add_generation_prompt=True)
@@ -258,6 +271,21 @@ class ConversationRenderer:
         if next_stop:
             return next_stop[0], rest[next_stop.end() :]
         return stop, rest.removeprefix(self.ends.in_history)
+
+
+def stand_in_exchange(observations: Messages) -> tuple[Message, Messages]:
+    """An assistant turn with a call for each tool result among `observations`, and those with their calls' ids."""
+    calls: list[dict[str, Any]] = []
+    answers = []
+    for message in observations:
+        if message["role"] in TOOL_ROLES:
+            name = str(message.get("name") or "unknown").replace(_ANCHOR, "")
+            call_id = str(message.get("tool_call_id") or f"call{len(calls):05}").replace(_ANCHOR, "")
+            calls.append({"type": "function", "id": call_id, "function": {"name": name, "arguments": {"x": ""}}})
+            message = message | {"name": name, "tool_call_id": call_id}
+        answers.append(message)
+    turn = {"role": "assistant", "content": "", "tool_calls": calls} if calls else PROBE_ANSWER
+    return turn, answers
 
 
 def _recent(history: Messages) -> Messages:

@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from rollout.text.chat_template import PROBE_QUESTION, TemplateRefusal, placeholder
-from rollout.text.conversation import AnswerSegment, ConversationRenderer
+from rollout.text.chat_template import PROBE_ANSWER, PROBE_QUESTION, TemplateRefusal, placeholder
+from rollout.text.conversation import AnswerSegment, ConversationRenderer, stand_in_exchange
 from rollout.text.messages import Message, Messages
 from rollout.text.reasoning import split_reasoning, with_reply
 from rollout.text.tools import Tools, function_of, in_openai_form, parameters_of, with_parameters
@@ -26,6 +26,7 @@ _NUMBERED_PLACEHOLDER = re.compile(placeholder(r"\d+"))
 _WORD = re.compile(r"/?\w+")
 _TOOL_FIELDS = ("tools", "functions", "function_calls")  # of a message, for the templates of Phi-4-mini and Olmo
 _REMEDY = "Give a template that can express that with --chat_template, or take it out of the row"
+_REMEDY_FOR_TOOLS = "Give --tool_format text, or a template that can express that with --chat_template"
 EARLIER_REASONING_NOTE = (
     "have reasoning in an earlier turn, which the chat template leaves out as it does in generation"
 )
@@ -70,6 +71,16 @@ class ConversationChecker:
                     self._require_text(message["content"], segment.text, f"the {message['role']} message")
         return segments
 
+    def between_turns(self, question: Messages, observations: Messages, tools: Tools | None) -> tuple[str, str]:
+        """The stop token of any answer to the messages `question`, and what follows it if `observations` do.
+
+        Only the observations' shape is checked. Their text may be the model's doing, which must not stop a run.
+        """
+        renderer = self._renderer_for(tools)
+        turn, answers = stand_in_exchange([message | {"content": "x"} for message in observations])
+        self._check_shape(renderer, [PROBE_QUESTION], [turn, *answers, PROBE_ANSWER])
+        return renderer.between_turns(question, observations)
+
     def whole(self, messages: Messages, tools: Tools | None, notes: set[str]) -> str:
         """The text of a finished conversation, just as the template writes it. What it leaves out goes to `notes`."""
         renderer = self._renderer_for(tools)
@@ -90,7 +101,8 @@ class ConversationChecker:
     def _check_shape(self, renderer: ConversationRenderer, prompt: Messages, answer: Messages) -> None:
         fault = self._shape_fault(renderer, prompt, answer)
         if fault:
-            raise TemplateRefusal(f"it {fault}. {_REMEDY}")
+            is_about_tools = "tool" in fault and not renderer.template.writes_tools_as_text
+            raise TemplateRefusal(f"it {fault}. {_REMEDY_FOR_TOOLS if is_about_tools else _REMEDY}")
 
     def _shape_fault(self, renderer: ConversationRenderer, prompt: Messages, answer: Messages) -> str:
         tools = renderer.template.tools or []

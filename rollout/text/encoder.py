@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import copy
-import logging
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollout.groups import Completion, Text
-from rollout.text.chat_setup import ChatSetup
+from rollout.groups import ChatContext, Completion, Text
+from rollout.text.chat_setup import ChatSetup, warn_of_unused_variables
 from rollout.text.chat_template import PROBE_QUESTION, TemplateRefusal
 from rollout.text.completion_text import CompletionDecoder
 from rollout.text.conversation import AnswerSegment
-from rollout.text.messages import SYSTEM_ROLES, Messages, after_history, to_messages
+from rollout.text.episode_format import EpisodeFormat
+from rollout.text.messages import SYSTEM_ROLES, Messages, after_history, checked_messages, to_messages
 from rollout.text.rows import Row, VerbatimPrompt
 from rollout.text.sequence_tokenizer import SequenceTokenizer
 from rollout.text.special_tokens import SpecialTokens
 from rollout.text.template_text import common_prefix_length
-from rollout.text.tools import function_of
+from rollout.text.tools import function_of, merged_tools
 from sharding import UserError
-
-log = logging.getLogger("policy_zoo")
 
 _NO_TEMPLATE = (
     "The prompts are chat turns, but the tokenizer has no chat template. "
     "Use plain-text rows without --prompt_format chat, or give --chat_template."
+)
+_NO_MESSAGES = (
+    "An environment or tools need a chat template, and prompts that have not been through it. "
+    "Give the prompts as messages or with --prompt_format chat, and --chat_template if the tokenizer has none."
 )
 
 
@@ -50,6 +52,8 @@ class Encoder:
         context_length: The most tokens that the model takes. Of a text that is far longer, only the start is
             tokenized: such a prompt raises `DropRow`, and such an answer comes back unfinished.
         max_prompt_length: A lower limit of that kind for prompts.
+        tool_format: How tools, calls and results are written: as the `template` does, or in the `text` format. `auto`
+            is the template's way, except after `with_tools` and in episodes if the template cannot express them.
 
     Attributes:
         stop_ids: The tokenizer's EOS, and the tokens with which the chat template ends the assistant's turn.
@@ -65,7 +69,11 @@ class Encoder:
         split_special_tokens: bool = False,
         context_length: int = sys.maxsize,
         max_prompt_length: int | None = None,
+        tool_format: str = "auto",
     ) -> None:
+        if tool_format not in ("auto", "template", "text"):
+            raise UserError(f"There is no tool format {tool_format!r}. Give auto, template or text.")
+        self._tool_format = tool_format
         self.tokenizer = tokenizer
         self.prompt_format = prompt_format
         self._system_prompt = system_prompt
@@ -75,14 +83,18 @@ class Encoder:
         self._ids = SequenceTokenizer(text_tokenizer, context_length, max_prompt_length)
 
         variables = dict(template_kwargs or {})
-        _warn_of_unused_variables(tokenizer, variables)
+        warn_of_unused_variables(tokenizer, variables)
         self._tools = variables.pop("tools", None)
         self._chat = ChatSetup(tokenizer, variables, system_prompt) if tokenizer.chat_template else None
+        if self._chat and tool_format == "text":
+            self._chat = self._chat.with_tools_as_text()
         self._decode = CompletionDecoder(tokenizer, self._chat)
         self.stop_ids: frozenset[int] = (
             self._chat.stop_ids if self._chat else frozenset({tokenizer.eos_token_id}) - {None}
         )
 
+        self._run_tools: list[Any] = []
+        self._row_variables: dict[str, Any] = {}
         self._history: Messages = []
         self._has_choices = False
         self._has_own_system_prompt = False
@@ -113,10 +125,33 @@ class Encoder:
             encoder._system_prompt = system_prompt
             encoder._has_own_system_prompt = True
         variables = row.template_variables
-        encoder._tools = variables.pop("tools", self._tools)
+        encoder._tools = merged_tools(variables.pop("tools", self._tools), self._run_tools)
+        encoder._row_variables = variables
         if variables and self._chat:
             encoder._chat = self._chat.with_variables(variables)
         return encoder
+
+    def with_tools(self, schemas: Sequence[dict[str, Any]]) -> Encoder:
+        """An Encoder that offers the tools with these JSON `schemas` after a row's own, and in place of a namesake."""
+        encoder = copy.copy(self)
+        encoder._run_tools = merged_tools(self._run_tools, list(schemas))
+        encoder._tools = merged_tools(self._tools, encoder._run_tools)
+        if self._chat and self._tool_format == "auto":
+            encoder._chat = self._chat.with_usable_tools()
+        return encoder
+
+    def chat_context(self, prompt: Text) -> ChatContext:
+        """What the chat template is given for `prompt`. Raises UserError if that is plain or has been rendered."""
+        if self._chat is None or (isinstance(prompt, str) and not self._becomes_user_turn(prompt)):
+            raise UserError(_NO_MESSAGES)
+        return ChatContext(self._prompt_messages(prompt), list(self._tools or []), self._row_variables)
+
+    def episode_format(self, chat: ChatContext) -> EpisodeFormat:
+        """What makes the tokens of the episodes that start from `chat`, a prompt's `chat_context`."""
+        setup = self._require_chat().with_variables(chat.variables)
+        if self._tool_format == "auto":
+            setup = setup.with_usable_tools()
+        return EpisodeFormat(chat, setup, self._ids.observations, self._decode, self._users_text)
 
     def prompt(self, prompt: Text) -> list[int]:
         """The token ids of `prompt`, ready for the model to continue.
@@ -154,7 +189,7 @@ class Encoder:
             prompt_ids = self._ids.chat_prompt(prompt_text)
             checker = self._require_chat().checker
             tools = self._offered_tools()
-            answers_messages = [self._users_text(_normalized(answer, "assistant")) for answer in answers]
+            answers_messages = [self._users_text(checked_messages(answer, "assistant")) for answer in answers]
             segmented = [checker.answer(messages, prompt_text, answer, tools) for answer in answers_messages]
         return prompt_ids, [self._ids.chat_answer(prompt_text, segments, self.stop_ids) for segments in segmented]
 
@@ -164,7 +199,7 @@ class Encoder:
         Args:
             messages: Those before the first assistant turn are the prompt. Every assistant turn keeps its reasoning.
         """
-        messages = _normalized(messages, "user")
+        messages = checked_messages(messages, "user")
         roles = [message["role"] for message in messages]
         if "assistant" not in roles[1:]:
             raise UserError("The conversation has no assistant turn to train on after its first message. Add one.")
@@ -184,7 +219,7 @@ class Encoder:
         if is_complete and not (self._is_plain(prompt, answers) or self._continues_rendered(prompt, answers)):
             messages, _ = self._chat_prompt(prompt)
             checker = self._require_chat().checker
-            conversations = [messages + self._users_text(_normalized(answer, "assistant")) for answer in answers]
+            conversations = [messages + self._users_text(checked_messages(answer, "assistant")) for answer in answers]
             texts = [checker.whole(turns, self._offered_tools(), self._notes) for turns in conversations]
             sequences = [self._ids.chat_text(text) for text in texts]
 
@@ -253,16 +288,20 @@ class Encoder:
         return self._users_text(self._tools) if self._tools else None
 
     def _chat_prompt(self, prompt: Text) -> tuple[Messages, str]:
-        """The messages of `prompt`, with the system prompt and the history, and their text."""
+        """The messages of `prompt` as the template gets them, and their text."""
         chat = self._require_chat()
-        messages = after_history(self._history, _normalized(prompt, "user"))
+        messages = self._users_text(self._prompt_messages(prompt))
+        return messages, chat.checker.prompt(messages, self._offered_tools(), self._notes)
+
+    def _prompt_messages(self, prompt: Text) -> Messages:
+        """The messages of `prompt`, with the system prompt and the history."""
+        messages = after_history(self._history, checked_messages(prompt, "user"))
         if self._system_prompt and messages[0]["role"] not in SYSTEM_ROLES:
             messages = to_messages(self._system_prompt, "system") + messages
         elif self._has_own_system_prompt and str(self._system_prompt).strip() not in messages[0]["content"]:
             raise TemplateRefusal("the row has one system prompt in a column and another in its messages. Keep one")
         self._ids.require_room("".join(message["content"] for message in messages if message["role"] != "assistant"))
-        messages = self._users_text(messages)
-        return messages, chat.checker.prompt(messages, self._offered_tools(), self._notes)
+        return messages
 
     def _plain_prompt(self, prompt: str) -> str:
         """The text of a `prompt` that gets no chat template, because it has had it or is to have none."""
@@ -296,24 +335,10 @@ class Encoder:
                 return [AnswerSegment(text + stop, True, [])]
             messages = to_messages(text, "assistant")
         else:
-            messages = self._users_text(_normalized(answer, "assistant"))
+            messages = self._users_text(checked_messages(answer, "assistant"))
         return chat.checker.answer([PROBE_QUESTION], prompt, messages, None)  # a turn is the same after any question
 
 
 def _with_last_token_masked_in(ids: list[int], pad_id: int) -> Completion:
     last = max((index for index, token in enumerate(ids) if token != pad_id), default=0)
     return Completion(ids, [index == last for index in range(len(ids))])
-
-
-def _normalized(text: Text, role: str) -> Messages:
-    try:
-        return to_messages(text, role)
-    except ValueError as error:
-        raise UserError(f"The messages cannot be read: {error}.") from None
-
-
-def _warn_of_unused_variables(tokenizer: Any, variables: Mapping[str, Any]) -> None:
-    template = str(tokenizer.chat_template or "")
-    unused = [name for name in variables if name not in template and name != "strftime_now"]
-    if unused:
-        log.warning("--chat_template_kwargs has %r, which the chat template does not use.", unused[0])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from rollout.groups import Text
 from rollout.text.json_values import parse_cell
 from rollout.text.tools import as_tool_calls
+from sharding import UserError
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -15,7 +17,8 @@ Messages = list[Message]
 MAX_MESSAGES = 4096  # some templates take time in proportion to the square of their number
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 SYSTEM_ROLES = ("system", "developer")
-_KNOWN_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "ipython")
+TOOL_ROLES = ("tool", "ipython")
+_KNOWN_ROLES = (*SYSTEM_ROLES, "user", "assistant", *TOOL_ROLES)
 _ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
@@ -72,6 +75,25 @@ def to_messages(text: Text, role: str) -> Messages:
     if isinstance(text, str):
         return [{"role": role, "content": text}]
     return [message if _is_plain(message) else _normalize_message(message) for message in text]
+
+
+def checked_messages(text: Text, role: str) -> Messages:
+    """As `to_messages`, but malformed messages raise UserError."""
+    try:
+        return to_messages(text, role)
+    except ValueError as error:
+        raise UserError(f"The messages cannot be read: {error}.") from None
+
+
+def joined_turns(messages: Messages, roles: Collection[str]) -> Messages:
+    """`messages`, where those in a row that have the same one of `roles` are one, with blank lines between them."""
+    joined: Messages = []
+    for message in messages:
+        if joined and message["role"] in roles and message["role"] == joined[-1]["role"]:
+            joined[-1] = joined[-1] | {"content": f"{joined[-1]['content']}\n\n{message['content']}"}
+        else:
+            joined.append(message)
+    return joined
 
 
 def after_history(history: Messages, messages: Messages) -> Messages:

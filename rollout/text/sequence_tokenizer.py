@@ -9,6 +9,7 @@ from rollout.groups import Completion
 from rollout.text.cached_tokenizer import CachedTokenizer
 from rollout.text.chat_template import TemplateRefusal
 from rollout.text.conversation import AnswerSegment
+from rollout.text.observations import ObservationTokenizer
 from rollout.text.rows import DropRow
 from rollout.text.template_text import common_prefix_length
 from sharding import UserError
@@ -21,10 +22,14 @@ class SequenceTokenizer:
         tokenizer: A Hugging Face tokenizer.
         context_length: The most tokens that the model takes.
         max_prompt_length: A lower limit for prompts, or None.
+
+    Attributes:
+        observations: What tokenizes the text between an episode's turns.
     """
 
     def __init__(self, tokenizer: Any, context_length: int, max_prompt_length: int | None) -> None:
         self._tokenize = CachedTokenizer(tokenizer)
+        self.observations = ObservationTokenizer(tokenizer, self._tokenize)
         self._context_length = context_length
         self._max_prompt_length = max_prompt_length
         self._eos_id = tokenizer.eos_token_id

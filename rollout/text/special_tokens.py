@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from typing import Any
 
 from rollout.text.json_values import strings_in
@@ -12,6 +13,12 @@ from sharding import UserError
 
 # A Unicode noncharacter, which is reserved for a program's own use. Inside a token's text, it keeps that from matching.
 _BREAK = "\ufdd0"
+_TAG = re.compile(r"\s*(<.+>|\[.+\])\s*")
+
+
+def has_escapes(text: str) -> bool:
+    """Whether `text` needs the tokenizer from `SpecialTokens.tokenizer_for_escaped_text`."""
+    return _BREAK in text
 
 
 class SpecialTokens:
@@ -19,13 +26,19 @@ class SpecialTokens:
 
     Added tokens that the chat template writes count too, as DeepSeek's role markers are not flagged as special. The
     think tags do not: prompts mention them in order to ask for those very tokens.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer.
+        with_all_tags: Also count the think tags, and any other added token in brackets, as an observation needs.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, with_all_tags: bool = False) -> None:
         template = str(tokenizer.chat_template or "")
         added = tokenizer.added_tokens_decoder.values()
         texts = {token.content for token in added if token.special or token.content in template}
         self._texts = {text for text in texts if len(text.strip()) > 1} - {THINK_START, THINK_END}
+        if with_all_tags:
+            self._texts |= {token.content for token in added if _TAG.fullmatch(token.content)}
         self._pattern = any_of(self._texts)
         self._tokenizer = tokenizer
 
@@ -50,7 +63,10 @@ class SpecialTokens:
         tokenizer = copy.deepcopy(self._tokenizer)
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None:
-            raise UserError("--split_special_tokens needs a fast tokenizer, with a tokenizer.json. Drop the flag.")
+            raise UserError(
+                "Keeping a special token's spelling as text, for --split_special_tokens or in an observation, needs a "
+                "fast tokenizer, with a tokenizer.json. Give one, or drop the flag."
+            )
         own_steps = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own_steps])
         for token in tokenizer.added_tokens_decoder.values():

@@ -61,6 +61,13 @@ def in_openai_form(tool: Any) -> Any:
     return {"type": "function", "function": completed}
 
 
+def merged_tools(tools: Tools | None, more: Tools) -> Tools:
+    """`tools` and then `more`, which replace any of the same name."""
+    names = [function_of(tool).get("name") for tool in more if isinstance(tool, dict)]
+    others = [tool for tool in tools or [] if not isinstance(tool, dict) or function_of(tool).get("name") not in names]
+    return [*others, *more]
+
+
 def has_null_parameter(tools: Any) -> bool:
     """Whether a parameter's schema is null. No schema is written so: these tools have been through Arrow."""
     if not isinstance(tools, list):
