@@ -29,9 +29,9 @@ from rollout.engines.registry import ROLLOUTS, find_rollout
 from rollout.groups import Completion
 from rollout.interface import Request, Sampling, Setup, sample_seed
 from rollout.logprobs.path_selection import choose_logprob_path
-from rollout.manager import RolloutManager
 from rollout.options import RolloutOptions
 from rollout.text.stop_strings import StopStrings
+from rollout.turn_conformance import TurnCheckingManager
 from sharding import (
     Lora,
     Ranks,
@@ -78,7 +78,7 @@ def _expected_probs(logits: Tensor, context: list[int], sampling: Sampling) -> T
 class _ConformanceChecks:
     """The checks of one Rollout. Each `check_` method returns a description of what has passed."""
 
-    def __init__(self, manager: RolloutManager, setup: Setup) -> None:
+    def __init__(self, manager: TurnCheckingManager, setup: Setup) -> None:
         self._manager = manager
         self._policy = setup.sharder.policy
         self._end_tokens = setup.end_tokens
@@ -114,6 +114,14 @@ class _ConformanceChecks:
         distinct = {tuple(ids) for group in full_batch for ids in group}
         _require(len(distinct) > 6, "Different seeds give the same samples.")
         return "seeds"
+
+    def check_turns(self, sampling: Sampling) -> str:
+        """Check the turns of episodes, before and after an update."""
+        requests = self._requests(seeds_per_prompt=2)
+        self._manager.check_turns(requests, sampling, TOLERANCE)
+        self._perturb_weights()
+        self._manager.check_turns(requests[:1], sampling, TOLERANCE)
+        return "episodes"
 
     def check_sampling_settings(self) -> str:
         """Check that the first token has the right distribution under top-k, top-p, min-p and a repetition penalty."""
@@ -281,11 +289,12 @@ def check(
         cleanup.enter_context(
             choose_logprob_path(sharder.policy, setup.longest, logprob_path, fast_kernels=sharder_options.fast_kernels)
         )
-        manager = cleanup.enter_context(RolloutManager(rollout_class, setup))
+        manager = cleanup.enter_context(TurnCheckingManager(rollout_class, setup))
 
         checks = _ConformanceChecks(manager, setup)
         yield checks.check_weight_updates(Sampling(temperature=0.7))
-        yield checks.check_seeds(Sampling())
+        turn_sampling = Sampling(repetition_penalty=1.5) if filters else Sampling()
+        yield f"{checks.check_seeds(Sampling())}, {checks.check_turns(turn_sampling)}"
         if filters:
             yield f"{checks.check_sampling_settings()}, {_check_stop_strings(checks, model)}"
 

@@ -8,7 +8,7 @@ import torch
 from algos import DPO, GRPO, ReMax, RunError
 from algos.trainer import learner, throughput
 from algos.trainer.learner import Learner
-from rollout.engines.torch import continuous_batching
+from rollout.engines.torch import sequence_sampler
 from sharding.backends.replicated import Replicated
 from tests.waits import HostWaits
 
@@ -88,10 +88,8 @@ def test_measuring_the_matmul_rate_draws_none_of_the_runs_random_numbers():
 
 
 def test_the_gap_limit_holds_for_the_built_in_sampler(run, monkeypatch):
-    next_tokens = continuous_batching.next_tokens
-    monkeypatch.setattr(
-        continuous_batching, "next_tokens", lambda logits, *rest: next_tokens(logits.roll(1, -1), *rest)
-    )
+    next_tokens = sequence_sampler.next_tokens
+    monkeypatch.setattr(sequence_sampler, "next_tokens", lambda logits, *rest: next_tokens(logits.roll(1, -1), *rest))
     with pytest.raises(RunError, match=r"both have the same weights.*--bf16 false"):
         run(GRPO())
     assert run(GRPO(), max_sampling_logp_difference=0).metrics[0]["sampling/sampling_logp_difference/mean"] > 0.2

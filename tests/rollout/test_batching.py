@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollout.engines.torch import continuous_batching, cuda_graphs, decode_attention, token_sampling
+from rollout.engines.torch import cuda_graphs, decode_attention, sequence_sampler, token_sampling
 from rollout.engines.torch.kv_cache import CacheCapacity
 from rollout.engines.torch.torch_rollout import TorchRollout
 from rollout.interface import Request, Sampling
@@ -82,7 +82,7 @@ def test_a_step_that_cannot_be_recorded_runs_without_graphs(as_on_a_gpu, caplog)
 
 
 def test_the_host_waits_once_in_a_stride(as_on_a_gpu, monkeypatch):
-    downloads, download = [], continuous_batching.download
+    downloads, download = [], sequence_sampler.download
     waits = HostWaits()
 
     def counted(tensors):
@@ -97,8 +97,8 @@ def test_the_host_waits_once_in_a_stride(as_on_a_gpu, monkeypatch):
         return call
 
     def watch():
-        monkeypatch.setattr(continuous_batching, "download", counted)
-        monkeypatch.setattr(continuous_batching, "next_tokens", watched(token_sampling.next_tokens))
+        monkeypatch.setattr(sequence_sampler, "download", counted)
+        monkeypatch.setattr(sequence_sampler, "next_tokens", watched(token_sampling.next_tokens))
 
     sampling = Sampling(top_k=50, top_p=0.9, min_p=0.01, repetition_penalty=1.2)
     rollout, _ = generate([Request(PROMPT, [1, None], 200)], sampling=sampling, before=watch)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rollout.attention_hook import ATTN_IMPLEMENTATION, FastPathUnsupported
-from rollout.engines.torch import cuda_graphs, decode_attention
+from rollout.engines.torch import cuda_graphs, decode_attention, extend_attention
 from rollout.engines.torch.cpu_decode_linear import swapped_linear_layers
 from rollout.engines.torch.decoders import Decoder, ModelCacheDecoder, UncachedDecoder
 from rollout.engines.torch.kv_cache import CacheCapacity, CacheSlot
@@ -36,6 +36,8 @@ class DecoderConfig:
         kernel: The attention kernel for decode steps.
         use_graphs: Whether decode steps are replayed from CUDA graphs.
         swap_linear_layers: Whether linear layers take the CPU's fast path, `swapped_linear_layers`.
+        extend_kernel: The attention kernel for the tokens that an episode gains between two turns.
+        keeps_episodes: Whether the Decoder can go on from an episode's cache. `choose_turn_config` sets these two.
     """
 
     decoder_class: type[Decoder]
@@ -43,6 +45,8 @@ class DecoderConfig:
     kernel: decode_attention.DecodeKernel = decode_attention.padded
     use_graphs: bool = False
     swap_linear_layers: bool = False
+    extend_kernel: extend_attention.ExtendKernel = extend_attention.by_sequence
+    keeps_episodes: bool = False
 
     def __str__(self) -> str:
         description = self.decoder_class.description
@@ -53,7 +57,9 @@ class DecoderConfig:
         """A context that gives a new Decoder for `lm`, with an empty KV cache of this `capacity`."""
         with swapped_linear_layers(lm) if self.swap_linear_layers else nullcontext():
             if self.decoder_class is SharedPromptDecoder:
-                yield SharedPromptDecoder(lm, capacity, self.prefill_kernel, self.kernel, self.use_graphs)
+                yield SharedPromptDecoder(
+                    lm, capacity, self.prefill_kernel, self.kernel, self.use_graphs, self.extend_kernel
+                )
             else:
                 yield self.decoder_class(lm, replace(capacity, prompts=1))
 
@@ -72,10 +78,30 @@ def choose_decoder_config(model: PreparedModel, fast_kernels: bool) -> DecoderCo
     return config
 
 
+def choose_turn_config(model: PreparedModel, config: DecoderConfig, fast_kernels: bool) -> DecoderConfig:
+    """`config` for episodes, which also append several tokens at once to a cache. Not every model can do that."""
+    if config.decoder_class is UncachedDecoder:
+        return config
+    reason = _run_check(_require_exact_extension, model.in_float32(), DecoderConfig(config.decoder_class))
+    if reason and config.decoder_class is SharedPromptDecoder:
+        log.info("Episodes are sampled without continuous batching, because %s.", reason)
+        return choose_turn_config(model, _first_exact_decoder(model, [ModelCacheDecoder]), fast_kernels)
+    if reason:
+        log.info("Each turn computes its episode again, which is slower. From the model's cache, %s.", reason)
+        return config
+    config = replace(config, keeps_episodes=True)
+    if fast_kernels and config.decoder_class is SharedPromptDecoder:
+        config = _with_fast_extension(model, config)
+    return config
+
+
 def _choose_decoder_class(model: PreparedModel) -> DecoderConfig:
-    candidates: list[type[Decoder]] = [ModelCacheDecoder]
     if model.lm.config._attn_implementation == ATTN_IMPLEMENTATION:
-        candidates = [SharedPromptDecoder, ModelCacheDecoder]
+        return _first_exact_decoder(model, [SharedPromptDecoder, ModelCacheDecoder])
+    return _first_exact_decoder(model, [ModelCacheDecoder])
+
+
+def _first_exact_decoder(model: PreparedModel, candidates: list[type[Decoder]]) -> DecoderConfig:
     for decoder_class in candidates:
         config = DecoderConfig(decoder_class)
         # A small error shows only in float32, and a failure that is specific to bf16 only in bf16.
@@ -104,6 +130,18 @@ def _with_fast_attention(model: PreparedModel, config: DecoderConfig) -> Decoder
     return config
 
 
+def _with_fast_extension(model: PreparedModel, config: DecoderConfig) -> DecoderConfig:
+    kernel = extend_attention.extend_kernel_for(model.device)
+    if kernel is config.extend_kernel:
+        return config
+    checked_config = replace(config, extend_kernel=extend_attention.checked_extend_kernel(kernel))
+    reason = _run_check(_extended_logps, model, checked_config)
+    if reason:
+        log.info("Observations take a slower attention kernel. The fast one failed its check: %s.", reason)
+        return config
+    return replace(config, extend_kernel=kernel)
+
+
 def _with_cuda_graphs(model: PreparedModel, config: DecoderConfig) -> DecoderConfig:
     graph_config = replace(config, use_graphs=True)
     reason: str | None = "--gather_for_generation false gathers the weights in every pass"
@@ -124,7 +162,9 @@ def _with_swapped_linear_layers(model: PreparedModel, config: DecoderConfig) -> 
     return swapped_config
 
 
-def _run_check(check: Callable[[Any, DecoderConfig], None], model: PreparedModel, config: DecoderConfig) -> str | None:
+def _run_check(
+    check: Callable[[Any, DecoderConfig], object], model: PreparedModel, config: DecoderConfig
+) -> str | None:
     """Run `check(lm, config)` with the model set up for sampling. Returns why it failed, or None if it passed."""
 
     def check_lm(lm: Any) -> None:
@@ -135,6 +175,10 @@ def _run_check(check: Callable[[Any, DecoderConfig], None], model: PreparedModel
 
 def _require_exact(lm: Any, config: DecoderConfig) -> None:
     require_close(_decoded_logps(lm, config), plain_logps(lm, _probe_groups(lm, config)))
+
+
+def _require_exact_extension(lm: Any, config: DecoderConfig) -> None:
+    require_close(_extended_logps(lm, config), _plain_last_logps(lm, probe_groups(lm)))
 
 
 def _require_finite(lm: Any, config: DecoderConfig) -> None:
@@ -190,3 +234,37 @@ def _decoded_logps(lm: Any, config: DecoderConfig) -> Tensor:
                 tokens = torch.tensor([completion.ids[step] for completion in running], device=lm.device)
                 logits = decoder.decode_step(tokens)
     return torch.tensor([logp for completion in slots for logp in completion.sampling_logps], device=lm.device)
+
+
+def _plain_last_logps(lm: Any, groups: list[Group]) -> Tensor:
+    """The log-probs [groups * vocabulary] after each group's first completion, from an ordinary forward pass."""
+    logits = []
+    for group in groups:
+        ids = torch.tensor([group.prompt_ids + group.completions[0].ids], device=lm.device)
+        logits.append(lm(input_ids=ids, use_cache=False).logits[0, -1])
+    return torch.stack(logits).float().log_softmax(-1).flatten()
+
+
+def _extended_logps(lm: Any, config: DecoderConfig) -> Tensor:
+    """Those log-probs, from appending each completion to its prompt's cache in two pieces."""
+    groups = probe_groups(lm)
+    prompts = [group.prompt_ids for group in groups]
+    completions = [group.completions[0].ids for group in groups]
+    capacity = CacheCapacity.of(len(groups), 1, max(map(len, prompts)), max(map(len, completions)), rows=len(groups))
+    with config.open_decoder(lm, capacity) as decoder:
+        if isinstance(decoder, SharedPromptDecoder):
+            slots = [CacheSlot(index, len(prompt), index) for index, prompt in enumerate(prompts)]
+            decoder.prefill(dict(enumerate(prompts)))
+            decoder.extend(slots, [ids[:1] for ids in completions])
+            logits = decoder.extend(slots, [ids[1:] for ids in completions])
+        else:
+            assert isinstance(decoder, ModelCacheDecoder)
+            logits = torch.cat([_resumed_logits(decoder, *pair) for pair in zip(prompts, completions, strict=True)])
+    return logits.float().log_softmax(-1).flatten()
+
+
+def _resumed_logits(decoder: ModelCacheDecoder, prompt: list[int], completion: list[int]) -> Tensor:
+    first_piece = prompt + completion[:1]
+    decoder.prefill({0: prompt})
+    decoder.resume(decoder.save(0, prompt), first_piece)
+    return decoder.resume(decoder.save(0, first_piece), prompt + completion)

@@ -6,7 +6,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -103,6 +103,13 @@ class UncachedDecoder(Decoder):
         return self.lm(input_ids=ids, **options)
 
 
+class SavedCache(NamedTuple):
+    """A model's own cache for one sequence, and the tokens that it holds."""
+
+    ids: list[int]
+    cache: Any
+
+
 class ModelCacheDecoder(UncachedDecoder):
     """Uses the model's own cache, whatever state its layers keep in it. The prompt's cache is copied for each row."""
 
@@ -116,6 +123,28 @@ class ModelCacheDecoder(UncachedDecoder):
 
     def prefill(self, prompts: dict[int, list[int]]) -> Tensor:
         logits = super().prefill(prompts)
+        self._prompt_cache = self._cache
+        return logits
+
+    def save(self, row: int, ids: list[int]) -> SavedCache:
+        """A copy of the cache of one `row` of the latest forward pass, which has seen the tokens `ids`."""
+        cache = copy.deepcopy(self._cache)
+        cache.reorder_cache(upload([row], self.device))
+        return SavedCache(ids, cache)
+
+    def can_resume(self, saved: SavedCache, prompt: list[int]) -> bool:
+        """Whether `prompt` goes on from `saved`. A layer's state cannot be rolled back to a shorter prefix."""
+        cached = len(saved.ids)
+        threshold = self._longrope_threshold
+        if threshold is not None and cached <= threshold < len(prompt):
+            return False
+        return cached < len(prompt) and prompt[:cached] == saved.ids
+
+    def resume(self, saved: SavedCache, prompt: list[int]) -> Tensor:
+        """Like `prefill` of one `prompt`, but only the tokens after those in `saved` are computed."""
+        self._prompt = upload([prompt], self.device)
+        self._cache = copy.deepcopy(saved.cache)
+        logits = self._forward_after_cache(self._prompt, first_position=len(saved.ids))
         self._prompt_cache = self._cache
         return logits
 
@@ -140,11 +169,16 @@ class ModelCacheDecoder(UncachedDecoder):
         position = self._ids.shape[1] - 1
         if position == self._longrope_threshold:  # the rotary frequencies change here, so every cached key is stale
             return self._logits_from_scratch(self._ids)
-        last_tokens = self._ids[:, -1:]
+        return self._forward_after_cache(self._ids, position)
+
+    def _forward_after_cache(self, ids: Tensor, first_position: int) -> Tensor:
+        """The logits after `ids` [rows, tokens], of which those before `first_position` are in the cache."""
+        new_ids = ids[:, first_position:]
         options = {self._cache_argument: self._cache}
         if "position_ids" in self._forward_parameters:
-            options["position_ids"] = torch.full_like(last_tokens, position)
-        return self._forward_and_keep_cache(last_tokens, **options)
+            positions = torch.arange(first_position, ids.shape[1], device=self.device)
+            options["position_ids"] = positions.repeat(len(ids), 1)
+        return self._forward_and_keep_cache(new_ids, **options)
 
     def _logits_from_scratch(self, ids: Tensor) -> Tensor:
         return self._forward_and_keep_cache(ids)

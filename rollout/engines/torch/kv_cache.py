@@ -5,6 +5,7 @@ Each layer's cache is one flat run of tokens, divided into fixed-size slots:
     prompt slot 0 | prompt slot 1 | ... | completion slot 0 | completion slot 1 | ... | scratch slot
 
 A prompt is stored once, however many completions it has. A row of a decode step is one completion in flight.
+An episode is one completion: its slot holds its turns and the observations between them.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout import attention_hook
 from rollout.attention_hook import AttentionMaskSpec, AttentionScaling
-from rollout.engines.torch import cuda_graphs, decode_attention
+from rollout.engines.torch import cuda_graphs, decode_attention, extend_attention
 from rollout.engines.torch.decoders import Decoder
 from rollout.engines.torch.kv_cache import CacheCapacity, CacheSlot, DecodeBatch, KVCache
 from rollout.groups import Group
@@ -45,6 +45,26 @@ class _Prefill(PackedBatch):
         prompt_values = _tokens_first(value).index_select(0, self._row_indices)
         self._cache.write(next(self._layer_numbers), self._cache_indices, prompt_keys, prompt_values)
         return super().attend(query, key, value, mask_spec, scaling)
+
+
+class _Extend:
+    """The AttentionLayout of a pass that appends several tokens to each of some sequences in the KV cache."""
+
+    def __init__(
+        self, batch: extend_attention.ExtendBatch, cache: KVCache, kernel: extend_attention.ExtendKernel
+    ) -> None:
+        self._batch = batch
+        self._cache = cache
+        self._kernel = kernel
+        self._layer_numbers = count()  # the layers call `attend` in order
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask_spec: AttentionMaskSpec, scaling: AttentionScaling
+    ) -> Tensor:
+        """Write the new keys and values to the KV cache, and attend over it."""
+        layer = next(self._layer_numbers)
+        keys, values = self._cache.write(layer, self._batch.cache_indices, _tokens_first(key), _tokens_first(value))
+        return self._kernel(self._batch, _tokens_first(query), keys, values, mask_spec, scaling)[None]
 
 
 class _Step:
@@ -80,6 +100,7 @@ class SharedPromptDecoder(Decoder):
         prefill_kernel: The attention kernel for prompts.
         decode_kernel: The attention kernel for decode steps.
         use_graphs: Whether to record decode steps as CUDA graphs, and replay them.
+        extend_kernel: The attention kernel for `extend`.
     """
 
     description = "continuous batching and one KV cache for each prompt"
@@ -93,11 +114,13 @@ class SharedPromptDecoder(Decoder):
         prefill_kernel: PackedKernel = by_segment,
         decode_kernel: decode_attention.DecodeKernel = decode_attention.padded,
         use_graphs: bool = False,
+        extend_kernel: extend_attention.ExtendKernel = extend_attention.by_sequence,
     ) -> None:
         super().__init__(lm, capacity)
         self.max_steps_per_wait = cuda_graphs.MAX_STEPS_PER_WAIT if use_graphs else 1
         self._prefill_kernel = prefill_kernel
         self._decode_kernel = decode_kernel
+        self._extend_kernel = extend_kernel
         self._cache = KVCache(capacity)
         self._recorder = cuda_graphs.CudaGraphRecorder() if use_graphs else None
         self._batches: dict[int, DecodeBatch] = {}  # by their size
@@ -107,6 +130,15 @@ class SharedPromptDecoder(Decoder):
         batch = _Prefill(prompts, self._cache, self.device, self._prefill_kernel)
         last_indices = upload([segment.stop - 1 for segment in batch.prompt_segments], self.device)
         return batch.forward(self.lm, logits_to_keep=last_indices).logits[0]
+
+    def extend(self, slots: Sequence[CacheSlot], new_ids: Sequence[list[int]]) -> Tensor:
+        """Append `new_ids` to each of `slots`, in one forward pass. Returns the next logits, [slots, vocabulary]."""
+        batch = extend_attention.ExtendBatch(self.capacity, slots, new_ids, self.device)
+        layout = _Extend(batch, self._cache, self._extend_kernel)
+        output = attention_hook.forward(self.lm, layout, batch.ids, batch.positions, logits_to_keep=batch.last_indices)
+        for slot, ids in zip(slots, new_ids, strict=True):
+            slot.length += len(ids)
+        return output.logits[0]
 
     def set_batch(self, slots: Sequence[CacheSlot]) -> None:
         size = len(slots)

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
+import torch
+
 from rollout.engines.torch.continuous_batching import ContinuousBatcher
-from rollout.engines.torch.decoder_selection import choose_decoder_config
+from rollout.engines.torch.decoder_selection import DecoderConfig, choose_decoder_config, choose_turn_config
+from rollout.engines.torch.decoders import Decoder
 from rollout.engines.torch.kv_cache import CacheCapacity
+from rollout.engines.torch.sequence_sampler import SequenceSampler
+from rollout.engines.torch.shared_prompt_decoder import SharedPromptDecoder
+from rollout.engines.torch.turn_scheduling import ContinuousTurnScheduler, SerialTurnScheduler, TurnScheduler
 from rollout.groups import Completion
 from rollout.interface import Request, Rollout, Sampling, Setup
+from rollout.turns import POLL_SECONDS, EpisodeEnd, Turn, TurnQueue
 
 log = logging.getLogger("policy_zoo")
+
+_LOCKSTEP_POLL_SECONDS = 0.005  # short, as the other ranks wait meanwhile
 
 
 class TorchRollout(Rollout):
     """Samples with the policy's own weights, in the training process.
 
     It decodes at most `max_sequences_in_flight` sequences at once, and prefills at most `max_tokens_per_microbatch`
-    tokens in one forward pass. The KV cache exists only during `generate`.
+    tokens in one forward pass. The KV cache exists only during `generate` or `generate_turns`.
 
     Attributes:
         model: The policy.
@@ -36,6 +46,11 @@ class TorchRollout(Rollout):
         self.decode_steps = 0
         log.info("Rollout: torch, with %s.", self.decoding)
 
+    @cached_property
+    def turn_decoding(self) -> DecoderConfig:
+        """`decoding` for episodes. It takes further checks, which a run without episodes is spared."""
+        return choose_turn_config(self.model, self.decoding, self.setup.options.fast_kernels)
+
     def sync(self) -> None:
         """Do nothing, as there is no copy of the weights to update."""
 
@@ -48,11 +63,42 @@ class TorchRollout(Rollout):
                 return [[] for _ in requests]
             capacity = CacheCapacity.for_requests(requests, options.max_sequences_in_flight)
             with self.decoding.open_decoder(lm, capacity) as decoder:
-                batcher = ContinuousBatcher(
-                    decoder, sampling, self.setup.end_tokens, options.max_tokens_per_microbatch, self.setup.stop_strings
-                )
-                results = batcher.run(requests, is_stopping=lambda: bool(self.model.ranks.signals.received))
-            self.decode_steps += batcher.decode_steps
+                sampler = SequenceSampler(decoder, sampling, self.setup.end_tokens, self.setup.stop_strings)
+                batcher = ContinuousBatcher(decoder, sampler, options.max_tokens_per_microbatch)
+                results = batcher.run(requests, self._is_stopping)
+            self.decode_steps += sampler.decode_steps
             return results
 
         return self.model.run_apart(sample)
+
+    def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
+        decoding = self.turn_decoding
+
+        def sample(lm: Any) -> None:
+            # As in `generate`, a rank without episodes still enters `run_apart`.
+            if not any(request.seeds for request in turns.requests):
+                turns.take()
+                return
+            capacity = CacheCapacity.for_requests(turns.requests, self.setup.options.max_sequences_in_flight)
+            with decoding.open_decoder(lm, capacity) as decoder:
+                sampler = SequenceSampler(decoder, sampling, self.setup.end_tokens, self.setup.stop_strings)
+                scheduler = self._turn_scheduler(turns, sampler, decoder)
+                scheduler.run(lambda: self._wait_for_events(turns, lm), self._is_stopping)
+            self.decode_steps += sampler.decode_steps
+
+        self.model.run_apart(sample)
+
+    def _turn_scheduler(self, turns: TurnQueue, sampler: SequenceSampler, decoder: Decoder) -> TurnScheduler:
+        if isinstance(decoder, SharedPromptDecoder):
+            return ContinuousTurnScheduler(turns, sampler, decoder, self.setup.options.max_tokens_per_microbatch)
+        return SerialTurnScheduler(turns, sampler, decoder, self.turn_decoding.keeps_episodes)
+
+    def _wait_for_events(self, turns: TurnQueue, lm: Any) -> list[Turn | EpisodeEnd]:
+        if self.model.samples_alone:
+            return turns.take(POLL_SECONDS)
+        # The other ranks' forward passes need this rank's shards, so it joins them with a dummy pass.
+        lm(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.model.device), use_cache=False)
+        return turns.take(_LOCKSTEP_POLL_SECONDS)
+
+    def _is_stopping(self) -> bool:
+        return bool(self.model.ranks.signals.received)
