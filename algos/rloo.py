@@ -67,7 +67,9 @@ class RLOO(OnlineAlgorithm):
             completion.old_logps = None  # the first update takes its own, so that rounding cannot move its ratio from 1
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
-        return super().normalizers(groups) | {"samples": len(completions_of(groups))}  # masked ones too, as in TRL
+        samples = completions_of(groups)  # truncated ones count even if they are masked, as in TRL
+        failed = sum(sample.episode.failed for sample in samples if sample.episode)
+        return super().normalizers(groups) | {"samples": len(samples) - failed}
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         ratio = (batch.logps - batch.old_logps).sum(-1, keepdim=True).exp()  # [completions, 1]

@@ -145,11 +145,13 @@ class Algorithm(ABC):
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
         """Counts over all of the step's `groups`, which `loss` finds in `batch.totals` to divide by.
 
-        They are `groups`, `sequences` (completions with a token in their mask) and `tokens` (in the masks).
+        They are `groups`, `sequences` (completions with a token in their mask) and `tokens` (in the masks). A group
+        whose episodes have all failed is in none.
         """
         lengths = [sum(completion.mask) for completion in completions_of(groups)]
         sequences = sum(length > 0 for length in lengths)
-        return {"groups": len(groups), "sequences": sequences, "tokens": sum(lengths)}
+        failed_groups = sum(map(_has_only_failed, groups))
+        return {"groups": len(groups) - failed_groups, "sequences": sequences, "tokens": sum(lengths)}
 
     def step_statistics(self, groups: Sequence[Group], forward: Callable[[Sequence[Group]], Batch]) -> dict[str, float]:
         """Numbers over the whole step, which `loss` finds in `batch.statistics`. They are logged too.
@@ -198,3 +200,8 @@ class Algorithm(ABC):
         """Run this algorithm as a command, with `arguments` or else those of the command line."""
         run_command = resolve_name("algos.setup.cli:run_command")  # by name, as the command is built on this class
         run_command(cls, arguments)
+
+
+def _has_only_failed(group: Group) -> bool:
+    episodes = [completion.episode for completion in group.completions]
+    return bool(episodes) and all(episode and episode.failed for episode in episodes)

@@ -36,6 +36,7 @@ class Batch:
         old_logps: [completions, tokens]. The policy's as it was when these were collected, with no gradient.
         ref_logps: [completions, tokens]. The reference's, or `old_logps` if there is no reference.
         mask: [completions, tokens] of bool. True for the tokens that count in the loss, and False for padding.
+            In an episode it is False for the environment's tokens too, so it can have holes anywhere.
         advantages: [completions, 1]. Each completion's advantage, or 0 if it has none. If any completion has
             `token_advantages`, it is [completions, tokens].
         totals: `Algorithm.normalizers` over the whole step: by default `groups`, `sequences` and `tokens`. A count of
