@@ -18,7 +18,7 @@ from algos.outputs.config_yaml import RunConfig, is_written_config
 from algos.outputs.jsonl_logs import COMPLETIONS, METRICS, PROGRESS, RESULTS, completion_row, encode_row, read_rows
 from algos.outputs.options import OutputOptions
 from algos.outputs.run_directory import RunDirectory
-from rollout import Completion, Group
+from rollout import Completion, Episode, Group
 from sharding import Ranks, UserError
 
 log = logging.getLogger("policy_zoo")
@@ -219,10 +219,12 @@ def _sample_of(row: dict[str, Any]) -> Completion:
     logp = float("nan") if row["logp"] is None else row["logp"]
     return Completion(
         ids,
+        mask=list(map(bool, row.get("completion_mask", []))),
         finished=row["finished"],
         text=row["completion"],
         reward=row["reward"],
         scores=row["rewards"],
         extras=row.get("extras", {}),
         sampling_logps=[logp] + [0.0] * (len(ids) - 1),
+        episode=Episode(**row["episode"]) if "episode" in row else None,
     )

@@ -140,12 +140,8 @@ class JsonlLogs:
         self._append(EVAL_SCORES, [row])
 
     def add_final_completions(self, step: int, groups: Sequence[Group]) -> None:
-        """Append the final model's samples, which have no rewards. A group's columns are its `id` and its `gold`."""
-        rows = [
-            {"step": step, **group.columns, "prompt": group.prompt, "completion": completion.text}
-            for group in groups
-            for completion in group.completions
-        ]
+        """Append the final model's samples, which no reward function has scored."""
+        rows = [_final_row(step, group, completion) for group in groups for completion in group.completions]
         self._append(FINAL_COMPLETIONS, rows)
 
     def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
@@ -226,9 +222,21 @@ def completion_row(step: int, group: Group, completion: Completion) -> dict[str,
         "advantage": completion.advantage,
         "rewards": completion.scores,
     }
+    if completion.episode:
+        row["completion_mask"] = list(map(int, completion.mask))
+        row["episode"] = vars(completion.episode) | {"rewards": _without_nan(completion.episode.rewards)}
+        row["position"] = group.position
     if completion.extras:
         row["extras"] = _without_nan(completion.extras)
     return row
+
+
+def _final_row(step: int, group: Group, completion: Completion) -> dict[str, Any]:
+    """Only an episode has its row of the data. Another sample's columns are the `id` and the `gold` from the log."""
+    if completion.episode:
+        row = completion_row(step, group, completion)
+        return {key: row[key] for key in ("step", "id", "gold", "prompt", "completion", "episode")}
+    return {"step": step, **group.columns, "prompt": group.prompt, "completion": completion.text}
 
 
 def _row_id(group: Group) -> Any:

@@ -18,7 +18,7 @@ from sharding import printable
 
 log = logging.getLogger("policy_zoo")
 
-_PLAIN_PREFIX = re.compile(r"^(completions|rewards|perf)/")  # the rest says enough, unlike that of `loss/value`
+_PLAIN_PREFIX = re.compile(r"^(completions|episodes|rewards|perf)/")  # the rest says enough, unlike in `loss/value`
 
 
 class _AboveProgressBar(logging.Handler):

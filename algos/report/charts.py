@@ -39,6 +39,7 @@ class _ChartSpec(NamedTuple):
     pattern: str  # each metric whose name matches gets a curve, and the pattern's group is that curve's label
     note: str  # how to read the chart
     suits: Callable[[RunLog], bool] = lambda _: True  # whether a run gets its curves
+    hides_zeros: bool = False  # leave the chart out if all its curves stay at 0
 
 
 def _learns_from_rewards(record: RunLog) -> bool:
@@ -80,8 +81,25 @@ _CHARTS = (
     _ChartSpec("Entropy", r"(entropy)", "For each token. Near 0, the model gives a prompt only one answer."),
     _ChartSpec("Critic", r"critic/(explained_variance)", "At 1 it predicts the returns, and at 0 only their mean."),
     _ChartSpec("Parts of the loss", r"loss/(.+)", "A critic's value loss should fall."),
-    _ChartSpec("Clipping", r"clip_ratio/(region_mean|value)", "The share of tokens whose update was clipped."),
+    _ChartSpec(
+        "Clipping",
+        r"clip_ratio/(region_mean|value)",
+        "The share of tokens whose update was clipped.",
+        hides_zeros=True,  # as with one update on each batch
+    ),
     _ChartSpec("Length", r"completions/(mean|max)_length", "Tokens in a sample."),
+    _ChartSpec("Turns", r"episodes/(mean|max)_turns", "The assistant's turns in an episode."),
+    _ChartSpec("Tool calls", r"tools/(call_frequency)", "Calls in an episode, with those that failed."),
+    _ChartSpec(
+        "Failed tool calls", r"tools/(failure_frequency)", "The share that was malformed or raised.", hides_zeros=True
+    ),
+    _ChartSpec(
+        "Episodes that ended early",
+        r"episodes/ended/(?!done)(.+)",
+        "The share that reached a limit, or whose environment hung or raised.",
+        hides_zeros=True,
+    ),
+    _ChartSpec("Cut observations", r"episodes/(cut_observations)", "In each step's episodes.", hides_zeros=True),
     _ChartSpec(
         "Wasted samples",
         r"(frac_reward_zero_std|completions/clipped_ratio)",
@@ -130,7 +148,7 @@ def draw_charts(runs: dict[str, RunLog]) -> Iterator[Chart]:
             prefix = f"{run_name}: " if len(runs) > 1 else ""
             if record.trains and spec.suits(record):
                 curves |= {prefix + label: curve for label, curve in _curves(record, spec.pattern)}
-        if curves and not _is_flat_zero(spec, curves.values()):
+        if curves and not (spec.hides_zeros and _is_flat_zero(curves.values())):
             legend = list(zip(curves, cycle(COLOURS)))
             caveats = _unscored_caveats(runs) if spec.pattern.startswith("eval_") else []
             is_of_speed = spec in _SPEED_CHARTS
@@ -138,9 +156,8 @@ def draw_charts(runs: dict[str, RunLog]) -> Iterator[Chart]:
             yield Chart(spec.title, " ".join([spec.note, *caveats]), svg, legend, is_of_speed)
 
 
-def _is_flat_zero(spec: _ChartSpec, curves: Iterable[Curve]) -> bool:
-    """Nothing is ever clipped with one update on each batch, which is not worth a chart."""
-    return spec.pattern.startswith("clip_ratio/") and not any(value for curve in curves for _, value in curve.points)
+def _is_flat_zero(curves: Iterable[Curve]) -> bool:
+    return not any(value for curve in curves for _, value in curve.points)
 
 
 def _pass_at_k_chart(runs: dict[str, RunLog]) -> Iterator[Chart]:

@@ -23,6 +23,8 @@ TRAINING_ROWS = "the training rows"
 # The metrics besides the rewards and the loss, each with its title.
 MAIN_METRICS = {
     "completions/mean_length": "Tokens in a sample",
+    "episodes/mean_turns": "Turns in an episode",
+    "tools/call_frequency": "Tool calls in an episode",
     "rewards/accuracies": "Preference accuracy",
     "rewards/margins": "Reward margin",
     "accuracy": "Accuracy",

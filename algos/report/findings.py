@@ -11,6 +11,7 @@ from statistics import fmean, median
 from typing import Any
 
 from algos.outputs.held_out_sets import metric_prefix, split_by_set
+from algos.report.episode_findings import episode_findings
 from algos.report.log_reader import Line, has_critic, learns_from_rewards, values
 
 WINDOW = 10  # the latest steps that a finding is based on, or all the steps of a shorter run
@@ -83,7 +84,8 @@ class FindingDetector:
             "The critic predicts nothing": self._useless_critic,
         }
         recent = list(self._recent)
-        return self._record(row["step"], {title: rule(recent) for title, rule in rules.items()})
+        texts = {title: rule(recent) for title, rule in rules.items()}
+        return self._record(row["step"], texts | episode_findings(recent, self.config))
 
     def add_evaluation(self, row: Line) -> list[Finding]:
         """Take the next evaluation's metrics, `row`, and return the findings that are new."""
@@ -93,6 +95,7 @@ class FindingDetector:
             if self._only_evaluates:
                 texts["Most samples are cut off"] = self._truncated_evaluation(line)
                 texts["No sample counts as right"] = self._threshold_out_of_reach(line)
+                texts |= episode_findings([line], self.config, prefix="eval_")
             where = f"on {set_name}, " if set_name else ""
             new += self._record(row["step"], {title: where + text for title, text in texts.items() if text})
             lowest = self._lowest_losses.get(set_name)
@@ -122,7 +125,9 @@ class FindingDetector:
                 return None
         last = recent[-1]
         truncated = last.get("completions/clipped_ratio", 0)
-        if last.get("reward") is None:
+        if last.get("episodes/ended/timeout", 0) + last.get("episodes/ended/error", 0) > 0.5:
+            cause = "Most episodes failed, and so have no reward. Their errors are in completions.jsonl."
+        elif last.get("reward") is None:
             cause = "No reward function gave a score. Try them with --check."
         elif last.get("frac_identical_samples") == 1 and self.config.get("num_generations") != 1:
             cause = "A prompt's samples are all the same. Raise --temperature, or loosen --top_k and --top_p."
@@ -145,8 +150,13 @@ class FindingDetector:
             return None
         return (
             f"{truncated:.0%} of the samples in {len(recent)} steps reached the limit before they ended. Unless that "
-            f"is meant, raise --max_completion_length from {self.config.get('max_completion_length')}."
+            f"is meant, raise {self._length_limits()}."
         )
+
+    def _length_limits(self) -> str:
+        limits = f"--max_completion_length from {self.config.get('max_completion_length')}"
+        turn_limit = self.config.get("max_turn_length")
+        return f"{limits}, or --max_turn_length from {turn_limit}" if turn_limit else limits
 
     def _entropy_collapse(self, recent: list[Line]) -> str | None:
         baseline_entropies = values(self._baseline, "entropy")
@@ -246,10 +256,9 @@ class FindingDetector:
         truncated = evaluation.get("eval_completions/clipped_ratio") or 0
         if truncated <= 0.5:
             return None
-        limit = self.config.get("max_completion_length")
         return (
             f"{truncated:.0%} of the samples reached the limit before they ended, which may have cost them their "
-            f"reward. Unless that is meant, raise --max_completion_length from {limit}."
+            f"reward. Unless that is meant, raise {self._length_limits()}."
         )
 
     def _threshold_out_of_reach(self, evaluation: Line) -> str | None:

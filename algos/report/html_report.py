@@ -17,6 +17,7 @@ from algos.report.findings import FindingDetector
 from algos.report.log_reader import REPORT_MARK, Line, RunLog
 from algos.report.sample_reader import first_samples, held_out_samples, last_samples
 from algos.report.summary import Summary, note_on_the_loss
+from algos.report.transcripts import shared_prompt, shown_prompt, transcript_of
 
 _SamplePair = tuple[list[Line], list[Line]]  # one prompt's samples, early and late in the run
 
@@ -44,6 +45,7 @@ def write_report(path: Path, records: Sequence[RunLog], planned: int | None = No
 @cache
 def _template() -> Template:
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.globals.update(shared_prompt=shared_prompt, shown_prompt=shown_prompt, transcript_of=transcript_of)
     return environment.from_string(Path(__file__).with_name("html_report.html").read_text(encoding="utf-8"))
 
 
@@ -90,11 +92,16 @@ def _held_out_samples(record: RunLog) -> dict[str, list[_SamplePair]]:
         compared = record.compared_evaluations(set_name)
         before, *after = (held_out_samples(record.folder, set_name, line["step"]) for line in compared)
         # A resume may have changed the set, so the prompts are matched and not their places.
-        late = {(rows[0]["row"], *rows[0]["prompt_ids"]): rows for of_evaluation in after for rows in of_evaluation}
-        pairs = [(rows, late.get((rows[0]["row"], *rows[0]["prompt_ids"]), [])) for rows in before]
+        late = {_held_out_row(rows[0]): rows for of_evaluation in after for rows in of_evaluation}
+        pairs = [(rows, late.get(_held_out_row(rows[0]), [])) for rows in before]
         if any(later for _, later in pairs):
             sections[f"Before and after, on {held_out_title(set_name)}"] = pairs
     return sections
+
+
+def _held_out_row(sample: Line) -> str:
+    # An episode's `prompt_ids` have a part of its first observation, which may be random.
+    return json.dumps([sample["row"], sample["prompt" if "episode" in sample else "prompt_ids"]])
 
 
 def _training_samples(record: RunLog) -> dict[str, list[_SamplePair]]:

@@ -62,7 +62,7 @@ def first_samples(folder: Path) -> list[list[Line]]:
     """For each of the first `SHOWN_PROMPTS` prompts of the run in `folder`, a few samples from its earliest step."""
     by_prompt: dict[str, list[Line]] = {}
     for row, _ in islice(read_rows(folder / COMPLETIONS), _MAX_SEARCHED_SAMPLES):
-        prompt = json.dumps(row.get("prompt"))
+        prompt = _prompt_fields(row)
         if prompt not in by_prompt and len(by_prompt) == SHOWN_PROMPTS:
             break
         by_prompt.setdefault(prompt, []).append(row)
@@ -76,7 +76,7 @@ def first_samples(folder: Path) -> list[list[Line]]:
 
 def last_samples(folder: Path, first: Line) -> list[Line]:
     """The newest samples of the run in `folder` for the same prompt as the sample `first`, if any are newer."""
-    prompt_bytes = f'"prompt": {json.dumps(first.get("prompt"))}, "completion": '.encode()
+    prompt_bytes = f'{_prompt_fields(first)}, "completion": '.encode()
     rows = _last_rows_with(prompt_bytes, folder / FINAL_COMPLETIONS)
     rows += _last_rows_with(prompt_bytes, folder / COMPLETIONS)
     newest_step = max((row["step"] for row in rows), default=0)
@@ -85,6 +85,12 @@ def last_samples(folder: Path, first: Line) -> list[Line]:
         # Only the final model's samples, which have no reward, were drawn after that step's update.
         newest = [row for row in newest if "reward" not in row]
     return newest[:SHOWN_SAMPLES]
+
+
+def _prompt_fields(sample: Line) -> str:
+    """The part of a log's line that tells its prompt. Rows for an environment may differ only in other columns."""
+    keys = ("id", "gold", "prompt") if "episode" in sample else ("prompt",)
+    return json.dumps({key: sample.get(key) for key in keys})[1:-1]
 
 
 def _last_rows_with(needle: bytes, path: Path) -> list[Line]:

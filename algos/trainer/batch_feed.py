@@ -15,9 +15,10 @@ from algos.data.row_stream import RowStream
 from algos.outputs.checkpoints.state_schema import require_storable_columns
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.trainer.collector import Collector
+from algos.trainer.episode_metrics import describe_episodes
 from algos.trainer.learner import Learner
+from algos.trainer.recording_step import RecordingStep
 from algos.trainer.sample_metrics import describe_samples
-from algos.trainer.step_context import StepContext
 from algos.trainer.step_schedule import BatchPart, Schedule
 from algos.trainer.throughput import count_tokens
 from rewards import TrainingProgress
@@ -66,10 +67,10 @@ class BatchFeed:
         number = state.step + 1
         parts = self.schedule.parts(number)
         batches = {parts[0].batch: state.groups}
-        contexts: dict[int, StepContext] = {}
+        contexts: dict[int, RecordingStep] = {}
         for part in parts:
             if part.is_first:
-                step = StepContext(number, self.stream, part.rows, self.collector, self.learner, progress)
+                step = RecordingStep(number, self.stream, part.rows, self.collector, self.learner, progress)
                 contexts[part.batch] = step
                 batches[part.batch] = self.algorithm.collect(step)
         collected = {batch: batches[batch] for batch in contexts}
@@ -100,20 +101,22 @@ class BatchFeed:
             self.learner.share_old_logps(data.state.groups)
 
     def _after_collecting(
-        self, state: TrainerState, contexts: Sequence[StepContext], batches: Sequence[list[Group]]
+        self, state: TrainerState, contexts: Sequence[RecordingStep], batches: Sequence[list[Group]]
     ) -> TrainerState:
         groups = [group for batch in batches for group in batch]
-        logged = _combined([step.reward_metrics for step in contexts])
+        logged = _combined([step.reward_metrics for step in contexts]) | describe_samples(groups)
+        # A group whose episodes have failed is just the kind that an algorithm may have replaced.
+        logged |= describe_episodes([group for step in contexts for group in step.sampled])
         return replace(
             state,
             rows_drawn=self.stream.position,
             num_tokens=state.num_tokens + count_tokens(groups),
-            group_metrics=logged | describe_samples(groups) | _combined([step.metrics for step in contexts]),
+            group_metrics=logged | _combined([step.metrics for step in contexts]),
             sampled_finite=contexts[-1].sampled_finite,
             prefetched=self.collector.rollout.prefetched,
         )
 
-    def _prefetch_next_batch(self, step: StepContext, groups: list[Group]) -> None:
+    def _prefetch_next_batch(self, step: RecordingStep, groups: list[Group]) -> None:
         """Start on it, assuming that the algorithm will ask for it as it did for this one."""
         following = self.schedule.next_batch(step.number)
         if following is None:

@@ -23,23 +23,13 @@ from algos.outputs.run_directory import RunDirectory
 from algos.trainer.collector import Collector
 from algos.trainer.learner import Learner
 from algos.trainer.options import EvaluationOptions
+from algos.trainer.recording_step import RecordingStep
 from algos.trainer.step_context import EvaluationSizes, StepContext
 from algos.trainer.step_schedule import Schedule
 from rewards import TrainingProgress
-from rollout import Group, Sampling
+from rollout import Group
 
 log = logging.getLogger("policy_zoo")
-
-
-class _RecordingStep(StepContext):
-    """It keeps the groups that it has `sampled`, whatever the algorithm does with them."""
-
-    sampled: Sequence[Group] = ()
-
-    def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
-        groups = super().sample(rows, sampling, count, greedy)
-        self.sampled = [*self.sampled, *groups]
-        return groups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +74,7 @@ class Evaluator:
         started = time.perf_counter()
         stream = RowStream(rows, self.collector.seed, shuffle=False)
         sizes = evaluation_sizes(self.options, self.schedule, self.algorithm, self.collector.ranks.size)
-        step = _RecordingStep(0, stream, len(rows), self.collector, self.learner, progress, sizes)
+        step = RecordingStep(0, stream, len(rows), self.collector, self.learner, progress, sizes)
         has_rewards = bool(self.collector.scorer.names)
         metrics = evaluation_metrics(self.algorithm, step, has_rewards, f"Step {progress.global_step}: ")
 
@@ -93,7 +83,7 @@ class Evaluator:
         self.directory.logs.add_eval_scores({"step": progress.global_step, "set": set_name} | self._scores(step, rows))
         return metrics | {"runtime": time.perf_counter() - started}
 
-    def _scores(self, step: _RecordingStep, rows: Sequence[Group]) -> dict[str, Any]:
+    def _scores(self, step: RecordingStep, rows: Sequence[Group]) -> dict[str, Any]:
         """Each prompt's scores, and what they depend on besides the policy, which a resume may have changed."""
         if not step.sampled:
             tokens = (ids for row in rows for ids in [row.prompt_ids, *(answer.ids for answer in row.completions)])

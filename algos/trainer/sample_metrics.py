@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from algos.trainer.episode_metrics import describe_episodes
 from rollout import Completion, Group, completions_of
 
 
@@ -15,23 +16,35 @@ def describe_samples(groups: Sequence[Group]) -> dict[str, float]:
         return {}
 
     metrics = _mean_and_std("reward", "reward_std", [sample.reward for sample in samples])
-    for name in samples[0].scores:
-        scores = [sample.scores[name] for sample in samples]
+    reward_names = dict.fromkeys(name for sample in samples for name in sample.scores)
+    for name in reward_names:
+        scores = [sample.scores.get(name) for sample in samples]
         metrics |= _mean_and_std(f"rewards/{name}/mean", f"rewards/{name}/std", scores)
     greedy_rewards = [group.greedy.reward for group in groups if group.greedy]
     metrics |= _mean_and_std("greedy_reward", "greedy_reward_std", greedy_rewards)
 
-    if samples[0].scores or "reward" in metrics:  # a run without rewards has none to compare
+    if reward_names or "reward" in metrics:  # a run without rewards has none to compare
         metrics["frac_reward_zero_std"] = fmean(_has_equal_rewards(group) for group in groups)
     metrics["frac_identical_samples"] = fmean(_has_identical_samples(group) for group in groups)
+
+    samples = _without_failed(samples)  # the environment has ended those, so they say nothing about the policy
     advantages = [sample.advantage for sample in samples if sample.advantage is not None]
     if advantages:
         metrics["frac_zero_advantage"] = fmean(advantage == 0 for advantage in advantages)
 
-    metrics["completions/clipped_ratio"] = fmean(not sample.finished for sample in samples)
-    metrics |= _length_metrics("length", [len(sample.ids) for sample in samples])
-    metrics |= _length_metrics("terminated_length", [len(sample.ids) for sample in samples if sample.finished])
-    return metrics
+    metrics["completions/clipped_ratio"] = fmean([not sample.finished for sample in samples] or [0])
+    metrics |= _length_metrics("length", [sampled_length(sample) for sample in samples])
+    metrics |= _length_metrics("terminated_length", [sampled_length(sample) for sample in samples if sample.finished])
+    return metrics | describe_episodes(groups)
+
+
+def sampled_length(completion: Completion) -> int:
+    """The tokens in `completion`, without an environment's. Unlike the mask, this stays if a sample is left out."""
+    return completion.episode.sampled_tokens if completion.episode else len(completion.ids)
+
+
+def _without_failed(samples: list[Completion]) -> list[Completion]:
+    return [sample for sample in samples if not (sample.episode and sample.episode.failed)]
 
 
 def _mean_and_std(mean_name: str, std_name: str, scores: list[float | None]) -> dict[str, float]:
@@ -59,4 +72,4 @@ def _has_equal_rewards(group: Group) -> bool:
 
 
 def _has_identical_samples(group: Group) -> bool:
-    return len({tuple(completion.ids) for completion in _with_greedy(group)}) == 1
+    return len({tuple(completion.ids) for completion in _without_failed(_with_greedy(group))}) == 1

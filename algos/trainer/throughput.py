@@ -6,13 +6,19 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from rollout import Group, completions_of, unique_tokens
+from algos.trainer.sample_metrics import sampled_length
+from rollout import Completion, Group, completions_of, unique_tokens
 from sharding import PreparedModel, flop_per_token, matmul_rate, peak_memory
 
 
 def count_tokens(groups: Sequence[Group]) -> int:
-    """The tokens in `groups` as TRL counts them: a prompt once for each of its completions."""
-    return sum(len(group.prompt_ids) + len(completion.ids) for group in groups for completion in group.completions)
+    """The tokens in `groups` as TRL counts them: a prompt once for each of its completions, and no observations."""
+    return sum(len(group.prompt_ids) + _own_tokens(completion) for group in groups for completion in group.completions)
+
+
+def _own_tokens(completion: Completion) -> int:
+    rest_of_prompt = completion.episode.opening_tokens if completion.episode else 0
+    return rest_of_prompt + sampled_length(completion)
 
 
 class Throughput:
@@ -32,7 +38,7 @@ class Throughput:
         rates, peaks = zip(*of_ranks, strict=True)
         mfu = 0.0
         if computed and times["forward_backward_time"]:
-            scored_tokens = sum(len(completion.ids) for completion in completions_of(computed))
+            scored_tokens = sum(map(sampled_length, completions_of(computed)))
             flop = self._body_flop * unique_tokens(computed) + self._head_flop * scored_tokens
             mfu = flop / times["forward_backward_time"] / sum(rates)
         return {

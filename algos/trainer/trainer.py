@@ -38,6 +38,8 @@ from sharding import Ranks, RunError, Sharder
 
 log = logging.getLogger("policy_zoo")
 
+_SHOWN_METRICS = ("episodes/mean_turns", "grad_norm", "step_time", "perf/tokens_per_second")  # after the algorithm's
+
 
 @dataclass(kw_only=True)
 class Trainer:
@@ -97,7 +99,7 @@ class Trainer:
             final_step = self._save_final_model()
         self.sharder.hand_back()
         if self.writes_report:
-            log_final_samples(self.collector, self.directory, self.algorithm.sampling, final_step)
+            log_final_samples(self.collector, self.feed.stream, self.directory, self.algorithm.sampling, final_step)
         self.callbacks.call(Callback.on_end, self.directory.folder)
 
     def _checking_signals_in_forward(self) -> AbstractContextManager[object]:
@@ -245,7 +247,7 @@ class Trainer:
     def _after_step(self, divergence: DivergenceCheck) -> None:
         step = self.state.step
         if step % self.intervals.logging_steps == 0:
-            shown = [*self.algorithm.headline, "grad_norm", "step_time", "perf/tokens_per_second"]
+            shown = [*self.algorithm.headline, *_SHOWN_METRICS]
             log.info("Step %d: %s", step, format_metrics(self.state.metrics, shown))
         self._call_callbacks(Callback.on_step, self.state.metrics)
 

@@ -45,6 +45,11 @@ _CHANGES_THE_RESULT = """
     ref_model_mixup_alpha max_staleness vllm_importance_sampling_correction vllm_importance_sampling_mode
     vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token ref_model trust_remote_code
 """
+# These decide how a multi-turn episode goes, in training and in an evaluation.
+_CHANGES_THE_EPISODES = """
+    environment environment_factory tools tool_format max_tool_calling_iterations max_turns max_turn_length
+    max_observation_length
+"""
 # The algorithm's flags that change no sample and no update.
 _MAY_CHANGE = """
     precompute_ref_log_probs pass_at pass_reward pass_threshold eval_temperature log_token_accuracy
@@ -98,7 +103,8 @@ class FlagChanges:
     @property
     def warnings(self) -> list[str]:
         """A phrase for each change after which the run goes on differently."""
-        return self.describe([*self._algorithm_flags, *_RESTARTS_THE_BATCH, *_CHANGES_THE_RESULT.split()])
+        names = [*self._algorithm_flags, *_RESTARTS_THE_BATCH, *_CHANGES_THE_RESULT.split()]
+        return self.describe(names + _CHANGES_THE_EPISODES.split())
 
     @property
     def restart_the_batch(self) -> bool:
@@ -119,13 +125,13 @@ class FlagChanges:
     def of_an_evaluation(self) -> list[str]:
         """A phrase for each change after which an evaluation would sample or score anew."""
         names = [*self._algorithm_flags, *_FIXED_IN_AN_EVALUATION.split(), *_QUANTIZATION_FLAGS, "prompts_per_step"]
-        return self._other_algorithm or self.describe(names)
+        return self._other_algorithm or self.describe(names + _CHANGES_THE_EPISODES.split())
 
     @property
     def make_another_run(self) -> bool:
         """Whether the algorithm, its flags, the batch sizes, the model or the data set differ."""
         names = [*self._algorithm_flags, "seed", "prompts_per_step", "completions_per_step", "generation_batch_size"]
-        names += ["model_name_or_path", "dataset_name", "datasets"]
+        names += ["model_name_or_path", "dataset_name", "datasets", "environment", "environment_factory", "tools"]
         return bool(self.refusals or self.describe(names))
 
     def describe(self, names: Iterable[str]) -> list[str]:
