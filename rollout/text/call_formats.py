@@ -75,6 +75,17 @@ _DEEPSEEK_V4: Fields = {
     }
     | _tagged_arguments(rf'<{_DSML}parameter name="(?P<key>[^"]+)"[^<>]*>(?P<value>.*?)</{_DSML}parameter>'),
 }
+_MUSE: Fields = {
+    "reasoning": {"open": "to=self<|message|>", "close": "<|eom|>"},
+    "content": {"open_pattern": r"to=(?:user|commentary)<\|message\|>", "close": "<|eom|>"},
+    "tool_calls": {"open_pattern": r'<atem:invoke(?: name="(?P<name>[^"]+)">)?', "close": "</atem:invoke>"}
+    | _tagged_arguments(r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>'),
+}
+_INKLING: Fields = {
+    "reasoning": {"open": "<|content_thinking|>", "close": "<|end_message|>"},
+    "content": {"open": "<|content_text|>", "close": "<|end_message|>"},
+    "tool_calls": {"open": "<|content_invoke_tool_json|>", "close": "<|end_message|>"} | _JSON_CALL,
+}
 _LFM_2: Fields = {"tool_calls": {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>"} | _PYTHON_CALLS}
 _OLMO_3: Fields = {"tool_calls": {"open": "<function_calls>", "close": "</function_calls>"} | _PYTHON_CALLS}
 
@@ -88,6 +99,8 @@ CALL_FORMATS = (
     _GPT_OSS,
     _GEMMA_4,
     _DEEPSEEK_V4,
+    _MUSE,
+    _INKLING,
     _LFM_2,
     _OLMO_3,
 )

@@ -16,7 +16,7 @@ from rollout.text.reasoning import THINK_END, THINK_START
 from rollout.text.template_text import any_of
 from rollout.text.tools import ToolCall, Tools, as_tool_calls, in_openai_form
 
-_PARSE_ERRORS = (ValueError, LookupError, TypeError, SyntaxError, RecursionError, MemoryError)
+_PARSE_ERRORS = (ValueError, LookupError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError)
 _PROBE_FUNCTION = {"name": "f", "arguments": {"text": "a b", "count": 3, "sizes": [1, 2]}}
 _PROBE_PROPERTIES = {
     "text": {"type": "string", "description": "A text."},
@@ -43,7 +43,7 @@ class ParsedCalls(NamedTuple):
 class CallParser:
     """Parses a turn in two passes, so that a malformed call does not cost the others.
 
-    The first pass only finds the calls, and passes over any in the reasoning. The second parses each on its own.
+    The first pass only finds the calls, and ignores any in the reasoning. The second parses each on its own.
 
     Args:
         tokenizer: A Hugging Face tokenizer.
@@ -54,6 +54,9 @@ class CallParser:
         self._tokenizer = tokenizer
         call_field = fields["tool_calls"]
         self._call_template = _response_template({"tool_calls": call_field})
+        self._is_python = PYTHON_SOURCE in call_field.get("transform", ())
+        closing = call_field.get("close", [])
+        self._closings = [closing] if isinstance(closing, str) else closing
         self._needs_closing = call_field.get("content") != "json"  # JSON shows by itself that it has been cut off
 
         as_text = {name: _as_text(field) for name, field in fields.items()}
@@ -83,7 +86,8 @@ class CallParser:
                 calls += self._parse_call(opening + body, tools)
             except _PARSE_ERRORS as error:
                 malformed.append(f"Error: the tool call is malformed: {_reason(error)}.")
-                contents.append((opening + body).strip())
+                closing = next((end for end in self._closings if opening + body + end in text), "")
+                contents.append((opening + body + closing).strip())
         return ParsedCalls("\n".join(filter(None, contents)), calls, malformed)
 
     def _parse_call(self, text: str, tools: Tools) -> list[ToolCall]:
@@ -94,10 +98,11 @@ class CallParser:
             parsed = parsed[0]
         if is_too_deep(parsed):
             raise RecursionError
-        if isinstance(parsed, dict) and PYTHON_SOURCE in parsed:
+        if self._is_python and parsed:
             parsed = list(_python_calls(str(parsed[PYTHON_SOURCE])))
-        calls = as_tool_calls(parsed) if isinstance(parsed, dict | list) else []
-        if not calls or not all(call["function"]["name"] for call in calls):
+        written = parsed if isinstance(parsed, list) else [parsed]
+        calls = as_tool_calls([call for call in written if isinstance(call, dict)])
+        if not calls or len(calls) < len(written) or not all(call["function"]["name"] for call in calls):
             raise ValueError("it names no tool")
         if not all(isinstance(call["function"]["arguments"], dict) for call in calls):
             raise ValueError("its arguments are not an object")
@@ -195,6 +200,6 @@ def _reason(error: BaseException) -> str:
         return "it names no tool"
     if isinstance(error, RecursionError | MemoryError):
         return "it is nested too deeply"
-    if isinstance(error, SyntaxError):
+    if isinstance(error, SyntaxError | OverflowError):
         return "it is not valid Python"
     return str(error).partition("\n")[0].rstrip(".")

@@ -6,17 +6,16 @@ import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from os.path import isfile
 from pathlib import Path
 from typing import Any
 
-from rollout.text.call_parser import CallParser, find_call_parser
-from rollout.text.chat_template import PROBE_QUESTION, PROBE_TOOLS, QUESTION, ChatTemplate, TemplateRefusal
+from rollout.text.chat_template import PROBE_QUESTION, ChatTemplate, TemplateRefusal
 from rollout.text.conversation import ConversationRenderer
 from rollout.text.conversation_checks import ConversationChecker
 from rollout.text.messages import to_messages
 from rollout.text.rendered_prompts import RenderedPromptDetector
+from rollout.text.template_abilities import TemplateAbilities
 from rollout.text.template_text import any_of
 from rollout.text.turn_ends import find_turn_ends
 from rollout.text.turn_format import find_turn_format
@@ -98,6 +97,7 @@ class ChatSetup:
         ends: How the template ends that turn.
         format: How the template opens that turn.
         checker: What renders prompts and answers.
+        abilities: What the template can express of an episode.
         is_rendered: A callable that says whether a text has been through the template.
         writes_tools_as_text: Whether tools get the text format, and not the template's own.
     """
@@ -122,6 +122,7 @@ class ChatSetup:
         self.stop_ids = frozenset(tokenizer.convert_tokens_to_ids(list(self.ends.stop_tokens)))
         self.format = find_turn_format(template)
         self.checker = ConversationChecker(ConversationRenderer(template, self.format, self.ends, self.stop_pattern))
+        self.abilities = TemplateAbilities(self.checker)
         self.is_rendered = RenderedPromptDetector(template, self.format.header)
 
     def with_variables(self, variables: Mapping[str, Any]) -> ChatSetup:
@@ -134,33 +135,7 @@ class ChatSetup:
 
     def with_usable_tools(self) -> ChatSetup:
         """This, if the template can express tools, calls and results, and otherwise `with_tools_as_text`."""
-        return self.with_tools_as_text() if self._original.tool_fault else self
-
-    @cached_property
-    def tool_fault(self) -> str:
-        """Why the template cannot express tools, a call and its result. It is empty if it can."""
-        try:
-            self.checker.prompt([PROBE_QUESTION], PROBE_TOOLS, set())
-            self.checker.between_turns([PROBE_QUESTION], [{"role": "tool", "name": "f", "content": "1"}], PROBE_TOOLS)
-        except TemplateRefusal as refusal:
-            return str(refusal) if "--tool_format" in str(refusal) else f"{refusal}. Try --tool_format text"
-        return ""
-
-    @cached_property
-    def call_parser(self) -> CallParser | None:
-        """What reads the tool calls in a sampled turn, or None if their format is not known."""
-        return find_call_parser(self.checker.renderer)
-
-    @cached_property
-    def takes_two_questions(self) -> bool:
-        """Whether the template shows both of two user messages in a row."""
-        questions = [PROBE_QUESTION, PROBE_QUESTION]
-        return self.checker.renderer.template.probe(questions, add_generation_prompt=True).count(QUESTION) == 2
-
-    @cached_property
-    def answer_closing(self) -> str:
-        """What lies between an answer's text and its stop token. For most templates it is empty."""
-        return self.checker.renderer.answer_closing()
+        return self.with_tools_as_text() if self._original.abilities.tool_fault else self
 
     def _variant(self, variables: Mapping[str, Any], writes_tools_as_text: bool) -> ChatSetup:
         key = repr((variables, writes_tools_as_text))
@@ -168,8 +143,6 @@ class ChatSetup:
         if variant is None:
             template = ChatTemplate(self._tokenizer, self._variables | dict(variables), writes_tools_as_text)
             variant = copy.copy(self._original)
-            for name in ("tool_fault", "call_parser", "takes_two_questions", "answer_closing"):
-                vars(variant).pop(name, None)
             variant._row_variables = variables
             variant.writes_tools_as_text = writes_tools_as_text
             if writes_tools_as_text:  # a turn with calls then ends as any other
@@ -177,6 +150,7 @@ class ChatSetup:
             variant.format = find_turn_format(template)
             renderer = ConversationRenderer(template, variant.format, variant.ends, self.stop_pattern)
             variant.checker = ConversationChecker(renderer)
+            variant.abilities = TemplateAbilities(variant.checker)
             if len(self._variants) < _MAX_CACHED_VARIANTS:
                 self._variants[key] = variant
         return variant

@@ -108,7 +108,7 @@ class ConversationRenderer:
 
     def between_turns(self, question: Messages, observations: Messages) -> tuple[str, str]:
         """The stop token of any answer to the messages `question`, and what follows it if `observations` do."""
-        question = [message | {"content": message["content"].replace(_ANCHOR, "")} for message in question]
+        question = [message | {"content": _without_anchor(message["content"])} for message in question]
         turn, observations = stand_in_exchange(observations)
         return self._after_turn(question, turn, observations)
 
@@ -279,13 +279,17 @@ def stand_in_exchange(observations: Messages) -> tuple[Message, Messages]:
     answers = []
     for message in observations:
         if message["role"] in TOOL_ROLES:
-            name = str(message.get("name") or "unknown").replace(_ANCHOR, "")
-            call_id = str(message.get("tool_call_id") or f"call{len(calls):05}").replace(_ANCHOR, "")
+            name = _without_anchor(str(message.get("name") or "unknown"))
+            call_id = _without_anchor(str(message.get("tool_call_id") or f"call{len(calls):05}"))
             calls.append({"type": "function", "id": call_id, "function": {"name": name, "arguments": {"x": ""}}})
             message = message | {"name": name, "tool_call_id": call_id}
         answers.append(message)
     turn = {"role": "assistant", "content": "", "tool_calls": calls} if calls else PROBE_ANSWER
     return turn, answers
+
+
+def _without_anchor(text: str) -> str:
+    return text.replace(_ANCHOR, "_")  # if it were just removed, the text around it could spell it again
 
 
 def _recent(history: Messages) -> Messages:

@@ -22,6 +22,7 @@ from sharding import UserError
 
 _PROMPT_ENDING_TOKENS = 16
 _EMPTY_QUESTION: Message = {"role": "user", "content": ""}
+_ONE_CALL_ONLY = "Error: a turn can have only one tool call. None was run."
 _UNKNOWN_CALLS = (
     "The tokenizer has no response_template that reads the tool calls which its chat template writes, and they are in "
     "no known format. Add one to its tokenizer_config.json, or give --tool_format text."
@@ -67,6 +68,7 @@ class EpisodeFormat:
         self._tools = context.tools
         self._offered_tools = rows_text(context.tools) or None
         self._chat = chat
+        self._abilities = chat.abilities
         self._observations = observations
         self._decode = decode
         self._rows_text = rows_text
@@ -74,9 +76,9 @@ class EpisodeFormat:
     def check(self, user_turns: bool) -> None:
         """Raise UserError if the template cannot go on after a turn: with tool results, or with `user_turns`."""
         if self._tools:
-            if self._chat.tool_fault:
-                raise UserError(f"The chat template cannot be used with tools: {self._chat.tool_fault}.")
-            if self._chat.call_parser is None:
+            if self._abilities.tool_fault:
+                raise UserError(f"The chat template cannot be used with tools: {self._abilities.tool_fault}.")
+            if self._abilities.call_parser is None:
                 raise UserError(_UNKNOWN_CALLS)
         if user_turns:
             try:
@@ -142,14 +144,18 @@ class EpisodeFormat:
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
 
-        parser = self._chat.call_parser if self._tools else None
+        parser = self._abilities.call_parser if self._tools else None
         if parser is None:
             return ParsedTurn(message, text, [], finished)
         _, prefill = self._chat.format.split_prefill(self._decode.with_markup(context_ids[-_PROMPT_ENDING_TOKENS:]))
         written = self._decode.with_markup(ids).removesuffix(self._chat.ends.closing_text)
         parsed = parser(prefill + written, self._tools, finished)
-        if parsed.calls or parsed.malformed:
-            message["content"] = split_reasoning({"content": self._decode.without_markup(parsed.content)}).content
+        attempts = len(parsed.calls) + len(parsed.malformed)
+        if attempts > 1 and not self._abilities.takes_parallel_calls:  # the template has no place for their results
+            return ParsedTurn(message, text, [_ONE_CALL_ONLY], finished)
+        if attempts:
+            content = parsed.content.removeprefix(self._chat.format.answer_start.strip())
+            message["content"] = split_reasoning({"content": self._decode.without_markup(content)}).content
         if parsed.calls:
             message["tool_calls"] = parsed.calls
         return ParsedTurn(message, text, parsed.malformed, finished)
@@ -199,7 +205,7 @@ class EpisodeFormat:
         return Encoded(ids, self._joined(_with_contents(observed, texts)), cut)
 
     def _joined(self, messages: Messages) -> Messages:
-        roles = SYSTEM_ROLES if self._chat.takes_two_questions else (*SYSTEM_ROLES, "user")
+        roles = SYSTEM_ROLES if self._abilities.takes_two_questions else (*SYSTEM_ROLES, "user")
         return joined_turns(messages, roles)
 
     def _missing_end(self, turn: ParsedTurn, sampled_ids: Sequence[int], stop: str) -> list[int]:
@@ -211,7 +217,7 @@ class EpisodeFormat:
             ends = self._chat.ends
             opens_next_turn = not ends.is_written or stop == ends.after_call != ends.after_answer
             return stop_ids if opens_next_turn and last != stop_ids[-1] else []
-        closing = "" if "tool_calls" in turn.message else self._chat.answer_closing
+        closing = "" if "tool_calls" in turn.message else self._abilities.answer_closing
         if self._decode.with_markup(sampled_ids[-_PROMPT_ENDING_TOKENS:]).endswith(closing):
             return stop_ids
         return self._observations.ids(closing + stop, context="\n")

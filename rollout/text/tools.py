@@ -63,6 +63,8 @@ def in_openai_form(tool: Any) -> Any:
 
 def merged_tools(tools: Tools | None, more: Tools) -> Tools:
     """`tools` and then `more`, which replace any of the same name."""
+    if not more:
+        return tools or []
     names = [function_of(tool).get("name") for tool in more if isinstance(tool, dict)]
     others = [tool for tool in tools or [] if not isinstance(tool, dict) or function_of(tool).get("name") not in names]
     return [*others, *more]

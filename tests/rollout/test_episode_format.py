@@ -41,8 +41,26 @@ STYLES = {
         "<|start_header_id|>user<|end_header_id|>\n\nGo on<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
     ),
 }
+# A turn that calls a tool, and what follows its end if the result is 3.
+HERMES_CALL = '<tool_call>\n{"name": "rain", "arguments": {"town": "Oslo", "days": 2}}\n</tool_call>'
+RESULTS = {
+    "chatml": (HERMES_CALL, "\n<|im_start|>user\n<tool_response>3</tool_response><|im_end|>\n<|im_start|>assistant\n"),
+    "qwen3": (
+        f"<think>\nAsk.\n</think>\n\n{HERMES_CALL}",
+        "\n<|im_start|>user\n<tool_response>\n3\n</tool_response><|im_end|>\n<|im_start|>assistant\n",
+    ),
+    "gemma3": (
+        HERMES_CALL,
+        "\n<start_of_turn>user\n<tool_response>3</tool_response><end_of_turn>\n<start_of_turn>model\n",
+    ),
+    "llama3_1": (
+        '{"name": "rain", "parameters": {"town": "Oslo", "days": 2}}',
+        '<|start_header_id|>ipython<|end_header_id|>\n\n"3"<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n',
+    ),
+}
 FAMILIES = ["qwen3_coder", "qwen3_5_think", "glm4moe", "mistral_medium_3_5", "gptoss", "gemma4", "deepseekv4_1_flash"]
-FAMILIES += ["lfm2_2_5", "olmo3_instruct", "qwen2_5", "cohere2", "mistral", "phi3", "deepseekv3"]
+FAMILIES += ["lfm2_2_5", "olmo3_instruct", "qwen2_5", "cohere2", "mistral", "phi3", "deepseekv3", "inkling"]
+FAMILIES += ["muse_spark"]
 
 
 def message(role, content, **fields):
@@ -114,7 +132,28 @@ def test_the_stream_is_the_templates_own_text(name):
     assert (after.ids, after.messages, after.cut) == (chat.ids(observed), [user("Go on")], 0)
     conversation = [user("Rain?"), message("assistant", "Yes"), user("Go on")]
     whole = chat.tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
-    assert chat.opening.ids + chat.ids(f"Yes{end}") + after.ids == chat.ids(whole)
+    assert f"{chat.text(chat.opening)}Yes{end}{chat.text(after)}" == whole
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_how_a_turn_was_split_into_tokens_changes_nothing_after_it(name):
+    end, observed = STYLES[name]
+    chat = Chat(name)
+    sampled = [token for character in "\nthe" for token in chat.ids(character)] + chat.ids(end)
+    assert sampled != chat.ids(f"\nthe{end}")  # the tokenizer itself would merge `t` and `h`
+    turn = chat.format.read_turn(sampled, True, chat.opening.ids)
+    after = chat.format.after_turn(chat.opening.messages, turn, sampled, [user("Go on")], **ROOM)
+    assert (turn.text, after.ids) == ("\nthe", chat.ids(observed))
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_tools_result_is_what_the_template_adds_after_the_call(name):
+    end, _ = STYLES[name]
+    call, observed = RESULTS[name]
+    chat = Chat(name, TOOLS)
+    assert chat.read(call + end).message["tool_calls"] == [{"type": "function", "function": OSLO}]
+    assert chat.after(call + end, [result("3")]).ids == chat.ids(observed)
+    assert chat.after(call, [result("3")], finished=False).ids == chat.ids(end + observed)
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -198,7 +237,7 @@ def test_first_observations_join_the_prompt(name):
 @pytest.mark.parametrize("name", STYLES)
 def test_an_oversized_observation_is_cut_with_a_mark(name):
     chat = Chat(name, TOOLS)
-    markup = len(chat.after("a</s>", [user("")]).ids)
+    markup = len(chat.after("a</s>", [user("x")]).ids) - 1
     long = "x" * 5_000_000
     assert chat.after("a</s>", [user("x" * 40)], max_observation=40).cut == 0
     cut = chat.after("a</s>", [user(long)], max_observation=40)
@@ -206,9 +245,11 @@ def test_an_oversized_observation_is_cut_with_a_mark(name):
     assert "x [truncated]" in chat.text(cut)
 
     assert chat.after("a</s>", [user("x" * 200)], room=markup + 201).cut == 0
-    assert len(chat.after("a</s>", [user("x" * 200)], room=markup + 200).ids) == markup + 99
+    halved = chat.after("a</s>", [user("x" * 200)], room=markup + 200)
+    assert halved.cut == 1
+    assert markup + 98 <= len(halved.ids) <= markup + 100
     assert chat.after("a</s>", [user(long)], room=markup + 5) is None
-    assert chat.after("a</s>", [user("")], room=markup) is None
+    assert chat.after("a</s>", [user("x")], room=markup + 1) is None
 
     mixed = chat.after("a</s>", [result('é"' * 9000), user("short")], room=500)
     assert mixed.cut == 1
@@ -278,8 +319,14 @@ def replay(name, tool_format="auto"):
         assert (functions[0], turn.message["content"].strip(), turn.malformed) == (functions[1], given["content"], [])
         ids += sampled
         if observations:
-            ids += chat.format.after_turn(history, turn, sampled, observations, **ROOM).ids
-            history += [turn.message, *observations]
+            added = chat.format.after_turn(history, turn, sampled, observations, **ROOM)
+            ids += added.ids
+            history += [given, *observations]
+            if OFFER not in chat.text(chat.opening) and observations[0]["role"] == "tool":
+                whole = chat.tokenizer.apply_chat_template(
+                    history, TOOLS, add_generation_prompt=True, tokenize=False, **FIXED_DATE
+                )
+                assert whole.endswith(chat.text(added))
         assert chat.tokenizer.decode(ids) == chat.tokenizer.decode(given_ids[: len(ids)])
     assert ids == given_ids
     return chat
@@ -305,8 +352,10 @@ def test_an_episode_has_the_ids_of_the_same_conversation_in_a_row(name, tool_for
     [
         ('{"name": "rain", "arguments": {"town": }}', "it is not valid JSON (Expecting value)"),
         ("", "it is not valid JSON (Expecting value)"),
-        ('{"arguments": {}}', 'each tool call needs a "name"'),
+        ('{"arguments": {}}', "it names no tool"),
+        ('[{"name": "rain"}, 7]', "it names no tool"),
         ("7", "it names no tool"),
+        ('{"python_source": "rain(days=2)"}', 'each tool call needs a "name"'),
         ('{"name": "rain", "arguments": [1]}', "its arguments are not an object"),
         ('{"name": "rain", "arguments": {"days": NaN}}', "it has a value that JSON cannot hold"),
         ('{"name": "rain", "arguments": {"town": "\\ud800"}}', "it has a value that JSON cannot hold"),
@@ -318,6 +367,21 @@ def test_a_malformed_call_is_reported_and_the_others_are_kept(call, reason):
     assert turn.message["tool_calls"] == [{"type": "function", "function": function} for function in (OSLO, ROME)]
     assert turn.malformed == [f"Error: the tool call is malformed: {reason}."]
     assert turn.message["content"] == f"Wait.\n<tool_call>{call}</tool_call>"
+
+
+def test_several_calls_are_an_error_for_the_model_if_the_template_has_a_place_for_one():
+    chat = Chat("gptoss", TOOLS)
+    call = " to=functions.rain<|channel|>commentary json<|message|>{}"
+    turn = chat.read(f"{call}<|end|><|start|>assistant{call}<|call|>")
+    assert "tool_calls" not in turn.message
+    assert turn.malformed == ["Error: a turn can have only one tool call. None was run."]
+
+
+@pytest.mark.parametrize("value", ["open('x')", "{1, 2}", "{[]}", "1e999", "1" + "0" * 400 + " + 1j", "\0", "*"])
+def test_a_call_in_pythons_syntax_takes_only_what_json_can_hold(value):
+    turn = Chat("olmo3_instruct", TOOLS).read(f"<function_calls>rain(days={value})</function_calls></s>")
+    assert "tool_calls" not in turn.message
+    assert len(turn.malformed) == 1
 
 
 def test_what_is_no_call():
@@ -337,18 +401,23 @@ def test_what_is_no_call():
 
 
 def babble(name, rounds, tool_format="auto"):
-    """Read and answer turns that are a real call's tokens, with some dropped, repeated or replaced."""
+    """Read and answer turns of random ids, and turns that are a real call's with some dropped, repeated or replaced."""
     chat = Chat(name, TOOLS, tool_format=tool_format)
     stream = random.Random(name)
     _, [given] = chat.encoder.completions("Rain?", [[calling(ROME)]])
-    noise = [[token] for token in chat.tokenizer.added_tokens_decoder] + [chat.ids("zqanchorqz"), [], given.ids[:-1]]
+    noise = [[token] for token in chat.tokenizer.added_tokens_decoder] + [[], given.ids[:-1]]
+    noise += [chat.ids("zqanchorqz"), chat.ids("zqanchzqanchorqzorqz")]  # the renderer's own placeholder
+    vocabulary = range(len(chat.tokenizer) + 8)  # a model's may be padded beyond its tokenizer's
     seen = Counter()
-    for _ in range(rounds):
-        ids = list(given.ids)
+    for number in range(rounds):
+        ids = (
+            stream.choices(vocabulary, k=stream.randrange(1, 60)) if number % 4 == 3 else given.ids * (number % 4 or 1)
+        )
         for _ in range(stream.randrange(3)):
-            start = stream.randrange(len(ids))
-            ids[start : start + stream.randrange(6)] = stream.choice([*noise, [stream.randrange(256)]])
-        turn = chat.format.read_turn(ids, ids[-1] in chat.encoder.stop_ids, chat.opening.ids)
+            start = stream.randrange(len(ids) + 1)
+            ids[start : start + stream.randrange(6)] = stream.choice([*noise, [stream.choice(vocabulary)]])
+        finished = any(token in chat.encoder.stop_ids for token in ids[-1:])
+        turn = chat.format.read_turn(ids, finished, chat.opening.ids)
         json.dumps(turn.message, allow_nan=False, ensure_ascii=False).encode()
         names = [call["function"]["name"] for call in turn.message.get("tool_calls", [])]
         observed = [result(turn.text + "\ud800", name) for name in names] + [result(e, "") for e in turn.malformed]
@@ -360,7 +429,7 @@ def babble(name, rounds, tool_format="auto"):
 
 @pytest.mark.parametrize("name", [*STYLES, *FAMILIES])
 def test_nothing_that_the_model_writes_raises(name):
-    seen = babble(name, rounds=40)
+    seen = babble(name, rounds=100)
     assert seen["calls"]
     assert seen["malformed"]
 
