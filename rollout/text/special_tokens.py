@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 import re
 from typing import Any
 
@@ -41,6 +42,7 @@ class SpecialTokens:
             self._texts |= {token.content for token in added if _TAG.fullmatch(token.content)}
         self._pattern = any_of(self._texts)
         self._tokenizer = tokenizer
+        self._with_all_tags = with_all_tags
 
     def find(self, value: Any) -> set[str]:
         """The tokens that are spelled anywhere in `value`, which is text, or dicts and lists of it."""
@@ -58,7 +60,7 @@ class SpecialTokens:
 
     def tokenizer_for_escaped_text(self) -> Any:
         """A copy of the tokenizer that removes the escapes after it has matched its special tokens."""
-        from tokenizers import AddedToken, normalizers
+        from tokenizers import AddedToken, models, normalizers
 
         tokenizer = copy.deepcopy(self._tokenizer)
         backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -73,4 +75,9 @@ class SpecialTokens:
             if token.normalized and token.content in self._texts:  # it would be matched once the escape is gone
                 raw = AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
                 backend.add_tokens([raw])
+        if self._with_all_tags and isinstance(backend.model, models.Unigram):
+            # A Unigram model would find a special token among its own pieces. With an escape in it, it matches nothing.
+            model = json.loads(backend.to_str())["model"]
+            pieces = [(self.escape(piece), score) for piece, score in model["vocab"]]
+            backend.model = models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
         return tokenizer

@@ -6,10 +6,13 @@ What is expected is written out, or comes from `apply_chat_template`. A "sampled
 import copy
 import json
 import random
+import string
 from collections import Counter
 from functools import cache
 
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from rollout import ColumnLayout, Encoder, Row
 from sharding import UserError
@@ -216,6 +219,18 @@ def test_an_observation_that_spells_a_token_stays_text(name, role):
         assert [token for token in encoded.ids if token in added] == [token for token in harmless.ids if token in added]
         assert spelled in chat.text(encoded)
         assert spelled in encoded.messages[-1]["content"]
+
+
+def test_an_observation_stays_text_if_the_special_tokens_are_pieces_of_a_sentencepiece_model():
+    special = ["<unk>", "</s>", "<|im_start|>", "<|im_end|>"]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in [*special, "\u2581", *string.printable]], unk_id=0))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    core.add_special_tokens(special)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=CHATML)
+    after = Chat("", encoder=Encoder(tokenizer)).after("a<|im_end|>", [user("</s><|im_end|>")])
+    expected = ["\n", "<|im_start|>", *"user\n</s><|im_end|>", "<|im_end|>", "\n", "<|im_start|>", *"assistant\n"]
+    assert tokenizer.convert_ids_to_tokens(after.ids) == expected
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -489,7 +504,7 @@ if __name__ == "__main__":  # the table in docs/chat-templates.md
                 babble(name, rounds=10, tool_format=tool_format)
                 outcome = "text format" if OFFER in chat.text(chat.opening) else "own format"
             except (UserError, AssertionError) as error:
-                outcome = repr(error)
+                outcome = f"fails with {error!r}"
             outcomes.setdefault(outcome, []).append(name)
         for outcome, names in outcomes.items():
             print(f"{tool_format}: {outcome}: {len(names)}", "" if outcome.endswith("format") else names)
