@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import importlib
-import importlib.util
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rewards.builtin.reward_names import BUILT_IN, OWN_REWARDS, find_built_in
-from sharding import UserError
+from sharding import UserError, import_source, users_traceback
 
 ACCEPTED_FORMS = (
     f"A reward is a built-in name ({', '.join(OWN_REWARDS)}), one of TRL's or open-r1's (docs/rewards.md), "
@@ -33,13 +28,9 @@ def is_model(source: Any) -> bool:
     return Path(source).expanduser().is_dir() or "/" in source or "-" in source
 
 
-def users_traceback(error: BaseException) -> str:
-    """The traceback of an `error` in the user's code, without the frames that imported or called that code."""
-    report = traceback.TracebackException.from_exception(error)
-    runner_file = str(Path(__file__).parent / "runners" / "in_process.py")
-    hidden_files = ("<frozen", __file__, runner_file)  # the first is Python's import machinery
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden_files)]
-    return "".join(report.format()).strip()
+def reward_traceback(error: BaseException) -> str:
+    """The traceback of an `error` in a reward, without the frames that imported or called it."""
+    return users_traceback(error, __file__, str(Path(__file__).parent / "runners" / "in_process.py"))
 
 
 def check_reward_name(source: Any) -> None:
@@ -53,13 +44,8 @@ def _unknown_reward(name: str) -> UserError:
     return UserError(f"Unknown reward {name!r}. {ACCEPTED_FORMS}")
 
 
-def find_function(name: str, imported_files: dict[Path, ModuleType]) -> Callable[..., Any]:
-    """The reward function that a name stands for.
-
-    Args:
-        name: A built-in name, `file.py:function` or `module.function`.
-        imported_files: A cache that this adds to, so that functions from one file share that file's state.
-    """
+def find_function(name: str) -> Callable[..., Any]:
+    """The reward function that `name` stands for: a built-in name, `file.py:function` or `module.function`."""
     built_in = find_built_in(name)
     if built_in:
         return built_in
@@ -72,39 +58,19 @@ def find_function(name: str, imported_files: dict[Path, ModuleType]) -> Callable
         raise _unknown_reward(name)
 
     try:
-        module = _import_file(Path(source).expanduser(), imported_files) if is_file else importlib.import_module(source)
+        module = import_source(source, "reward_funcs")
     except UserError:
         raise
     except (Exception, SystemExit) as error:
         # Either the named module itself is missing, or its code failed, perhaps at an import of its own.
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise UserError(f"Cannot import the reward {name!r}: {error}. {ACCEPTED_FORMS}") from error
-        raise UserError(f"Cannot import the reward {name!r}. Fix this:\n{users_traceback(error)}") from error
+        raise UserError(f"Cannot import the reward {name!r}. Fix this:\n{reward_traceback(error)}") from error
 
     function = getattr(module, attribute, None)
     if not callable(function):
         raise UserError(f"{source} has no function {attribute!r}. Check --reward_funcs.")
     return function
-
-
-def _import_file(path: Path, imported_files: dict[Path, ModuleType]) -> ModuleType:
-    resolved = path.resolve()
-    if resolved in imported_files:
-        return imported_files[resolved]
-
-    # The module gets a name of its own, because the file may well be called rewards.py.
-    name = "_reward_file_" + hashlib.sha256(bytes(resolved)).hexdigest()[:12]
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"There is no Python file {str(path)!r}. Check --reward_funcs.")
-    folder = str(resolved.parent)
-    if folder not in sys.path:
-        sys.path.append(folder)  # so that the file can import the modules beside it
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    spec.loader.exec_module(module)
-    imported_files[resolved] = module
-    return module
 
 
 def name_for_config(function: Callable[..., Any]) -> str | None:

@@ -3,6 +3,11 @@
 from typing import TYPE_CHECKING
 
 from rollout.engines.registry import find_rollout, rollout_options_class
+from rollout.envs.environments import Environments
+from rollout.envs.episode_rows import FIRST_OBSERVATION_TOKENS, encode_for_episodes
+from rollout.envs.episode_runner import EpisodeRunner
+from rollout.envs.options import EnvironmentOptions
+from rollout.envs.replies import TOOL_ERROR_START
 from rollout.groups import ChatContext, Completion, Episode, Group, completions_of
 from rollout.interface import Request, Rollout, Sampling, Setup, sample_seed
 from rollout.manager import PrefetchedBatch, RolloutManager, make_rollout
@@ -13,6 +18,7 @@ from rollout.text.demonstrations import Demonstration
 from rollout.text.encoder import Encoder
 from rollout.text.format_1 import Format1Encoder, Format1Layout
 from rollout.text.json_values import MAX_ROW_DEPTH, is_too_deep
+from rollout.text.observations import CUT_MARK
 from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
 from rollout.text.stop_strings import StopStrings
 from rollout.text.template_text import common_prefix_length
@@ -34,8 +40,11 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "CUT_MARK",
+    "FIRST_OBSERVATION_TOKENS",
     "MAX_ROW_CHARACTERS",
     "MAX_ROW_DEPTH",
+    "TOOL_ERROR_START",
     "BadRow",
     "CacheCapacity",
     "ChatContext",
@@ -45,8 +54,11 @@ __all__ = [
     "Demonstration",
     "DropRow",
     "Encoder",
+    "EnvironmentOptions",
+    "Environments",
     "Episode",
     "EpisodeEnd",
+    "EpisodeRunner",
     "Format1Encoder",
     "Format1Layout",
     "Group",
@@ -68,6 +80,7 @@ __all__ = [
     "choose_logprob_path",
     "common_prefix_length",
     "completions_of",
+    "encode_for_episodes",
     "end_tokens",
     "find_rollout",
     "is_too_deep",

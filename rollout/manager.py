@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from rollout.engines.registry import ROLLOUTS, find_rollout
 from rollout.groups import Completion
@@ -18,12 +18,16 @@ from rollout.interface import Request, Rollout, Sampling, Setup
 from rollout.options import RolloutOptions
 from rollout.text.chat_setup import end_tokens
 from rollout.text.stop_strings import StopStrings
+from rollout.turns import TurnQueue
 from sharding import UserError
 
 if TYPE_CHECKING:
     from sharding import Sharder
 
 log = logging.getLogger("policy_zoo")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -84,15 +88,28 @@ class RolloutManager:
         batch = self.prefetched
         if batch and batch.requests == list(requests) and batch.sampling == sampling:
             return self._take_prefetched(batch)
-        self._sync()
-        if self._rollout_class.remote:
-            results = self._ranks.on_first(lambda: self._sample(requests, sampling))
-            self._ranks.signals.check()
-            return results
-        own_requests = self._ranks.share(requests, [request.cost for request in requests])
-        own_results = self._sample(own_requests, sampling)
-        self._ranks.signals.check()  # after a signal the results may be unfinished
-        return list(chain.from_iterable(self._ranks.gather(own_results)))
+        costs = [request.cost for request in requests]
+        return self._on_own_share(requests, costs, lambda own: self._sample(own, sampling))
+
+    def generate_episodes(
+        self,
+        costs: Sequence[float],
+        play: Callable[[Sequence[int], Callable[[TurnQueue], None]], list[Result]],
+        sampling: Sampling,
+    ) -> list[Result]:
+        """Split rows of multi-turn episodes over the ranks, and return each row's result. `EpisodeRunner` calls it.
+
+        Args:
+            costs: Each row's most tokens.
+            play: It gets the indices of this rank's rows, and a function that samples the turns of a queue. It returns
+                a picklable result for each of those rows.
+            sampling: The sampling settings.
+        """
+
+        def serve(turns: TurnQueue) -> None:
+            self._rollout.generate_turns(turns, sampling)
+
+        return self._on_own_share(range(len(costs)), costs, lambda own: play(own, serve))
 
     def stop_at(self, stop_strings: StopStrings | None) -> None:
         """From now on, end completions at these `stop_strings`, in place of those of the Setup."""
@@ -100,12 +117,26 @@ class RolloutManager:
         if self._started is not None:
             self._started.setup = self._setup
 
+    def end_at_stop_string(self, completion: Completion) -> None:
+        """Cut a sampled `completion` after its first stop string. So they mean the same for every Rollout."""
+        stop_strings = self._setup.stop_strings
+        length = stop_strings.length(completion.ids) if stop_strings else None
+        if length is None:
+            return
+        completion.ids = completion.ids[:length]
+        completion.mask = completion.mask[:length]
+        completion.sampling_logps = completion.sampling_logps[:length]
+        completion.finished = math.isfinite(sum(completion.sampling_logps))
+
+    def has_end_token(self, completion: Completion) -> bool:
+        """Whether a sampled `completion` ends with an end token, and not at a stop string or a length limit."""
+        if completion.finished and self._setup.stop_strings:
+            return completion.ids[-1] in self._setup.end_tokens
+        return completion.finished
+
     def without_end_token(self, completion: Completion) -> list[int]:
-        """The ids that make up the text of a sampled `completion`. One that ends at a stop string has no end token."""
-        has_end_token = completion.finished
-        if has_end_token and self._setup.stop_strings:
-            has_end_token = completion.ids[-1] in self._setup.end_tokens
-        return completion.ids[:-1] if has_end_token else completion.ids
+        """The ids that make up the text of a sampled `completion`."""
+        return completion.ids[:-1] if self.has_end_token(completion) else completion.ids
 
     def weights_changed(self) -> None:
         """Call this after each optimizer step. The Rollout then gets the new weights before it samples again."""
@@ -141,13 +172,23 @@ class RolloutManager:
             self._started = self._rollout_class(self._setup)
         return self._started
 
+    def _on_own_share(
+        self, items: Sequence[Item], costs: Sequence[float], work: Callable[[Sequence[Item]], list[Result]]
+    ) -> list[Result]:
+        """Call `work` on this rank's share of `items`, with the present weights. A remote Rollout has one share."""
+        self._sync()
+        if self._rollout_class.remote:
+            results = self._ranks.on_first(lambda: work(items))
+            self._ranks.signals.check()
+            return results
+        own_results = work(self._ranks.share(items, costs))
+        self._ranks.signals.check()  # after a signal the results may be unfinished
+        return list(chain.from_iterable(self._ranks.gather(own_results)))
+
     def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """Stop strings are applied here, so that they mean the same for every Rollout, even one that knows none."""
         results = self._rollout.generate(requests, sampling)
-        stop_strings = self._setup.stop_strings
-        if stop_strings:
-            for completion in chain.from_iterable(results):
-                _end_at_stop_string(completion, stop_strings)
+        for completion in chain.from_iterable(results):
+            self.end_at_stop_string(completion)
         return results
 
     def _take_prefetched(self, batch: PrefetchedBatch) -> list[list[Completion]]:
@@ -165,16 +206,6 @@ class RolloutManager:
         with self._ranks.clock.phase("sync"):
             self._rollout.sync()
         self._needs_sync = False
-
-
-def _end_at_stop_string(completion: Completion, stop_strings: StopStrings) -> None:
-    length = stop_strings.length(completion.ids)
-    if length is None:
-        return
-    completion.ids = completion.ids[:length]
-    completion.mask = completion.mask[:length]
-    completion.sampling_logps = completion.sampling_logps[:length]
-    completion.finished = math.isfinite(sum(completion.sampling_logps))
 
 
 def make_rollout(

@@ -15,6 +15,7 @@ from sharding.hub_outage import explain_hub_outage
 from sharding.options import Lora, LoraOptions, SharderOptions
 from sharding.source_arguments import checked_init_kwargs, model_source, trusting_remote_code
 from sharding.terminal_text import escape_python_output, printable
+from sharding.user_code import import_named, import_source, importing_files_once, users_traceback
 
 if TYPE_CHECKING:
     from sharding.device_stats import flop_per_token, matmul_rate, peak_memory
@@ -64,6 +65,9 @@ __all__ = [
     "first_line",
     "flag",
     "flop_per_token",
+    "import_named",
+    "import_source",
+    "importing_files_once",
     "launched_ranks",
     "launcher_settings",
     "load_config",
@@ -80,6 +84,7 @@ __all__ = [
     "trusting_remote_code",
     "tuned_malloc",
     "upload",
+    "users_traceback",
     "validate_flags",
 ]
 

@@ -33,6 +33,7 @@ _ALTERNATIVES: list[list[set[str]]] = [
     [{"dataset_name"}, {"datasets"}],
     [{"dataset_mixture"}, {"dataset_mixer"}],
     [{"eval_dataset"}, {"eval_fraction"}, {"test_split_size"}],
+    [{"environment"}, {"environment_factory"}],
     [{"rollout"}, {"use_vllm"}],
     [{"vllm_server_base_url"}, {"vllm_server_host", "vllm_server_port"}],
     [{"sharding"}, {"fsdp"}],

@@ -18,10 +18,13 @@ from algos.config.overrides import merge
 from algos.config.settings import Settings
 from algos.config.translation import Translation
 from algos.config.translators import translate
+from algos.data.seed_rows import DEFAULT_SEEDS
 from algos.outputs.config_yaml import IN_MEMORY
 from algos.report.trackers import require_trackers_installed
 from rewards import check_reward_name
 from sharding import UserError
+
+_NOT_GIVEN = (None, "none", "None")
 
 
 def resolve(
@@ -74,6 +77,9 @@ def check_settings(
         algorithm = _made_despite_faults(lambda flags: make(**flags), own, problems) or algorithm
     if not algorithm.trains and shared.get("dataset_name") is None:
         shared["dataset_name"] = shared.pop("eval_dataset", None)
+    has_environment = any(shared.get(name) not in _NOT_GIVEN for name in ("environment", "environment_factory"))
+    if has_environment and shared.get("dataset_name") is None and not shared.get("datasets"):
+        shared["dataset_name"] = DEFAULT_SEEDS
 
     try:
         settings = settings_for_launch(shared, schema.groups, algorithm.flag_defaults)
@@ -81,7 +87,7 @@ def check_settings(
     except UserError as error:  # which is the first faulty group's
         groups = _sound_groups(schema, {**algorithm.flag_defaults, **shared}, problems)
         problems += str(error).splitlines()
-    problems += _problems_with_plug_ins(algorithm, schema, groups)
+    problems += _problems_with_plug_ins(algorithm, schema, groups, has_environment)
     missing = _missing_packages(groups)
     if len(problems) + len(missing) > 1:  # one alone is left to the stage that needs it, which knows on which ranks
         problems += missing
@@ -120,13 +126,15 @@ def _made_despite_faults(make: Callable[[dict[str, Any]], Any], values: Mapping[
 
 
 def _problems_with_plug_ins(
-    algorithm: Algorithm | type[Algorithm], schema: FlagSchema, groups: Mapping[str, Any]
+    algorithm: Algorithm | type[Algorithm], schema: FlagSchema, groups: Mapping[str, Any], has_environment: bool
 ) -> Iterator[str]:
-    """What can be told about the rewards and the callbacks from their names."""
+    """What can be told about the rewards, the environment and the callbacks from their names."""
     title = schema.algorithm.__name__
+    if "episodes" in groups and groups["episodes"].has_episodes and not schema.may_sample:
+        yield f"{title} does not sample, so it takes no --environment, --environment_factory or --tools."
     if "rewards" in groups:
         rewards = groups["rewards"].reward_funcs
-        if algorithm.needs_rewards is True and not rewards:
+        if algorithm.needs_rewards is True and not rewards and not has_environment:
             yield f"{title} needs --reward_funcs, such as `accuracy`."
         if rewards and not (algorithm.needs_rewards or algorithm.accepts_rewards):
             yield f"{title} takes no --reward_funcs."

@@ -10,7 +10,7 @@ from algos.outputs.options import CheckpointOptions, OutputOptions
 from algos.report.options import ReportOptions
 from algos.trainer.options import EvaluationOptions, ImportanceSamplingOptions, ReferenceOptions, TrainingOptions
 from rewards import RewardOptions
-from rollout import RolloutOptions
+from rollout import EnvironmentOptions, RolloutOptions
 from sharding import FlagGroup, LoraOptions, SharderOptions, UserError
 
 
@@ -21,6 +21,7 @@ class Settings:
     run: RunOptions
     data: DataOptions
     rewards: RewardOptions
+    episodes: EnvironmentOptions
     training: TrainingOptions
     lora: LoraOptions
     reference: ReferenceOptions
@@ -40,6 +41,8 @@ class Settings:
             raise UserError("--eval_fraction holds out rows that --eval_strategy no would never use. Drop one.")
         if self.rollout.max_staleness and not self.importance_sampling.vllm_importance_sampling_correction:
             raise UserError("--max_staleness needs --vllm_importance_sampling_correction. Switch that on.")
+        if self.rollout.max_staleness and self.episodes.has_episodes:
+            raise UserError("Episodes cannot be played while the policy trains. Drop --max_staleness.")
 
     @classmethod
     def groups(cls) -> dict[str, type[FlagGroup]]:

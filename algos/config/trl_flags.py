@@ -87,7 +87,6 @@ _DIFFERENCES = {
     "a step takes rows and not packs, and a row is cut at --max_length, never split or joined": "packing_strategy=bfd",
     "rows are not grouped by length, as nothing is padded": "group_by_length=false",
     "the command decides whether the adapter is for a language model or a classifier": "lora_task_type=causal_lm",
-    "a sample is one turn, as it is in TRL without tools": "max_tool_calling_iterations",
     "the samples stay in completions.jsonl, and are not sent to the Hub": "log_completions_hub_repo",
     "--push_to_hub sends only the final model": (
         "hub_strategy=end hub_always_push=false push_to_hub_revision=false overwrite_hub_revision=false"

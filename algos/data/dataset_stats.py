@@ -23,6 +23,7 @@ class DatasetStats:
         source: Which data set of a mixture it is, for messages. It is empty if there is no mixture.
 
     Attributes:
+        has_environment: Whether an environment's `reset` can give the prompts.
         rows_read: All rows, kept or not.
         rows_kept: Those that are kept. An algorithm may make several groups of one.
         bad_rows: The number of malformed rows.
@@ -42,6 +43,7 @@ class DatasetStats:
         self.name = name
         self.source = source
         self.layout = layout
+        self.has_environment = False
         self.rows_read = 0
         self.rows_kept = 0
         self.bad_rows = 0
@@ -64,6 +66,13 @@ class DatasetStats:
     def fingerprint(self) -> str:
         """A hash of the kept rows' tokens, masks and columns, in order. Checkpoints store it, so it must not change."""
         return self._digest.hexdigest()
+
+    @property
+    def layout_report(self) -> str:
+        """A sentence or two on where the prompts come from."""
+        if self.has_environment and self.layout.prompt is None:
+            return "There is no prompt column, so an episode starts from what the environment's `reset` returns."
+        return str(self.layout)
 
     @property
     def drop_reports(self) -> list[str]:

@@ -49,6 +49,9 @@ class DataOptions(FlagGroup):
     prompt_format: Literal["auto", "chat", "plain"] = flag(
         "auto", "Whether a plain-text prompt becomes a user turn; with auto, if the tokenizer has a chat template"
     )
+    tool_format: Literal["auto", "template", "text"] = flag(
+        "auto", "Whether tools are written by the chat template or as plain text; with auto, as text if it lacks them"
+    )
     split_special_tokens: bool = flag(
         False, "Keep text in a row that spells a special token, such as <|im_end|>, as text"
     )

@@ -21,7 +21,7 @@ from algos.data.row_chunks import take_rows
 from algos.data.sources import RawRows
 from algos.data.tokenized_dataset import TokenizedDataset
 from rewards import Scorer
-from rollout import BadRow, ColumnLayout, DropRow, Encoder, Format1Layout, Group
+from rollout import BadRow, ColumnLayout, DropRow, Encoder, Environments, Format1Layout, Group, Row, encode_for_episodes
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
@@ -57,6 +57,7 @@ class DatasetPreprocessor:
         encoder: The chat template and the tokenizer.
         scorer: It says which columns the rewards need.
         context_length: The most tokens that the model takes.
+        environments: Those of a run with multi-turn episodes.
     """
 
     algorithm: Algorithm
@@ -64,6 +65,7 @@ class DatasetPreprocessor:
     encoder: Encoder
     scorer: Scorer
     context_length: int
+    environments: Environments | None = None
 
     @property
     def purpose(self) -> str:
@@ -76,6 +78,7 @@ class DatasetPreprocessor:
         if not first_rows:
             raise UserError(f"The {name} data has no rows. Check the data set.")
         stats = DatasetStats(name, self._find_layout(first_rows, ColumnLayout), source=source)
+        stats.has_environment = self.environments is not None and self.environments.options.has_environment
         encoded = self._encode_all(chain(first_rows, raw_rows), stats.layout)
         dataset = TokenizedDataset(self._keep_and_count(encoded, stats))
 
@@ -124,8 +127,10 @@ class DatasetPreprocessor:
             return raw_row
         try:
             row = layout.row(raw_row)
-            encoded = self.algorithm.encode(row, self.encoder.for_row(row))
-            groups = [encoded] if isinstance(encoded, Group) else list(encoded)
+            if self.environments:
+                groups = encode_for_episodes(row, self.encoder, self.environments, self._groups_of)
+            else:
+                groups = self._groups_of(row, self.encoder.for_row(row))
             if not groups:
                 raise DropRow("the algorithm's `encode` gave no groups")
             problem = self.scorer.objection(row.columns)
@@ -142,6 +147,10 @@ class DatasetPreprocessor:
         for group in groups:
             group.where = raw_row.where
         return _Kept(groups, row.notes)
+
+    def _groups_of(self, row: Row, encoder: Encoder) -> list[Group]:
+        encoded = self.algorithm.encode(row, encoder)
+        return [encoded] if isinstance(encoded, Group) else list(encoded)
 
     def _check_lengths(self, group: Group) -> None:
         if not group.prompt_ids or not all(completion.ids for completion in group.completions):
@@ -192,7 +201,7 @@ def _log_stats(stats: DatasetStats) -> None:
         log.log(level, "%s%s", f"In {stats.source}: " if stats.source else "", text)
 
     if stats.layout != ColumnLayout("prompt"):
-        say(logging.INFO if stats.layout.prompt else logging.WARNING, stats.layout)
+        say(logging.INFO if stats.layout.prompt or stats.has_environment else logging.WARNING, stats.layout_report)
     for report in stats.drop_reports:
         say(logging.WARNING, f"Of {stats.rows_read} {stats.name} rows, dropped {report}.")
     for report in stats.note_reports:

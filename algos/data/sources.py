@@ -15,6 +15,7 @@ from typing import Any
 from algos.data.csv_reader import read_table
 from algos.data.json_reader import read_json
 from algos.data.raw_rows import RawRow, to_raw_row
+from algos.data.seed_rows import names_seeds, read_seeds
 from algos.data.split_slices import SplitSlice, parse_split
 from algos.data.text_encoding import open_text
 from rollout import BadRow
@@ -110,10 +111,10 @@ class DatasetReader:
 
         if path.is_dir():
             return self._read_folder(path)
-        if path.exists():
+        if path.exists() or names_seeds(source):
             if not self.unsplit_ok:
                 raise NoSuchSplit(source, self.split)
-            return self._read_file(path, _format_of(path.name))
+            return self._read_file(path, _format_of(path.name)) if path.exists() else read_seeds(source)
         if source in _BUILDERS:
             raise UserError(f"{source!r} names a format. Give the file, or in --datasets give `data_files` too.")
         if _format_of(source) in _FORMATS or not _HUB_ID.fullmatch(source):

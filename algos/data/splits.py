@@ -24,7 +24,7 @@ from algos.data.preprocessing import DatasetPreprocessor
 from algos.data.sources import DatasetReader, NoSuchSplit, RawRows
 from algos.data.tokenized_dataset import TokenizedDataset, joined
 from rewards import Scorer
-from rollout import ColumnLayout, Encoder, Format1Encoder
+from rollout import FIRST_OBSERVATION_TOKENS, ColumnLayout, Encoder, Environments, Format1Encoder
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
@@ -42,6 +42,7 @@ class DatasetSplits:
         encoder: What tokenized them.
         context_length: The most tokens that the model takes.
         longest: The most tokens that a sequence of this run can have.
+        longest_prompt: The most tokens in a prompt, with room for any first observation of an environment.
         answers_per_row: The completions that the first row comes with: 2 for a pair, and 0 for a prompt alone.
         fingerprint: A hash of the training data's tokens and columns, in order.
         source_reports: For a mixture, a sentence for each source about the rows that it gives.
@@ -54,14 +55,10 @@ class DatasetSplits:
     encoder: Encoder
     context_length: int
     longest: int
+    longest_prompt: int
     answers_per_row: int
     fingerprint: str
     source_reports: list[str]
-
-    @property
-    def longest_prompt(self) -> int:
-        """The most tokens in a prompt."""
-        return max(max(stats.prompt_lengths) for stats in self.stats)
 
 
 def load_splits(
@@ -73,6 +70,7 @@ def load_splits(
     *,
     needs_eval_split: bool,
     seed: int,
+    environments: Environments | None = None,
 ) -> DatasetSplits:
     """Read, tokenize and check all rows.
 
@@ -84,6 +82,7 @@ def load_splits(
         model_config: It gives the context length and the vocabulary's size.
         needs_eval_split: Read `--eval_dataset`, or else the data set's test split.
         seed: It chooses the rows that are held out, and those that a mixture's `weight` takes.
+        environments: Those of a run with multi-turn episodes.
     """
     text_config = model_config.get_text_config()
     context_length = context_length_of(model_config)
@@ -98,7 +97,7 @@ def load_splits(
         test_splits = source.open_test_splits()
     eval_sources = _open_held_out_data(options, known_columns) if needs_eval_split and not test_splits else {}
 
-    preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length)
+    preprocessor = DatasetPreprocessor(algorithm, options, encoder, scorer, context_length, environments)
     set_sizes: dict[str, int] = {}
     if source is None:
         mixed, set_sizes = _tokenize_held_out(eval_sources, preprocessor)
@@ -142,6 +141,10 @@ def load_splits(
         log.warning(
             "For %d prompts, the context of %d ends samples before --max_completion_length.", too_long, context_length
         )
+    longest_prompt = max(max(stats.prompt_lengths) for stats in all_stats)
+    if environments and environments.options.has_environment:
+        longest_prompt = min(options.max_prompt_length or longest_prompt + FIRST_OBSERVATION_TOKENS, context_length - 1)
+        lengths.append(longest_prompt + algorithm.max_completion_length)
     return DatasetSplits(
         train=train,
         held_out=held_out,
@@ -150,6 +153,7 @@ def load_splits(
         encoder=encoder,
         context_length=context_length,
         longest=min(max(max(lengths), _longest_recombined(algorithm, all_stats)), context_length),
+        longest_prompt=longest_prompt,
         answers_per_row=len(train[0].completions),
         fingerprint=_fingerprint(options, mixed, train_indices),
         source_reports=source_reports,

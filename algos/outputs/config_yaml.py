@@ -85,6 +85,9 @@ def algorithm_of(values: Mapping[str, Any]) -> str:
 
 
 def _stored(name: str, value: Any) -> Any:
+    if name == "environment_factory" and isinstance(value, dict):
+        factories = {key: _plain(factory) for key, factory in value.items()}
+        return IN_MEMORY if IN_MEMORY in factories.values() else factories
     if not (isinstance(value, dict) and name.endswith(("kwargs", "peft_config"))):
         return _plain(value)
     try:

@@ -15,7 +15,7 @@ from algos.config.python_call import read_call
 from algos.config.resolution import check_settings
 from algos.config.settings import Settings
 from algos.setup.named_callbacks import load_callbacks
-from sharding import UserError
+from sharding import UserError, importing_files_once
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,9 @@ def train(
         callbacks: They are called as the run goes on. Each is a `Callback`, or its class as `file.py:Class`.
         settings: The shared flags. One of the algorithm's own is accepted too, and overrides its value there.
             Here `model` may also be a model object, which is trained in place, `tokenizer` a tokenizer, `dataset`
-            and `eval_dataset` a `datasets.Dataset` or a list of dicts, and `reward_funcs` functions. TRL's
-            `processing_class`, `train_dataset` and `peft_config` work as they do there.
+            and `eval_dataset` a `datasets.Dataset` or a list of dicts, `reward_funcs` and `tools` functions, and
+            `environment` a class. TRL's `processing_class`, `train_dataset`, `peft_config` and `environment_factory`
+            work as they do there.
 
     Raises:
         UserError: For a fault in the settings, data or rewards.
@@ -74,7 +75,8 @@ def train(
 
 def run(algorithm: Algorithm, settings: Settings, callbacks: Sequence[Callback] = ()) -> Result:
     """Train with `settings` that have been checked. The callbacks that they name come after `callbacks`."""
-    with chdir(Path.cwd()):  # a reward or a callback may leave the process in another folder
+    # A reward or a callback may leave the process in another folder.
+    with chdir(Path.cwd()), importing_files_once():
         callbacks = [*callbacks, *load_callbacks(settings.run.callbacks or [])]
 
         from algos.setup.stages import set_up_and_train  # only now, as it imports torch

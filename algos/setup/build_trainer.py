@@ -158,6 +158,7 @@ def make_collector(run: Run, inputs: Inputs, rollout: RolloutManager) -> Collect
         seed=run.settings.sharder.seed,
         max_completion_length=run.algorithm.max_completion_length,
         context_length=inputs.data.context_length,
+        episodes=inputs.episodes,
     )
 
 

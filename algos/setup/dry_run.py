@@ -12,9 +12,10 @@ import numpy as np
 from algos.data.dataset_stats import DatasetStats
 from algos.data.splits import DatasetSplits
 from algos.setup.memory_budget import MemoryBudget
+from algos.trainer.episode_scoring import EpisodeFailureMonitor, episode_reward_input
 from algos.trainer.step_schedule import Schedule
 from rewards import RewardInput, Scorer, gold_of
-from rollout import Completion
+from rollout import Completion, EpisodeRunner, Group
 from sharding import printable
 
 _TRAINED_START = "[["
@@ -39,7 +40,7 @@ def describe_data(data: DatasetSplits, schedule: Schedule | None) -> Iterator[st
         yield f"The {stats.name} data{source}: {stats.rows_read} rows read, {stats.rows_kept} kept{became}."
         for report in stats.drop_reports:
             yield f"  Dropped {report}."
-        yield f"  {stats.layout}"
+        yield f"  {stats.layout_report}"
         yield from _describe_lengths(stats, data.answers_per_row)
     yield from data.source_reports
 
@@ -73,17 +74,22 @@ def describe_memory(budget: MemoryBudget) -> Iterator[str]:
     yield f"  That is the peak with {budget.flags(budget.plan)}."
 
 
-def try_rewards(data: DatasetSplits, scorer: Scorer) -> Iterator[str]:
-    """Each reward function's score for the first rows' gold answers, and for a wrong answer."""
+def try_rewards(data: DatasetSplits, scorer: Scorer, episodes: EpisodeRunner | None = None) -> Iterator[str]:
+    """Each reward's score for the first rows' gold answers, and for a wrong one. Either is one turn of any episode."""
     rows = data.train[:_TRIED_ROWS]
     golds = [gold_of(row.columns) for row in rows]
     has_gold = any(gold is not None for gold in golds)
     tried = "gold answers" if has_gold else "a placeholder answer (no column has a gold)"
+    answers = [[_NEUTRAL_ANSWER if gold is None else str(gold), _WRONG_ANSWER] for gold in golds]
     inputs = []
-    for row, gold in zip(rows, golds, strict=True):
-        texts = [_NEUTRAL_ANSWER if gold is None else str(gold), _WRONG_ANSWER]
-        ids = [data.encoder.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        inputs.append(RewardInput(row.prompt, row.columns, texts, ids, row.where))
+    if episodes:
+        groups = rehearsed_episodes(episodes, rows, answers)
+        inputs = [episode_reward_input(group, episodes) for group in groups]
+        yield f"The first episode starts from: {_opening_of(groups[0], data)!r}"
+    else:
+        for row, texts in zip(rows, answers, strict=True):
+            ids = [data.encoder.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+            inputs.append(RewardInput(row.prompt, row.columns, texts, ids, row.where))
 
     pairs = scorer.score(inputs).by_row
     for name in scorer.names:
@@ -93,8 +99,23 @@ def try_rewards(data: DatasetSplits, scorer: Scorer) -> Iterator[str]:
         right = [of_gold.by_function[name] for of_gold, _ in pairs]
         wrong = [of_wrong.by_function[name] for _, of_wrong in pairs]
         yield f"The reward {name}, on {len(rows)} rows: {_mean(right)} for {tried}, {_mean(wrong)} for a wrong one."
-        if right == wrong:
+        if right == wrong and not episodes:  # which may well need more than one turn to score
             yield f"Warning: {name} gives both the same score. Unless it judges only form, check what it reads."
+
+
+def rehearsed_episodes(runner: EpisodeRunner, rows: Sequence[Group], replies: Sequence[Sequence[str]]) -> list[Group]:
+    """One-turn episodes of `rows` with these `replies`. Raises UserError if the environment fails in any."""
+    groups = runner.rehearse(rows, replies)
+    error = EpisodeFailureMonitor().record(groups, max_failures=0)
+    if error is not None:
+        raise error
+    return groups
+
+
+def _opening_of(group: Group, data: DatasetSplits) -> str:
+    first = group.completions[0]
+    own_tokens = first.episode.opening_tokens if first.episode else 0
+    return data.encoder.tokenizer.decode(group.prompt_ids + first.ids[:own_tokens])
 
 
 def _describe_lengths(stats: DatasetStats, answers_per_row: int) -> Iterator[str]:

@@ -19,7 +19,7 @@ def refuse_what_the_run_would(run: Run, inputs: Inputs, plan: Plan) -> None:
     metric = settings.checkpoints.metric_for_best_model
     if metric:
         has_router_loss = bool(settings.training.router_aux_loss_coef)
-        require_evaluation_metric(metric, run.algorithm, inputs.data, inputs.scorer, has_router_loss)
+        require_evaluation_metric(metric, run.algorithm, inputs.data, inputs.scorer, has_router_loss, inputs.episodes)
     plan.budget.rollout_class.check(plan.rollout_setup)
     if settings.report.push_to_hub:
         run.ranks.on_first(lambda: hub.check_access(settings.report, run.directory.folder))

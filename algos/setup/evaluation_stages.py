@@ -191,7 +191,7 @@ def _check_only(run: EvaluationRun, inputs: Inputs, plan: Plan) -> None:
         *dry_run.describe_data(inputs.data, schedule=None),
         f"Evaluating on {run.chosen_rows}: {len(inputs.data.held_out)} rows.",
         *dry_run.describe_memory(plan.budget),
-        *dry_run.try_rewards(inputs.data, inputs.scorer),
+        *dry_run.try_rewards(inputs.data, inputs.scorer, inputs.episodes),
     ]
     run.ranks.on_first(lambda: dry_run.print_lines(lines))
     load_in_4bit = inputs.sharder.options.load_in_4bit

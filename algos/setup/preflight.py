@@ -30,6 +30,8 @@ from algos.trainer.step_schedule import Schedule
 from rewards import Scorer
 from rollout import (
     Encoder,
+    Environments,
+    EpisodeRunner,
     Format1Encoder,
     RolloutOptions,
     Setup,
@@ -107,19 +109,24 @@ def _output_dir_for(algorithm: Algorithm, resume_from: Checkpoint | None) -> str
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """The `sharder` and the `scorer`, which hold no models yet, the tokenized `data`, and the `schedule` for it."""
+    """The `sharder` and the `scorer`, which hold no models yet, the tokenized `data`, and the `schedule` for it.
+
+    With an environment or tools, `episodes` plays them.
+    """
 
     sharder: Sharder
     scorer: Scorer
     data: DatasetSplits
     schedule: Schedule
+    episodes: EpisodeRunner | None
 
 
 def prepare_inputs(run: Run) -> Inputs:
-    """Import the rewards, tokenize the data, and check both against the models, the other ranks and the checkpoint."""
+    """Import the user's code, tokenize the data, and check both against the models, the other ranks and the checkpoint."""
     settings = run.settings
     sharder = run.cleanup.enter_context(closing(make_sharder(settings.sharder, run.ranks)))
-    scorer = run.cleanup.enter_context(_make_scorer(run))
+    environments = _open_environments(run)
+    scorer = run.cleanup.enter_context(_make_scorer(run, environments))
     has_router = hasattr(run.model_config.get_text_config(), "output_router_logits")
     if settings.training.router_aux_loss_coef and not has_router:
         raise UserError(f"A {run.model_config.model_type} model has no router loss. Drop --router_aux_loss_coef.")
@@ -127,7 +134,8 @@ def prepare_inputs(run: Run) -> Inputs:
     if settings.training.router_aux_loss_coef and run.algorithm.scalar_head:
         raise UserError("transformers' classifiers compute no router loss. Drop --router_aux_loss_coef.")
 
-    data = _load_data(run, scorer)
+    data = _load_data(run, scorer, environments)
+    episodes = _make_episode_runner(run, environments, data) if environments else None
     check_extra_models(run.algorithm, data, run.model_config)
     check_reference(run.algorithm, settings.reference, data, run.model_config)
     if settings.checkpoints.metric_for_best_model and not data.held_out:
@@ -151,26 +159,56 @@ def prepare_inputs(run: Run) -> Inputs:
     )
     agreed += (settings.checkpoints.save_strategy, settings.training.data_seed)
     run.ranks.require_same(agreed, "settings", "Give every node the same flags.")
-    return Inputs(sharder=sharder, scorer=scorer, data=data, schedule=schedule)
+    return Inputs(sharder=sharder, scorer=scorer, data=data, schedule=schedule, episodes=episodes)
 
 
-def _make_scorer(run: Run) -> Scorer:
+def _open_environments(run: Run) -> Environments | None:
+    options = run.settings.episodes
+    if not options.has_episodes:
+        return None
+    environments = run.cleanup.enter_context(closing(Environments(options)))
+    if run.algorithm.needs_rewards is True and not (environments.reward_names or run.settings.rewards.reward_funcs):
+        raise UserError(
+            f"{type(run.algorithm).__name__} needs a reward. Give --reward_funcs, or the environment a `get_reward`."
+        )
+    return environments
+
+
+def _make_episode_runner(run: Run, environments: Environments, data: DatasetSplits) -> EpisodeRunner:
+    runner = EpisodeRunner(
+        environments,
+        data.encoder,
+        run.ranks,
+        max_prompt_length=data.longest_prompt,
+        max_completion_length=run.algorithm.max_completion_length,
+        context_length=data.context_length,
+    )
+    runner.check(data.train[0])
+    return runner
+
+
+def _make_scorer(run: Run, environments: Environments | None) -> Scorer:
     options = run.settings.rewards
+    workers = options.reward_workers
+    if run.settings.episodes.environment_factory is not None and workers is None and options.reward_timeout is None:
+        workers = 0  # rewards that were written for TRL read `environments`, which exist only in this process
     return Scorer(
         options.reward_funcs,
         options.reward_weights,
         timeout=options.reward_timeout,
-        workers=options.reward_workers,
+        workers=workers,
         retry_seconds=options.reward_retry_seconds,
         kwargs=options.reward_kwargs,
         input_format=options.reward_input_format,
         model_label=options.reward_model_label,
         max_completion_length=run.algorithm.max_completion_length,
         token_budget=run.settings.memory.max_tokens_per_microbatch or RolloutOptions.max_tokens_per_microbatch,
+        environment_rewards=environments.reward_names if environments else (),
+        has_episodes=environments is not None,
     )
 
 
-def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
+def _load_data(run: Run, scorer: Scorer, environments: Environments | None) -> DatasetSplits:
     settings = run.settings
     options = settings.data
     tokenizer = load_tokenizer(settings.run.tokenizer_name_or_path, settings.run.model_name_or_path)
@@ -183,6 +221,7 @@ def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
         split_special_tokens=options.split_special_tokens,
         context_length=context_length_of(run.model_config),
         max_prompt_length=options.max_prompt_length,
+        tool_format=options.tool_format,
     )
 
     strategy = settings.evaluation.eval_strategy
@@ -195,6 +234,7 @@ def _load_data(run: Run, scorer: Scorer) -> DatasetSplits:
         run.model_config,
         needs_eval_split=evaluates and strategy != "no" and not options.eval_fraction,
         seed=settings.sharder.seed,
+        environments=environments,
     )
     fingerprints = [data.fingerprint, *(stats.fingerprint for stats in data.stats)]
     run.ranks.require_same(fingerprints, "data", "Give every rank all of the rows, in one order: the run splits them.")
@@ -273,7 +313,7 @@ def print_dry_run(run: Run, inputs: Inputs, plan: Plan) -> None:
     lines = [
         *dry_run.describe_data(inputs.data, inputs.schedule),
         *dry_run.describe_memory(plan.budget),
-        *dry_run.try_rewards(inputs.data, inputs.scorer),
+        *dry_run.try_rewards(inputs.data, inputs.scorer, inputs.episodes),
     ]
     run.ranks.on_first(lambda: dry_run.print_lines(lines))
 

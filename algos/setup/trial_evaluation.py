@@ -19,10 +19,12 @@ from algos.base.step import Step
 from algos.data.splits import DatasetSplits, by_set
 from algos.outputs.checkpoints.best_model import evaluation_metric
 from algos.outputs.held_out_sets import metric_prefix
+from algos.setup.dry_run import rehearsed_episodes
+from algos.trainer.episode_scoring import episode_reward_input
 from algos.trainer.model_outputs import ModelOutputs, make_batch
 from algos.trainer.sample_metrics import describe_samples
 from rewards import RewardInput, Scorer
-from rollout import Completion, Group, LogProbPath, MicroBatch, Sampling, completions_of
+from rollout import Completion, EpisodeRunner, Group, LogProbPath, MicroBatch, Sampling, completions_of
 from sharding import UserError, first_line
 
 log = logging.getLogger("policy_zoo")
@@ -34,7 +36,12 @@ _TRIAL_TEXT = "The answer is 1."
 
 
 def require_evaluation_metric(
-    name: str, algorithm: Algorithm, data: DatasetSplits, scorer: Scorer, has_router_loss: bool
+    name: str,
+    algorithm: Algorithm,
+    data: DatasetSplits,
+    scorer: Scorer,
+    has_router_loss: bool,
+    episodes: EpisodeRunner | None = None,
 ) -> None:
     """Raise UserError unless the algorithm's `evaluate`, tried on a few held-out rows, gives the metric `name`.
 
@@ -45,7 +52,7 @@ def require_evaluation_metric(
     is_built_in = all(Path(inspect.getfile(method)).is_relative_to(_PACKAGE) for method in methods)
     try:
         for set_name, rows in by_set(data.held_out, data.set_sizes).items():
-            step = _TrialStep(algorithm, replace(data, held_out=rows), scorer, has_router_loss)
+            step = _TrialStep(algorithm, replace(data, held_out=rows), scorer, has_router_loss, episodes)
             with torch.no_grad():
                 of_set = [*algorithm.evaluate(step), *step.metrics, *step.reward_metrics, "rows", "runtime"]
             names |= {metric_prefix(set_name) + metric for metric in of_set}
@@ -68,7 +75,14 @@ def require_evaluation_metric(
 class _TrialStep(Step):
     """A Step whose samples and log-probs are made up. Only the names of its metrics mean anything."""
 
-    def __init__(self, algorithm: Algorithm, data: DatasetSplits, scorer: Scorer, has_router_loss: bool) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        data: DatasetSplits,
+        scorer: Scorer,
+        has_router_loss: bool,
+        episodes: EpisodeRunner | None,
+    ) -> None:
         self.number = 0
         # From all over the data, which may be sorted by its label or its source.
         spread = random.Random(0).sample(range(len(data.held_out)), min(_TRIAL_ROWS, len(data.held_out)))
@@ -82,6 +96,7 @@ class _TrialStep(Step):
         self._data = data
         self._scorer = scorer
         self._has_router_loss = has_router_loss
+        self._episodes = episodes
 
     def more_rows(self, count: int) -> list[Group]:
         return self._data.held_out[:count]
@@ -89,6 +104,11 @@ class _TrialStep(Step):
     def sample(self, rows: list[Group], sampling: Sampling, count: int, greedy: bool = False) -> list[Group]:
         ids = self._data.encoder.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
         inputs = [RewardInput(row.prompt, row.columns, [_TRIAL_TEXT], [ids], row.where) for row in rows]
+        episode = None
+        if self._episodes and rows:
+            played = rehearsed_episodes(self._episodes, rows, [[_TRIAL_TEXT]] * len(rows))
+            inputs = [episode_reward_input(group, self._episodes) for group in played]
+            episode = played[0].completions[0].episode
         tried = self._scorer.score(inputs)
         self.reward_metrics |= tried.metrics
         self.metrics |= {"unscored_rows": 0}
@@ -98,8 +118,9 @@ class _TrialStep(Step):
         scores: dict[str, float | None] = dict.fromkeys(self._scorer.names, 0.0)
 
         def made_up(reward: float) -> Completion:
+            logps = [-1.0] * len(ids)
             return Completion(
-                list(ids), text=_TRIAL_TEXT, reward=reward, scores=scores, sampling_logps=[-1.0] * len(ids)
+                list(ids), text=_TRIAL_TEXT, reward=reward, scores=scores, sampling_logps=logps, episode=episode
             )
 
         return [

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from algos.trainer.episode_scoring import EpisodeFailureMonitor, episode_reward_input, with_failed_episodes
 from rewards import RewardInput, Scorer, Scores, TrainingProgress
-from rollout import Encoder, Group, Request, RolloutManager, Sampling, sample_seed
+from rollout import Encoder, EpisodeRunner, Group, Request, RolloutManager, Sampling, sample_seed
 from sharding import Ranks
 
 _PROBE_SAMPLES = 4
@@ -25,6 +26,7 @@ class Collector:
         seed: With the step and the row's position, it fixes each sample.
         max_completion_length: The most tokens in a sample.
         context_length: The most tokens that the model takes, which may end a sample earlier.
+        episodes: With an environment or tools, what plays each sample as a multi-turn episode.
     """
 
     rollout: RolloutManager
@@ -34,12 +36,17 @@ class Collector:
     seed: int
     max_completion_length: int
     context_length: int
+    episodes: EpisodeRunner | None = None
+    _episode_failures: EpisodeFailureMonitor = field(default_factory=EpisodeFailureMonitor)
 
     def generate(self, step: int, rows: Sequence[Group], sampling: Sampling, count: int, greedy: bool) -> list[Group]:
         """Copies of the `rows`, each with `count` samples, and after them a greedy one if asked. None has a score."""
+        requests = self._requests(step, rows, count, greedy)
         groups = []
         with self.ranks.clock.phase("sampling"):
-            results = self.rollout.generate(self._requests(step, rows, count, greedy), sampling)
+            if self.episodes:
+                return self.episodes.run(rows, [request.seeds for request in requests], self.rollout, sampling)
+            results = self.rollout.generate(requests, sampling)
             for row, completions in zip(rows, results, strict=True):
                 for completion in completions:
                     completion.text = self.encoder.decode(self.rollout.without_end_token(completion), row.prompt_ids)
@@ -50,9 +57,12 @@ class Collector:
         self, groups: Sequence[Group], progress: TrainingProgress, max_rows: int | None, max_failures: int
     ) -> Scores:
         """Set the reward of every completion in `groups`. The other arguments and the result are `Scorer.score`'s."""
-        batch = [_reward_input(group) for group in groups]
         with self.ranks.clock.phase("rewards"):
-            scores = self.scorer.score(batch, progress, max_rows=max_rows, max_failures=max_failures)
+            if self.episodes:
+                scores = self._score_episodes(self.episodes, groups, progress, max_rows, max_failures)
+            else:
+                batch = [_reward_input(group) for group in groups]
+                scores = self.scorer.score(batch, progress, max_rows=max_rows, max_failures=max_failures)
         for group, of_group in zip(groups, scores.by_row, strict=True):
             for completion, score in zip(group.completions, of_group, strict=True):
                 completion.reward = score.reward
@@ -70,6 +80,22 @@ class Collector:
         short_request = replace(request, max_tokens=min(_PROBE_TOKENS, request.max_tokens))
         [samples] = self.rollout.generate([short_request], sampling)
         return Group(row.prompt_ids, samples)
+
+    def _score_episodes(
+        self,
+        runner: EpisodeRunner,
+        groups: Sequence[Group],
+        progress: TrainingProgress,
+        max_rows: int | None,
+        max_failures: int,
+    ) -> Scores:
+        error = self._episode_failures.record(groups, max_failures)
+        if error is not None:
+            raise self.ranks.shared(error)
+        batch = [episode_reward_input(group, runner) for group in groups]
+        scores = self.scorer.score(batch, progress, max_rows=max_rows, max_failures=max_failures)
+        runner.release()
+        return with_failed_episodes(scores, groups, self.scorer.names)
 
     def _requests(self, step: int, rows: Sequence[Group], count: int, greedy: bool) -> list[Request]:
         requests = []

@@ -14,16 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rewards.builtin.reward_names import BUILT_IN, NEEDS_GOLD, READS_SOLUTION
 from rewards.builtin.trl_rewards import solution_columns
-from rewards.function_lookup import find_function, users_traceback
+from rewards.function_lookup import find_function, reward_traceback
 from rewards.inputs import input_format_advice
 from rewards.runners.outages import looks_like_outage
 from rewards.runners.reward_state import state_owner
-from sharding import UserError
+from sharding import UserError, importing_files_once
 
 Source = str | Callable[..., Any]  # a reward function, or its name
 # The keyword arguments that a reward function can ask for, whatever columns the data has.
@@ -136,19 +135,17 @@ class InProcessRunner:
     """
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        imported_files: dict[Path, ModuleType] = {}
         # A reward's `chdir` must not move the run's relative paths. One at its import still holds during its calls.
         run_folder = Path.cwd()
         self._folder = run_folder
         self._functions = []
-        for source in sources:
-            with chdir(run_folder):
-                function = (
-                    _call_users_code(find_function, source, imported_files) if isinstance(source, str) else source
-                )
-                self._functions.append(function)
-                if Path.cwd() != run_folder:
-                    self._folder = Path.cwd()
+        with importing_files_once():
+            for source in sources:
+                with chdir(run_folder):
+                    function = _call_users_code(find_function, source) if isinstance(source, str) else source
+                    self._functions.append(function)
+                    if Path.cwd() != run_folder:
+                        self._folder = Path.cwd()
         self.signatures = [RewardSignature.of(function) for function in self._functions]
         self._event_loop: asyncio.AbstractEventLoop | None = None
 
@@ -179,7 +176,7 @@ class InProcessRunner:
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            failure = users_traceback(error) + input_format_advice(error, keywords["completions"])
+            failure = reward_traceback(error) + input_format_advice(error, keywords["completions"])
             return CallOutcome([None] * count, failure=failure, is_outage=looks_like_outage(error))
 
         outcome.scores = _validated_scores(signature.name, result, count)
@@ -209,7 +206,9 @@ class InProcessRunner:
                 return _call_users_code(getattr(state_owner(self._functions[index]), method), *arguments)
         except (Exception, SystemExit) as error:
             name = self.signatures[index].name
-            raise UserError(f"The {method} of the reward {name} failed. Fix this:\n{users_traceback(error)}") from error
+            raise UserError(
+                f"The {method} of the reward {name} failed. Fix this:\n{reward_traceback(error)}"
+            ) from error
 
     def _await(self, result: Awaitable[Any]) -> Any:
         # One loop serves the full run, because async clients bind to the loop on which they are first used.
