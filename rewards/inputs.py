@@ -117,7 +117,9 @@ def trl_keywords(
     keywords["completion_ids"] = [list(ids) for row in batch for ids in row.ids]
     keywords["trainer_state"] = progress
 
-    episodes = [episode for row in batch for episode in row.episodes or [None] * len(row.texts)]
+    episodes: list[EpisodeInput | None] = []
+    for row in batch:
+        episodes += row.episodes if row.episodes else [None for _ in row.texts]
     if any(episodes):
         keywords["sampled_ids"] = list(map(_sampled_ids, keywords["completion_ids"], episodes))
     if any(row.has_environments for row in batch):

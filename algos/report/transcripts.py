@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from algos.report.log_reader import Line
-from rollout.text.observations import CUT_MARK
+from rollout import CUT_MARK, TOOL_ERROR_START
 
-_ERROR_STARTS = ("Error", "{'error'", '{"error"')  # of what the model gets for a call that failed
+_ERROR_STARTS = (TOOL_ERROR_START, "Error: ")  # of what the model gets for a call that raised, or was malformed
 _ENDINGS = {
     "done": "",
     "max_turns": "Stopped at the limit on turns",

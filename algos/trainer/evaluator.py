@@ -17,6 +17,7 @@ from algos.base.reward_statistics import means_by_reward
 from algos.data.row_stream import RowStream
 from algos.data.splits import by_set
 from algos.data.tokenized_dataset import TokenizedDataset
+from algos.outputs.checkpoints.flag_changes import EPISODE_FLAGS
 from algos.outputs.held_out_sets import metric_prefix
 from algos.outputs.jsonl_logs import samples_of
 from algos.outputs.run_directory import RunDirectory
@@ -90,13 +91,19 @@ class Evaluator:
             return {"checksum": _checksum(tokens), "settings": {}, "scores": {}}
         sampling, count, _ = step.asked[0]
         means = means_by_reward([samples_of(group) for group in step.sampled])
+        prompts = [group.prompt_ids for group in step.sampled]
+        episode_settings = {}
+        if any(sample.episode for group in step.sampled for sample in samples_of(group)):
+            prompts = [row.prompt_ids for row in rows]  # a group's has first observations, which may be random
+            episode_settings = {name: self.directory.config.values.get(name) for name in EPISODE_FLAGS}
         return {
-            "checksum": _checksum(group.prompt_ids for group in step.sampled),
+            "checksum": _checksum(prompts),
             "settings": {
                 **vars(sampling),
                 "temperature": sampling.temperature if count else 0,
                 "max_completion_length": self.collector.max_completion_length,
                 "reward_weights": step.reward_weights,
+                **episode_settings,
             },
             # A prompt's index, and the sum and the number of its scores.
             "scores": {name: [[index, *sums] for index, sums in mean.clusters.items()] for name, mean in means.items()},

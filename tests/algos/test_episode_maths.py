@@ -13,6 +13,7 @@ from algos.trainer.step_context import StepContext
 from rollout import Completion, Episode, Group
 from tests import plain, tiny
 from tests.algos.test_ppo import classifier, values_of
+from tests.sharding.layouts import SPLIT, Outcome, job
 
 RATE = 0.02
 # For each group, each episode's mask and reward. The last of each is the greedy one. Those with None have failed.
@@ -298,3 +299,25 @@ def test_lengths_and_token_counts_leave_out_observations_and_failed_episodes(tra
     assert row["num_tokens"] == 12 * 6 + 19
     assert row["frac_zero_advantage"] == pytest.approx(1 / 6)
     assert row["reward"] == row["rewards/spread_reward/mean"] == pytest.approx(2.75 / 6)
+
+
+class HandMadePPO(PPO):
+    """One rank gets only failed episodes."""
+
+    def sample(self, step, rows):
+        groups = hand_made([EPISODES[2], *ALL_FAILED])
+        for group in groups:
+            for episode in group.completions:
+                episode.advantage = episode.reward
+        return groups
+
+
+def test_a_rank_with_only_failed_episodes_stays_in_step(two_ranks, model_dir, tmp_path):
+    def ppo_in(name, **settings):
+        return job(HandMadePPO(), model_dir, tmp_path / name, max_steps=1, **settings)
+
+    alone = Outcome(tmp_path / "alone", [ppo_in("alone")()])
+    for sharding in SPLIT:
+        found = Outcome(tmp_path / sharding, two_ranks(ppo_in(sharding, sharding=sharding)))
+        torch.testing.assert_close(found.weights, alone.weights, rtol=0, atol=2e-5)
+        assert found.metrics[0] == pytest.approx(alone.metrics[0], rel=1e-3, abs=1e-4)

@@ -46,10 +46,10 @@ _CHANGES_THE_RESULT = """
     vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token ref_model trust_remote_code
 """
 # These decide how a multi-turn episode goes, in training and in an evaluation.
-_CHANGES_THE_EPISODES = """
-    environment environment_factory tools tool_format max_tool_calling_iterations max_turns max_turn_length
-    max_observation_length
-"""
+EPISODE_FLAGS = (
+    *("environment", "environment_factory", "tools", "tool_format"),
+    *("max_tool_calling_iterations", "max_turns", "max_turn_length", "max_observation_length"),
+)
 # The algorithm's flags that change no sample and no update.
 _MAY_CHANGE = """
     precompute_ref_log_probs pass_at pass_reward pass_threshold eval_temperature log_token_accuracy
@@ -104,7 +104,7 @@ class FlagChanges:
     def warnings(self) -> list[str]:
         """A phrase for each change after which the run goes on differently."""
         names = [*self._algorithm_flags, *_RESTARTS_THE_BATCH, *_CHANGES_THE_RESULT.split()]
-        return self.describe(names + _CHANGES_THE_EPISODES.split())
+        return self.describe([*names, *EPISODE_FLAGS])
 
     @property
     def restart_the_batch(self) -> bool:
@@ -125,7 +125,7 @@ class FlagChanges:
     def of_an_evaluation(self) -> list[str]:
         """A phrase for each change after which an evaluation would sample or score anew."""
         names = [*self._algorithm_flags, *_FIXED_IN_AN_EVALUATION.split(), *_QUANTIZATION_FLAGS, "prompts_per_step"]
-        return self._other_algorithm or self.describe(names + _CHANGES_THE_EPISODES.split())
+        return self._other_algorithm or self.describe([*names, *EPISODE_FLAGS])
 
     @property
     def make_another_run(self) -> bool:
