@@ -6,7 +6,7 @@ PYTHON_AT_HAND := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 .PHONY: demo docs test test-gpu test-install test-vllm lint bench gpu-check gpu-wheels
 
-# Train a small model on sums. For example: make demo ARGS="--algorithm remax --seed 1"
+# Train a small model on sums, or to use a tool. For example: make demo ARGS="--task calculator --seed 1"
 demo: .venv/.runtime
 	$(BIN)/python -m algos.demo $(ARGS)
 

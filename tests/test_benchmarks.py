@@ -4,11 +4,18 @@ import json
 import subprocess
 import sys
 from argparse import Namespace
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 
+from benchmarks.speed.episodes import make_rollout_func
+from benchmarks.speed.slow_tools import time_sampling
 from benchmarks.speed.supervised import difference_in_work
 from benchmarks.speed.trainers import run_ours, run_trl
-from benchmarks.speed.workloads import WORKLOADS, Peer, make_job
+from benchmarks.speed.workloads import WORKLOADS, Episodes, Peer, make_job
+from tests import plain
 
 ROOT = Path(__file__).parents[1]
 
@@ -50,3 +57,33 @@ def test_missing_data_is_named(tmp_path):
     done = bench("--data", tmp_path)
     assert done.returncode == 1
     assert "gsm8k_train.jsonl. Give its folder with --data" in done.stderr
+
+
+def agent_job(saved_model, folder, jsonl):
+    jsonl([{"question": f"What is {n} + {n}?", "answer": f"It is {2 * n}."} for n in range(400)], "gsm8k_train.jsonl")
+    model = saved_model(max_position_embeddings=1024)
+    workload = replace(WORKLOADS["agent"], episodes=Episodes(prompt_tokens=60, turn_tokens=3, observation_tokens=10))
+    return make_job(workload, Namespace(data=folder, model=str(model), device="cpu"), steps=2)
+
+
+def test_agent_gives_both_trainers_the_same_turns(saved_model, tokenizer, tmp_path, jsonl):
+    job = agent_job(saved_model, tmp_path, jsonl)
+    assert run_ours(job, str(tmp_path / "ours"))[1]["episodes/mean_turns"] == 4
+    ours = plain.read_lines(tmp_path / "ours/completions.jsonl")[-1]
+    turns = groupby(zip(ours["completion_ids"], ours["completion_mask"], strict=True), key=itemgetter(1))
+    sampled = ([token for token, _ in turn] for is_sampled, turn in turns if is_sampled)
+
+    # With our samples in place of TRL's own, its episode has to be ours, id for id.
+    trainer = SimpleNamespace(
+        processing_class=tokenizer, _generate_single_turn=lambda *_: ([next(sampled)], None, None)
+    )
+    theirs = make_rollout_func(job.rows)([job.rows[-1]["prompt"]], trainer)
+    assert theirs["prompt_ids"] == [ours["prompt_ids"]]
+    assert theirs["completion_ids"] == [ours["completion_ids"]]
+    assert theirs["env_mask"] == [ours["completion_mask"]]
+    assert 4 <= run_trl(job, str(tmp_path / "trl"), Peer(8))[1]["completions/mean_length"] <= 4 * 3
+
+
+def test_slow_tools_reports_each_timed_step(saved_model, tmp_path, jsonl):
+    [(_, slept)] = time_sampling(agent_job(saved_model, tmp_path, jsonl), longest_sleep=0.01)
+    assert 0 < slept <= 4 * 0.01

@@ -7,6 +7,7 @@ The model sees the function's signature and docstring. What it returns or raises
 """
 
 import ast
+import math
 import operator
 from fractions import Fraction
 
@@ -33,6 +34,8 @@ def calculator(expression: str) -> str:
         raise ValueError(f"The expression is longer than {MAX_CHARACTERS} characters.")
     try:
         value = evaluate(ast.parse(expression, mode="eval").body)
+    except SyntaxError:
+        raise ValueError("The expression cannot be read.") from None
     except ZeroDivisionError:
         raise ValueError("The expression divides by zero.") from None
     return str(value) if value.denominator == 1 else f"{float(value):.12g}"
@@ -41,7 +44,7 @@ def calculator(expression: str) -> str:
 def evaluate(node: ast.expr) -> Fraction:
     """Tools are not sandboxed, so the model's text never goes to `eval`. Only arithmetic is carried out."""
     match node:
-        case ast.Constant(value) if type(value) in (int, float):
+        case ast.Constant(value) if type(value) in (int, float) and math.isfinite(value):
             return Fraction(str(value))  # exact, so that 0.1 + 0.2 is 0.3
         case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
             return OPERATORS[type(op)](evaluate(operand))
