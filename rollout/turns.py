@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rollout.interface import Request
 
 POLL_SECONDS = 0.05  # that an idle Rollout waits for an environment, before it looks for a stop signal again
+SHORT_POLL_SECONDS = 0.005  # the same, if other ranks or a server's replies may be held up meanwhile
 
 
 @dataclass(frozen=True)

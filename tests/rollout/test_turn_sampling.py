@@ -150,7 +150,7 @@ def test_a_slow_environment_delays_only_its_own_episode():
 @pytest.mark.parametrize("patience", [0, 1000])
 def test_more_episodes_than_slots(monkeypatch, rows, patience):
     """With patience they take turns. Without it, those whose environments are slow give up their slots."""
-    monkeypatch.setattr(episode_slots, "PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(episode_slots, "PATIENCE_STEPS", patience)
     queue = ScriptedTurns(REQUESTS, delays=[20, 3, 9])
     with started(tiny.make_model(), max_sequences_in_flight=rows) as rollout:
         passes = serve(rollout, queue)
@@ -170,7 +170,7 @@ class InLockstep(ScriptedTurns):
 
 
 def test_episodes_in_lockstep_do_not_deadlock_on_slots_for_episodes_or_prompts(monkeypatch):
-    monkeypatch.setattr(episode_slots, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(episode_slots, "PATIENCE_STEPS", 0)
     # Only 16 of these prompts fit in the cache.
     requests = [REQUESTS[0], *(Request([20 + index, 5], [index], EPISODE_TOKENS) for index in range(24))]
     queue = InLockstep(requests, delays=[0])

@@ -8,16 +8,21 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from algos import GRPO
 from rollout import Request, RolloutOptions, Sampling, make_rollout
 from rollout.engines.vllm.http_client import VllmClient
 from rollout.engines.vllm.sampling_params import VllmBatch
+from rollout.scripted_turns import EPISODE_TOKENS
 from sharding import Ranks, SharderOptions, make_sharder
-from tests import tiny
+from tests import plain, tiny
+from tests.agents.replay import EPISODE_SETTINGS, FlakyChatter, grpo_loss
 from tests.ranks import free_port
 
 ON_CPU = "--dtype float32 --enforce-eager --no-enable-chunked-prefill --kv-cache-memory-bytes 64M"
+# One episode, which fills the first block of vLLM's prefix cache, 128 tokens on a CPU, only in its second turn.
+NEARLY_A_BLOCK = Request(list(range(100, 219)), [1], EPISODE_TOKENS)
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +65,38 @@ def serving(tmp_path_factory):
             print(log.read_text()[-3000:])
 
     return serving
+
+
+@pytest.fixture
+def assert_episodes_replay(run, model_dir):
+    """A run with an environment makes the update that plain torch makes of its logged ids and masks."""
+
+    def check(**flags):
+        settings = {"environment": FlakyChatter, "reward_funcs": [], "prompts_per_step": 4, **EPISODE_SETTINGS}
+        found = run(GRPO(), model=AutoModelForCausalLM.from_pretrained(model_dir), **settings | flags)
+        assert len({line["episode"]["turns"] for line in found.samples}) > 2
+        assert found.metrics[0]["sampling/sampling_logp_difference/max"] < 1e-3
+        model = AutoModelForCausalLM.from_pretrained(model_dir)
+        gradient = plain.gradient(model, grpo_loss(model, found.samples, EPISODE_SETTINGS["num_generations"]))
+        assert plain.relative_error(plain.weights(model) - found.weights, gradient) < 1e-3
+
+    return check
+
+
+@pytest.fixture
+def serve_turns(model_dir, tmp_path, monkeypatch):
+    """Sample the turns of a queue, with the Rollout that the flags give. Only their length ends them."""
+    monkeypatch.setattr("rollout.manager.end_tokens", lambda *_: frozenset())
+
+    def serve_turns(queue, **flags):
+        tokenizer = AutoTokenizer.from_pretrained(model_dir)
+        with Ranks(use_cpu=True) as ranks, closing(make_sharder(SharderOptions(), ranks)) as sharder:
+            sharder.load_policy(str(model_dir))
+            with make_rollout(sharder, tokenizer, 200, options=RolloutOptions(**flags), output_dir=tmp_path) as rollout:
+                rollout.generate_episodes([1], lambda _, serve: [serve(queue)], Sampling())
+        assert queue.is_done
+
+    return serve_turns
 
 
 @pytest.fixture

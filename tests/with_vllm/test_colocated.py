@@ -1,8 +1,10 @@
 """An engine in each training process."""
 
+import itertools
 import os
 import random
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,12 +12,16 @@ from transformers import AutoModelForCausalLM
 
 from algos import GRPO, PPO, Distill, ReMax, RunError
 from rollout.conformance import check
+from rollout.engines.vllm import engine_stepper
 from rollout.engines.vllm.colocated_rollout import ColocatedVllmRollout
 from rollout.options import RolloutOptions
+from rollout.scripted_turns import ScriptedTurns
 from sharding import Sharder, UserError
 from sharding.options import Lora, SharderOptions
 from tests import tiny
+from tests.agents.replay import EPISODE_SETTINGS, Chatter
 from tests.sharding.layouts import deepspeed_json
+from tests.with_vllm.conftest import NEARLY_A_BLOCK
 
 MAX = "sampling/sampling_logp_difference/max"
 
@@ -42,6 +48,46 @@ def test_vllm_conforms_with_tensor_parallelism(two_ranks, model_dir):
 
 def test_vllm_ends_samples_at_stop_strings(assert_stops_as_torch_does):
     assert_stops_as_torch_does(rollout="vllm")
+
+
+def test_an_update_on_episodes_is_a_plain_replay_of_the_log(assert_episodes_replay):
+    assert_episodes_replay(rollout="vllm", generation_kwargs={"stop": ["e", "7"]}, max_sequences_in_flight=5)
+
+
+def test_turns_start_while_another_runs_and_find_their_history_in_the_prefix_cache(serve_turns, monkeypatch):
+    class OneLongTurn(ScriptedTurns):
+        def take(self, wait=0.0):
+            events = super().take(wait)
+            if self._takes == 1:
+                events[1] = self._taken[1] = replace(events[1], max_tokens=30)
+                self._turns_left[1] = 1
+            return events
+
+    cached_tokens = []
+    convert = engine_stepper._ids_and_logps
+
+    def watched(output):
+        cached_tokens.append(output.num_cached_tokens)
+        return convert(output)
+
+    monkeypatch.setattr(engine_stepper, "_ids_and_logps", watched)
+    queue = OneLongTurn([NEARLY_A_BLOCK, replace(NEARLY_A_BLOCK, prompt_ids=[7])], delays=[0])
+    serve_turns(queue, rollout="vllm")
+    assert [turn.episode for turn, _ in queue.sampled] == [0, 0, 0, 1]
+    assert cached_tokens == [0, 0, 128, 0]
+
+
+def test_a_signal_ends_episodes(run, model_dir):
+    steps = itertools.count()
+
+    class Signalling(Chatter):
+        def step(self, text):
+            if next(steps) == 0:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return super().step(text)
+
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        run(GRPO(), model=model_dir, rollout="vllm", environment=Signalling, **EPISODE_SETTINGS)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +222,10 @@ def test_a_hundred_lora_syncs_in_bf16_leave_the_base_bit_identical(run, model_di
         ({"vllm_engine_kwargs": {"tensor_parallel_size": 2}}, "Use --vllm_tensor_parallel_size"),
         ({"vllm_engine_kwargs": {"dtype": "float7"}}, "vLLM cannot start.*\n.*--vllm_engine_kwargs"),
         ({"vllm_max_model_length": 10}, "no room after the longest prompt"),
+        (
+            {"vllm_max_model_length": 80, "max_prompt_length": 70, "environment": Chatter, **EPISODE_SETTINGS},
+            "cannot hold an episode",
+        ),
         ({"model": tiny.make_model("codegen", rotary_dim=4)}, "vLLM cannot start.*\n.*--rollout torch"),
     ],
 )

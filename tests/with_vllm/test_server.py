@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,13 +16,14 @@ from rollout.engines.vllm import weight_transfer
 from rollout.engines.vllm.http_client import VllmClient
 from rollout.engines.vllm.server_rollout import VllmServerRollout
 from rollout.options import RolloutOptions
+from rollout.scripted_turns import ScriptedTurns
 from sharding import UserError
 from sharding.options import Lora, SharderOptions
 from tests import plain, tiny
 from tests.ranks import free_port
 from tests.recipes import launch, tiny_size
 from tests.sharding.layouts import deepspeed_json, job
-from tests.with_vllm.conftest import ON_CPU
+from tests.with_vllm.conftest import NEARLY_A_BLOCK, ON_CPU
 
 MAX = "sampling/sampling_logp_difference/max"
 
@@ -30,7 +32,7 @@ MAX = "sampling/sampling_logp_difference/max"
 def server(serving, model_dir):
     """With sampling defaults of its own, which must have no effect."""
     defaults = '--override-generation-config {"top_k":1,"min_p":0.9,"repetition_penalty":3.0}'
-    with serving(model_dir, f"{ON_CPU} --enable-lora {defaults}") as server:
+    with serving(model_dir, f"{ON_CPU} --enable-lora --enable-prompt-tokens-details {defaults}") as server:
         yield server
 
 
@@ -57,6 +59,31 @@ def test_the_server_conforms_in_one_process(server, model_dir):
 
 def test_the_server_ends_samples_at_stop_strings(server, assert_stops_as_torch_does):
     assert_stops_as_torch_does(vllm_server_base_url=server[0])
+
+
+def test_an_update_on_episodes_is_a_plain_replay_of_the_log(server, assert_episodes_replay):
+    assert_episodes_replay(vllm_server_base_url=server[0], max_sequences_in_flight=5)
+
+
+def test_turns_start_while_another_runs_and_find_their_history_in_the_prefix_cache(server, serve_turns, monkeypatch):
+    post = VllmClient.post
+    cached_tokens = []
+    first_episode_has_ended = threading.Event()
+
+    def holding_the_second_episode(self, route, body=None, **options):
+        reply = post(self, route, body, **options)
+        if route == "/v1/completions" and body["prompt"][0] == 7:
+            assert first_episode_has_ended.wait(60)
+        elif route == "/v1/completions":
+            cached_tokens.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+            if len(cached_tokens) == 3:
+                first_episode_has_ended.set()
+        return reply
+
+    monkeypatch.setattr(VllmClient, "post", holding_the_second_episode)
+    queue = ScriptedTurns([NEARLY_A_BLOCK, replace(NEARLY_A_BLOCK, prompt_ids=[7])], delays=[0])
+    serve_turns(queue, vllm_server_base_url=server[0])
+    assert cached_tokens == [0, 0, 128]
 
 
 @pytest.mark.parametrize("lora", [None, Lora()], ids=["full", "lora"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from rollout.engines.torch.kv_cache import CacheCapacity, CacheSlot
 from rollout.interface import Request
 from rollout.turns import Turn
 
-PATIENCE_SECONDS = 0.25  # an episode whose environment replies within this time never loses its slot
+PATIENCE_STEPS = 8  # an episode whose environment replies within this many of the scheduler's steps keeps its slot
 
 
 @dataclass(eq=False)
@@ -32,7 +31,7 @@ class CachedEpisode:
     prompt: CachedPrompt
     slot: CacheSlot
     ids: list[int] = field(default_factory=list)  # what its slot held at the end of its last turn
-    idle_since: float | None = None  # when that turn ended. None while it has a turn to sample
+    idle_since: int | None = None  # the step in which that turn ended. None while it has a turn to sample
 
 
 class EpisodeSlots:
@@ -52,9 +51,14 @@ class EpisodeSlots:
         self._episodes: dict[int, CachedEpisode] = {}  # by number
         self._prompts: dict[int, CachedPrompt] = {}  # by request, oldest first
         self._free_slots = list(range(capacity.rows))  # a heap
+        self._step = 0
 
     def __contains__(self, episode: int) -> bool:
         return episode in self._episodes
+
+    def next_step(self) -> None:
+        """Count a step of the scheduler, in which it decodes or waits for the environments."""
+        self._step += 1
 
     def acquire(self, turn: Turn) -> CachedEpisode | None:
         """The place of the turn's episode, which is empty if it had none. None if there is no room for it yet."""
@@ -77,7 +81,7 @@ class EpisodeSlots:
     def keep(self, episode: int, ids: list[int]) -> None:
         """Note that the episode's turn has ended, with `ids` in its slot."""
         self._episodes[episode].ids = ids
-        self._episodes[episode].idle_since = time.monotonic()
+        self._episodes[episode].idle_since = self._step
 
     def free(self, episode: int) -> None:
         """Give up the episode's slot, if it has one. Its prompt stays until another needs that slot."""
@@ -112,7 +116,7 @@ class EpisodeSlots:
         sampling = sum(episode.idle_since is None for episode in self._episodes.values())
         if 2 * sampling >= self._capacity.rows:
             return {}
-        deadline = time.monotonic() - PATIENCE_SECONDS
+        deadline = self._step - PATIENCE_STEPS
         return {
             number: episode
             for number, episode in self._episodes.items()

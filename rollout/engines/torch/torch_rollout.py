@@ -18,11 +18,9 @@ from rollout.engines.torch.shared_prompt_decoder import SharedPromptDecoder
 from rollout.engines.torch.turn_scheduling import ContinuousTurnScheduler, SerialTurnScheduler, TurnScheduler
 from rollout.groups import Completion
 from rollout.interface import Request, Rollout, Sampling, Setup
-from rollout.turns import POLL_SECONDS, EpisodeEnd, Turn, TurnQueue
+from rollout.turns import POLL_SECONDS, SHORT_POLL_SECONDS, EpisodeEnd, Turn, TurnQueue
 
 log = logging.getLogger("policy_zoo")
-
-_LOCKSTEP_POLL_SECONDS = 0.005  # short, as the other ranks wait meanwhile
 
 
 class TorchRollout(Rollout):
@@ -98,7 +96,7 @@ class TorchRollout(Rollout):
             return turns.take(POLL_SECONDS)
         # The other ranks' forward passes need this rank's shards, so it joins them with a dummy pass.
         lm(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.model.device), use_cache=False)
-        return turns.take(_LOCKSTEP_POLL_SECONDS)
+        return turns.take(SHORT_POLL_SECONDS)
 
     def _is_stopping(self) -> bool:
         return bool(self.model.ranks.signals.received)

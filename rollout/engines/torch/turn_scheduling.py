@@ -122,6 +122,7 @@ class ContinuousTurnScheduler(TurnScheduler):
         self._slots = EpisodeSlots(decoder.capacity, turns.requests)
 
     def _start_turns(self) -> bool:
+        self._slots.next_step()
         placed = self._place_waiting_turns()
         prompts = dict.fromkeys(episode.prompt for _, episode in placed)
         self._prefill([prompt for prompt in prompts if prompt.logits is None])

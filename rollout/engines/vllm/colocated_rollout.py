@@ -7,25 +7,27 @@ import logging
 import os
 import random
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from accelerate.utils import patch_environment
 
 from rollout.engines.vllm.engine_arguments import check_arguments, context_length, engine_arguments
-from rollout.engines.vllm.sampling_params import VllmBatch, VllmOutput, best_logprobs_mode, check_sampling
+from rollout.engines.vllm.engine_stepper import EngineStepper
+from rollout.engines.vllm.sampling_params import VllmBatch, VllmInput, VllmOutput, best_logprobs_mode, check_sampling
+from rollout.engines.vllm.turn_feed import TurnFeed
 from rollout.groups import Completion
 from rollout.interface import Request, Rollout, Sampling, Setup
 from rollout.options import RolloutOptions
-from rollout.text.stop_strings import StopWatcher
+from rollout.turns import POLL_SECONDS, SHORT_POLL_SECONDS, TurnQueue
 from sharding import RunError, UserError, first_line
 
 log = logging.getLogger("policy_zoo")
@@ -75,16 +77,13 @@ def _startup_error(error: ValueError) -> UserError:
     )
 
 
-def _ids_and_logps(request_output: Any) -> VllmOutput:
-    """The sampled tokens and their log-probs, from vLLM's RequestOutput."""
-    sample = request_output.outputs[0]
-    logps = [logprobs[token].logprob for token, logprobs in zip(sample.token_ids, sample.logprobs, strict=True)]
-    return list(sample.token_ids), logps
+class _RankUpdate(NamedTuple):
+    """What a rank tells the others that share its engine, before each step on episodes."""
 
-
-def _reaches_stop(request_output: Any, watcher: StopWatcher) -> bool:
-    """Whether the tokens that a RequestOutput has gained complete a stop string."""
-    return any(map(watcher.sees_stop, request_output.outputs[0].token_ids[watcher.tokens_seen :]))
+    rank: int
+    new_turns: dict[int, VllmInput]  # by episode
+    is_done: bool
+    is_stopping: bool
 
 
 class ColocatedVllmRollout(Rollout):
@@ -191,8 +190,6 @@ class ColocatedVllmRollout(Rollout):
         return results[start : start + len(requests)]
 
     def _run_engine(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        from vllm import SamplingParams
-
         context = context_length(self.setup)
         limited_requests = []
         for request in requests:
@@ -202,40 +199,57 @@ class ColocatedVllmRollout(Rollout):
         batch = VllmBatch(
             limited_requests, sampling, self.setup.end_tokens, self.logprobs_mode, self.setup.stop_strings
         )
-        inputs = batch.inputs()
-        prompts = [{"prompt_token_ids": prompt_ids} for prompt_ids, _ in inputs]
-        sampling_params = [SamplingParams(**parameters, detokenize=False) for _, parameters in inputs]
-        request_ids = self._enqueue(prompts, sampling_params) if prompts else []
-        stop_strings = self.setup.stop_strings
-        watchers: dict[str, StopWatcher] | None = defaultdict(stop_strings.watcher) if stop_strings else None
+        stepper: EngineStepper[int] = EngineStepper(self.llm, self.setup.stop_strings)
+        stepper.add(dict(enumerate(batch.inputs())))
 
-        # This is `LLM.generate`'s loop, with a way out. Ranks that share an engine could not take it at the same step.
-        engine = self.llm.llm_engine
+        # Ranks that share an engine would not see a signal at the same step.
         samples_alone = self.setup.options.vllm_tensor_parallel_size == 1
-        outputs = []
-        while engine.has_unfinished_requests():
+        outputs: dict[int, VllmOutput] = {}
+        while stepper.is_busy:
             if samples_alone and self.ranks.signals.received:
-                engine.abort_request(request_ids, internal=True)
+                stepper.abort()
                 return []
-            for output in engine.step():
-                if output.finished:
-                    outputs.append(output)
-                elif watchers is not None and _reaches_stop(output, watchers[output.request_id]):
-                    engine.abort_request([output.request_id])
-                    outputs.append(output)
-        outputs.sort(key=lambda output: int(output.request_id))  # they are numbered in order
-        return batch.completions(map(_ids_and_logps, outputs))
+            outputs |= stepper.step()
+        return batch.completions(outputs[index] for index in sorted(outputs))
 
-    def _enqueue(self, prompts: list[dict[str, list[int]]], sampling_params: list[Any]) -> list[str]:
-        """Give the engine its requests, and return their internal ids."""
-        if not self.setup.stop_strings:
-            return self.llm.enqueue(prompts, sampling_params, use_tqdm=False)
-        # The engine has no tokenizer, so we need its tokens after every step. `enqueue` reports only final outputs.
-        engine = self.llm.llm_engine
-        return [
-            engine.add_request(str(next(self.llm.request_counter)), prompt, parameters)
-            for prompt, parameters in zip(self.llm.renderer.render_cmpl(prompts), sampling_params, strict=True)
-        ]
+    def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
+        self._require_room_for_episodes()
+        options = self.setup.options
+        wait = POLL_SECONDS if options.vllm_tensor_parallel_size == 1 else SHORT_POLL_SECONDS
+        feed = TurnFeed(turns, sampling, self.setup, self.logprobs_mode, options.max_sequences_in_flight)
+        stepper: EngineStepper[tuple[int, int]] = EngineStepper(self.llm, self.setup.stop_strings)
+        while True:
+            new_turns = feed.take(0 if stepper.is_busy else wait)
+            own_update = _RankUpdate(self.ranks.rank, new_turns, turns.is_done, bool(self.ranks.signals.received))
+            updates = self._gather_in_engine(own_update)
+            if all(update.is_done for update in updates) or any(update.is_stopping for update in updates):
+                stepper.abort()
+                return
+            for update in updates:
+                stepper.add({(update.rank, episode): turn for episode, turn in update.new_turns.items()})
+            if not stepper.is_busy:
+                continue
+            for (rank, episode), output in stepper.step().items():
+                if rank == self.ranks.rank:
+                    feed.submit(episode, output)
+
+    def _require_room_for_episodes(self) -> None:
+        context = context_length(self.setup)
+        if context < self.setup.longest:
+            error = UserError(
+                f"vLLM's context of {context} tokens cannot hold an episode, which has up to {self.setup.longest}. "
+                f"Set --vllm_max_model_length {self.setup.longest}, or lower --max_completion_length."
+            )
+            raise self.ranks.shared(error)
+
+    def _gather_in_engine(self, update: _RankUpdate) -> list[_RankUpdate]:
+        """The updates of the ranks that share this engine. Those of other engines are not waited for."""
+        from vllm.distributed import get_tp_group
+
+        updates = [update] * self.setup.options.vllm_tensor_parallel_size
+        if len(updates) > 1:
+            dist.all_gather_object(updates, update, get_tp_group().cpu_group)
+        return updates
 
     def close(self) -> None:
         from vllm.distributed import destroy_model_parallel

@@ -7,7 +7,7 @@ import resource
 import secrets
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from importlib.util import find_spec
 from typing import Any
@@ -16,9 +16,11 @@ from transformers import AutoConfig
 
 from rollout.engines.vllm.http_client import RequestRefused, VllmClient
 from rollout.engines.vllm.sampling_params import VllmBatch, VllmInput, VllmOutput, best_logprobs_mode, check_sampling
+from rollout.engines.vllm.turn_feed import TurnFeed
 from rollout.engines.vllm.weight_transfer import AdapterTransfer, FolderTransfer, NcclTransfer, WeightTransfer
 from rollout.groups import Completion
 from rollout.interface import Request, Rollout, Sampling, Setup
+from rollout.turns import POLL_SECONDS, SHORT_POLL_SECONDS, TurnQueue
 from sharding import RunError, UserError
 from sharding.state.weight_stream import streams_tied
 
@@ -95,7 +97,7 @@ def _check_served_model(model_config: dict[str, Any], setup: Setup) -> None:
 
 
 class VllmServerRollout(Rollout):
-    """Samples on a vLLM server. Only rank 0 talks to it, with one HTTP request for each completion.
+    """Samples on a vLLM server. Only rank 0 talks to it, with one HTTP request for each completion or turn.
 
     Attributes:
         model_config: The server's ModelConfig, as JSON.
@@ -121,9 +123,9 @@ class VllmServerRollout(Rollout):
         super().__init__(setup)
         self.ranks = setup.sharder.ranks
         self.weight_version = ""
-        connections = _reserve_connections(setup.options.max_sequences_in_flight * self.ranks.size)
-        self.client = _make_client(setup, connections)
-        self.threads = ThreadPoolExecutor(connections)
+        self.connections = _reserve_connections(setup.options.max_sequences_in_flight * self.ranks.size)
+        self.client = _make_client(setup, self.connections)
+        self.threads = ThreadPoolExecutor(self.connections)
 
         server_config = self.ranks.on_first(lambda: _fetch_server_config(self.client))
         self.model_config = server_config["model_config"]
@@ -147,11 +149,10 @@ class VllmServerRollout(Rollout):
             requests, sampling, self.setup.end_tokens, self.model_config["logprobs_mode"], self.setup.stop_strings
         )
         futures = [self.threads.submit(self._request_completion, vllm_input) for vllm_input in batch.inputs()]
-        is_prefetch = threading.current_thread() is not threading.main_thread()  # a checkpoint needs that batch whole
         outputs: list[VllmOutput] = []
         try:
             while len(outputs) < len(futures):
-                if self.ranks.signals.received and not is_prefetch:
+                if self._is_stopping():
                     return []
                 future = futures[len(outputs)]
                 if wait([future], _POLL_SECONDS).done:
@@ -163,11 +164,27 @@ class VllmServerRollout(Rollout):
         self._require_own_weights()
         return results
 
+    def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
+        feed = TurnFeed(turns, sampling, self.setup, self.model_config["logprobs_mode"], self.connections)
+        episodes: dict[Future[VllmOutput], int] = {}  # by the reply that each is waiting for
+        while not turns.is_done:
+            if self._is_stopping():
+                return
+            for episode, vllm_input in feed.take(POLL_SECONDS).items():
+                episodes[self.threads.submit(self._request_completion, vllm_input)] = episode
+            for future in wait(episodes, SHORT_POLL_SECONDS, FIRST_COMPLETED).done:
+                feed.submit(episodes.pop(future), future.result())
+        self._require_own_weights()
+
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
         if self.ranks.rank == 0:
             self.transfer.close()
         self.client.close()
+
+    def _is_stopping(self) -> bool:
+        is_prefetch = threading.current_thread() is not threading.main_thread()  # a checkpoint needs that batch whole
+        return bool(self.ranks.signals.received) and not is_prefetch
 
     def _choose_transfer(self, server_config: dict[str, Any]) -> type[WeightTransfer]:
         sharder = self.setup.sharder
