@@ -44,8 +44,9 @@ def test_a_python_snippet_trains_a_model(name, model_dir, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-def test_the_commands_run_with_the_files_that_the_pages_give(model_dir, tmp_path, monkeypatch):
+def test_the_commands_run_with_the_files_that_the_pages_give(saved_model, tmp_path, monkeypatch):
     """In order, as some use what others made. In one process: test_examples.py has the launchers and the server."""
+    model_dir = saved_model(max_position_embeddings=1024)  # with room for a tool's schema
     for name, code in FILES.items():
         (tmp_path / name).write_text(MODEL.sub(str(model_dir), code))
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import fields, is_dataclass
 from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import Protocol
 
 import pytest
 
@@ -150,7 +151,7 @@ def documented_things():
 def arguments_to_document(thing):
     if not callable(thing):
         return []
-    if inspect.isclass(thing) and "__init__" not in vars(thing):
+    if inspect.isclass(thing) and ("__init__" not in vars(thing) or Protocol in thing.__bases__):
         return []
     flags = {field.name for field in fields(thing) if "help" in field.metadata} if is_dataclass(thing) else set()
     names = inspect.signature(thing).parameters.keys() - flags - {"self"}

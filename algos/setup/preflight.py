@@ -122,7 +122,7 @@ class Inputs:
 
 
 def prepare_inputs(run: Run) -> Inputs:
-    """Import the user's code, tokenize the data, and check both against the models, the other ranks and the checkpoint."""
+    """Import the user's code, tokenize the data, and check both against the models, the ranks and the checkpoint."""
     settings = run.settings
     sharder = run.cleanup.enter_context(closing(make_sharder(settings.sharder, run.ranks)))
     environments = _open_environments(run)

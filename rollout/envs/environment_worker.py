@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.envs.call_thread import CallThread, SharedEventLoop
-from rollout.envs.replies import Reply, checked_reward, reply_of_step, tool_message
+from rollout.envs.replies import EnvironmentReply, checked_reward, reply_of_step, tool_message
 from sharding import UserError, users_traceback
 
 _MALFORMED_CALL = {"function": {"name": "unknown"}}
@@ -77,7 +77,7 @@ class EnvironmentWorker:
         keywords = {name: value for name, value in row.items() if takes_all or name in parameters}
         return self._thread.call(partial(reset, **keywords))
 
-    def step(self, text: str) -> Reply:
+    def step(self, text: str) -> EnvironmentReply:
         return reply_of_step(self._thread.call(partial(self.instance.step, text)))
 
     def get_reward(self) -> float | None:
@@ -89,7 +89,7 @@ class EnvironmentWorker:
         malformed: Sequence[str],
         functions: Mapping[str, Callable[..., Any]],
         method_names: Collection[str],
-    ) -> Reply:
+    ) -> EnvironmentReply:
         """Answer a turn's `calls` in order, and then each of its `malformed` ones with that error text."""
         tools = {**functions, **{name: getattr(self.instance, name) for name in method_names}}
         messages = []
@@ -105,4 +105,4 @@ class EnvironmentWorker:
                 result = {"error": str(error) or type(error).__name__}
             messages.append(tool_message(call, result))
         messages += [tool_message(_MALFORMED_CALL, {"error": text}) for text in malformed]
-        return Reply(messages, tool_errors=errors)
+        return EnvironmentReply(messages, tool_errors=errors)

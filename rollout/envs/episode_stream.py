@@ -12,7 +12,7 @@ from typing import Any
 from rollout.envs.environment_spec import EnvironmentSpec
 from rollout.envs.environment_worker import EnvironmentWorker
 from rollout.envs.options import EnvironmentOptions
-from rollout.envs.replies import Reply, appended_text, observation_messages
+from rollout.envs.replies import EnvironmentReply, appended_text, observation_messages
 from rollout.groups import Completion, Ending, Episode, Group
 from rollout.interface import sample_seed
 from rollout.text.episode_format import EpisodeFormat, ParsedTurn
@@ -188,7 +188,7 @@ class EpisodeStream:
         limit = self._limit_reached()
         calls = turn.message.get("tool_calls", [])
 
-        reply: Reply
+        reply: EnvironmentReply
         if spec.schemas and (calls or turn.malformed):
             if limit or self._tool_iterations == self._options.max_tool_calling_iterations:
                 return limit or "max_turns"

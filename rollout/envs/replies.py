@@ -16,7 +16,7 @@ TOOL_ERROR_START = "{'error': "  # of the result that the model gets for a faile
 
 
 @dataclass(frozen=True)
-class Reply:
+class EnvironmentReply:
     """The answer to one assistant turn.
 
     Attributes:
@@ -32,15 +32,15 @@ class Reply:
     tool_errors: int = 0
 
 
-def reply_of_step(result: Any) -> Reply:
-    """The Reply for what `step` has returned."""
+def reply_of_step(result: Any) -> EnvironmentReply:
+    """The EnvironmentReply for what `step` has returned."""
     if not isinstance(result, tuple | list) or len(result) != 3:
         raise UserError(f"`step` returned {reprlib.repr(result)}. Return (observation, reward, done).")
     observation, reward, done = result
     if isinstance(done, str) or done not in (True, False):
         raise UserError(f"`step` returned {reprlib.repr(done)} as `done`. Return (observation, reward, True or False).")
     messages = [] if done else observation_messages(observation, "step")  # the model never sees the last one
-    return Reply(messages, checked_reward(reward, "step") or 0.0, bool(done))
+    return EnvironmentReply(messages, checked_reward(reward, "step") or 0.0, bool(done))
 
 
 def checked_reward(reward: Any, method: str) -> float | None:
