@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from algos.setup import memory_planner
-from rollout.engines.torch import cuda_graphs
+from rollout.engines.torch import cuda_graphs, extend_attention
 from rollout.engines.torch import decode_attention as decode_kernels
 from rollout.logprobs import packed_attention
 
@@ -90,6 +90,7 @@ def install(monkeypatch):
     _register_operators()
     monkeypatch.setattr(packed_attention, "packed_kernel_for", lambda _: packed_attention.varlen)
     monkeypatch.setattr(decode_kernels, "decode_kernels_for", lambda _: [decode_kernels.varlen])
+    monkeypatch.setattr(extend_attention, "extend_kernel_for", lambda _: extend_attention.varlen)
     monkeypatch.setattr(cuda_graphs, "available", lambda _: True)
     monkeypatch.setattr(cuda_graphs.CudaGraphRecorder, "record", trace)
     monkeypatch.setattr(memory_planner, "device_memory", lambda _: 80e9)

@@ -18,14 +18,17 @@ from algos import DPO, GRPO, ReMax
 from algos.trainer.learner import Learner
 from rollout import Request, Sampling, flash_attention
 from rollout.engines.torch import decode_attention as decode_kernels
+from rollout.engines.torch import extend_attention
 from rollout.engines.torch.torch_rollout import TorchRollout
 from rollout.logprobs import chunked_head, packed_attention
 from rollout.logprobs.path_selection import choose_logprob_path
+from rollout.scripted_turns import ScriptedTurns
 from sharding.models.forward_patch import is_patched
 from tests import plain, tiny
 from tests.algos.test_models import assert_starts_at_its_reference
 from tests.rollout.test_batching import with_large_biases
 from tests.rollout.test_kernels import assert_same_samples, missing, sample, with_a_common_start
+from tests.rollout.test_turn_sampling import REQUESTS, assert_plain_logps, started
 
 pytestmark = pytest.mark.gpu
 REAL = torch.cuda.is_available()
@@ -83,6 +86,18 @@ def test_flash_decoding_in_cuda_graphs_samples_the_models_policy(kind, flash_cal
     truth = make_model(kind)
     for prompt, completion in samples:
         assert completion.sampling_logps == pytest.approx(plain.logps(truth, prompt, completion.ids).tolist(), abs=0.08)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_episodes_go_on_from_their_cache_between_cuda_graphs(kind, monkeypatch):
+    monkeypatch.setattr(packed_attention, "MAX_KEYS_PER_CALL", 60)
+    queue = ScriptedTurns(REQUESTS)
+    with started(make_model(kind), use_cpu=False, bf16=True) as rollout:
+        rollout.generate_turns(queue, Sampling())
+    decoding = rollout.turn_decoding
+    assert (decoding.extend_kernel, decoding.kernel) == (extend_attention.varlen, DECODE_KERNEL)
+    assert decoding.use_graphs
+    assert_plain_logps(make_model(kind), queue, within=0.08)
 
 
 def test_if_tritons_kernel_fails_a_gpu_samples_with_flash_attention(monkeypatch):

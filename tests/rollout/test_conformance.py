@@ -31,6 +31,12 @@ def test_a_rollout_that_ignores_top_p_fails(model_dir, monkeypatch):
         list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU))
 
 
+def test_a_rollout_that_forgets_an_episodes_history_fails(model_dir, monkeypatch):
+    monkeypatch.setattr("rollout.interface.context_of", lambda turn, turns: turns.requests[turn.request].prompt_ids)
+    with pytest.raises(AssertionError, match="A turn"):
+        list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU, filters=False))
+
+
 @pytest.mark.parametrize(
     ("device", "installed", "url", "expected"),
     [

@@ -238,7 +238,7 @@ def test_ranks_in_lockstep_with_unequal_episodes_or_none(two_ranks, model_dir, t
             with choose_logprob_path(sharder.policy, 64):
                 rollout = TorchRollout(replace(tiny.setup_of(sharder.policy), sharder=sharder))
                 shares = [[REQUESTS[1:2], REQUESTS[2:]], [[], REQUESTS[2:]], [REQUESTS[2:], []]]
-                queues = [ScriptedTurns(share[ranks.rank]) for share in shares]
+                queues = [ScriptedTurns(share[ranks.rank], delays=[0, 2]) for share in shares]
                 rollout.generate_turns(queues[0], Sampling())
                 rollout.generate_turns(queues[1], Sampling())
                 Rollout.generate_turns(rollout, queues[2], Sampling())
