@@ -62,7 +62,7 @@ def episode_findings(rows: list[Line], config: Mapping[str, Any], prefix: str = 
     if cuts > _MOST:
         limit = "--max_observation_length and " if config.get("max_observation_length") else ""
         found["Many observations are cut"] = (
-            f"an episode has {cuts:.2g} such on average, and the model never sees their ends. Unless that is meant, "
+            f"{cuts:.2g} in an episode on average, and the model never sees their ends. Unless that is meant, "
             f"shorten them, or raise {limit}--max_completion_length."
         )
     return found
