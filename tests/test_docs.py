@@ -26,12 +26,19 @@ SNIPPETS = {
 }
 FILES = {FILE_NAME.match(code)[1]: code for code in SNIPPETS.values() if FILE_NAME.match(code)}
 PROGRAMS = [name for name, code in SNIPPETS.items() if not FILE_NAME.match(code)]
+CONVERSATION_WITH_A_CALL = [
+    {"role": "user", "content": "What is 2 * 3?"},
+    {"role": "assistant", "tool_calls": [{"name": "multiply", "arguments": {"a": 2, "b": 3}}]},
+    {"role": "tool", "content": "6"},
+    {"role": "assistant", "content": "6"},
+]
 
 
 @pytest.fixture(autouse=True)
 def users_folder(tmp_path, jsonl, monkeypatch):
     jsonl(tiny.QUESTIONS, "sums.jsonl")
     jsonl(tiny.PAIRS, "pairs.jsonl")
+    jsonl([{"messages": CONVERSATION_WITH_A_CALL}], "calls.jsonl")
     jsonl(tiny.PAIRS, "instruction-data-with-preference.json")
     monkeypatch.chdir(tmp_path)
 
