@@ -24,13 +24,16 @@ class EnvironmentOptions(FlagGroup):
     )
     max_turns: int | None = flag(None, "The most assistant turns in an episode", minimum=1, maximum=10**8)
     max_tool_calling_iterations: int | None = flag(
-        None, "The most turns in an episode whose tool calls are answered", minimum=0
+        None, "The most turns in an episode whose tool calls are answered", minimum=0, maximum=10**8
     )
     max_turn_length: int | None = flag(
-        None, "The most tokens in one assistant turn; by default all that the episode has left", minimum=1
+        None,
+        "The most tokens in one assistant turn; by default all that the episode has left",
+        minimum=1,
+        maximum=10**8,
     )
     max_observation_length: int | None = flag(
-        None, "Cut observations to this many tokens; by default only those that do not fit are cut", minimum=1
+        None, "Cut observations to this many tokens; by default to what fits", minimum=1, maximum=10**8
     )
     environment_timeout: float = flag(
         300.0, "Seconds for each reply of an environment or its tools; a slower episode fails", above=0, maximum=10**6
