@@ -21,7 +21,7 @@ _imported_files: dict[Path, ModuleType] | None = None  # None outside `importing
 
 @contextmanager
 def importing_files_once() -> Iterator[None]:
-    """A context in which each file is run once, so that the rewards, tools and callbacks in it share its state."""
+    """A context in which each file is run once, so that all that this process takes from it shares its state."""
     global _imported_files
     outer = _imported_files
     _imported_files = {} if outer is None else outer

@@ -30,7 +30,7 @@ class Measurement:
     basis: str
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.value} ({self.basis})"
+        return f"{self.name}: {self.value}" + (f" ({self.basis})" if self.basis else "")
 
 
 @dataclass(frozen=True)

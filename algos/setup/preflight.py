@@ -190,8 +190,8 @@ def _make_episode_runner(run: Run, environments: Environments, data: DatasetSpli
 def _make_scorer(run: Run, environments: Environments | None) -> Scorer:
     options = run.settings.rewards
     workers = options.reward_workers
-    if run.settings.episodes.environment_factory is not None and workers is None and options.reward_timeout is None:
-        workers = 0  # rewards that were written for TRL read `environments`, which exist only in this process
+    if workers is None and options.reward_timeout is None and run.settings.episodes.shares_state(options.reward_funcs):
+        workers = 0
     return Scorer(
         options.reward_funcs,
         options.reward_weights,

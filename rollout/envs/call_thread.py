@@ -12,6 +12,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+_SECONDS_TO_ANSWER = 0.5
+_SECONDS_TO_CLEAN_UP = 5.0
+
 
 class CallInterrupted(BaseException):
     """Raised in a call that has run out of time. The user's `except Exception` does not catch it."""
@@ -22,6 +25,7 @@ class SharedEventLoop:
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
     def schedule(self, awaitable: Awaitable[Any]) -> Future[Future[Any]]:
@@ -29,19 +33,37 @@ class SharedEventLoop:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_run_until_stopped, args=[self._loop], name="event loop", daemon=True).start()
+                self._thread = threading.Thread(target=_run_until_stopped, args=[self._loop], daemon=True)
+                self._thread.start()
             return asyncio.run_coroutine_threadsafe(_outcome_of(awaitable), self._loop)
 
+    def is_blocked(self) -> bool:
+        """Whether a coroutine is keeping the loop from all others."""
+        if self._loop is None:
+            return False
+        answered = threading.Event()
+        self._loop.call_soon_threadsafe(answered.set)
+        return not answered.wait(_SECONDS_TO_ANSWER)
+
     def close(self) -> None:
+        """Stop the loop. Cancelled coroutines get a few seconds for their `finally` blocks."""
         with self._lock:
-            if self._loop is not None:
-                self._loop.call_soon_threadsafe(self._loop.stop)
+            if self._loop is None or self._thread is None:
+                return
+            self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop = None
+        self._thread.join(_SECONDS_TO_CLEAN_UP)
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
     asyncio.set_event_loop(loop)
     loop.run_forever()
+    tasks = asyncio.all_tasks(loop)
+    for task in tasks:
+        if not task.cancelling():  # a second cancellation would interrupt its clean-up
+            task.cancel()
+    loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+    loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from rollout.envs.environment_worker import describe_failure
 from rollout.envs.episode_stream import EpisodeStream, Job
 from rollout.envs.options import EnvironmentOptions
+from rollout.envs.worker_pool import WorkerPool
 from rollout.groups import Completion, Ending
 from rollout.interface import Request
 from rollout.text.template_text import common_prefix_length
@@ -37,6 +38,7 @@ class EpisodeQueue:
     Args:
         groups: Each row's episodes.
         options: The time limit, and whether to wait for every reply.
+        pool: Where their workers are from.
         end_turn: Cuts a sampled turn at any stop string.
         on_end: Gets each episode that has ended.
         is_stopping: Whether the run has had a signal, after which nothing is waited for.
@@ -49,6 +51,7 @@ class EpisodeQueue:
         self,
         groups: Sequence[Sequence[EpisodeStream]],
         options: EnvironmentOptions,
+        pool: WorkerPool,
         end_turn: Callable[[Completion], None],
         on_end: Callable[[EpisodeStream], None],
         is_stopping: Callable[[], bool],
@@ -57,6 +60,8 @@ class EpisodeQueue:
         self._groups = groups
         self._episodes = list(chain.from_iterable(groups))
         self._options = options
+        self._clock = pool.clock
+        self._event_loop = pool.event_loop
         self._end_turn = end_turn
         self._on_end = on_end
         self._is_stopping = is_stopping
@@ -66,6 +71,7 @@ class EpisodeQueue:
         self._events: list[Turn | EpisodeEnd] = []
         self._is_playing = False
         self._waits_for_replies = True
+        self._has_found_loop_blocked = False
         self._began_at = 0.0
         self._seconds_waited = 0.0
 
@@ -117,11 +123,12 @@ class EpisodeQueue:
         until = time.monotonic() + seconds
         while True:
             now = time.monotonic()
+            awake_time = self._clock.now()
             keeps_waiting = is_waiting() and now < until and not self._is_stopping()
             try:
                 self._receive(self._outcomes.get(keeps_waiting, min(POLL_SECONDS, max(0.0, until - now))))
             except Empty:
-                self._time_out_replies_due_before(now)
+                self._time_out_replies_due_before(awake_time)
                 if not keeps_waiting:
                     return
 
@@ -158,13 +165,16 @@ class EpisodeQueue:
         if isinstance(needed, Turn):
             self._events.append(needed)
             return
-        self._deadlines[number] = time.monotonic() + self._options.environment_timeout
+        self._deadlines[number] = self._clock.now() + self._options.environment_timeout
         future = self._episodes[number].worker.submit(needed)
-        future.add_done_callback(lambda done: self._outcomes.put(_Outcome(number, done, time.monotonic())))
+        future.add_done_callback(lambda done: self._outcomes.put(_Outcome(number, done, self._clock.now())))
 
     def _time_out(self, number: int) -> None:
-        seconds = self._options.environment_timeout
-        self._fail(number, "timeout", f"There was no reply within --environment_timeout {seconds:g}.")
+        error = f"There was no reply within --environment_timeout {self._options.environment_timeout:g}."
+        self._has_found_loop_blocked = self._has_found_loop_blocked or self._event_loop.is_blocked()
+        if self._has_found_loop_blocked:
+            error += " An async method has blocked the event loop that all episodes share. Make it a plain `def`."
+        self._fail(number, "timeout", error)
 
     def _fail(self, number: int, ending: Ending, error: str) -> None:
         self._deadlines.pop(number, None)

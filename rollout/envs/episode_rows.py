@@ -6,6 +6,11 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import fields
+from datetime import date, time, timedelta
+from numbers import Number
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
 
 from rollout.envs.environments import Environments
 from rollout.groups import Group, Text
@@ -62,5 +67,12 @@ def encode_for_episodes(
 
 def _task_hash(group: Group) -> int:
     """Rows with one prompt are different tasks if `reset` gets other columns, so they can be held out separately."""
-    text = json.dumps([group.prompt_ids, group.columns], skipkeys=True, default=lambda value: type(value).__name__)
+    text = json.dumps([group.prompt_ids, group.columns], skipkeys=True, default=_as_json)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
+
+
+def _as_json(value: Any) -> Any:
+    """It has to be the same in every rank, which the `repr` of just any object is not."""
+    if isinstance(value, bytes | Number | date | time | timedelta | PurePath | UUID):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

@@ -145,7 +145,8 @@ class EpisodeRunner:
     ) -> list[_Played]:
         self._pool.wait_until_closed()
         signals = self._ranks.signals
-        queue = EpisodeQueue(groups, self._limits.options, end_turn, self._on_end, lambda: bool(signals.received))
+        options = self._limits.options
+        queue = EpisodeQueue(groups, options, self._pool, end_turn, self._on_end, lambda: bool(signals.received))
         queue.start()
         serve(queue)
         return [

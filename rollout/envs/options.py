@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sharding import FlagGroup, UserError, flag
@@ -63,6 +64,22 @@ class EnvironmentOptions(FlagGroup):
     def has_episodes(self) -> bool:
         """Whether samples are multi-turn."""
         return self.has_environment or bool(self.tools)
+
+    def shares_state(self, rewards: Iterable[Any]) -> bool:
+        """Whether any of these `rewards` may read the episodes' state, which a worker process does not have.
+
+        One that was written for TRL reads `environments`, and one in the file of a class or a tool reads its globals.
+        """
+        if self.environment_factory is not None:
+            return True
+        return bool(_files_of(rewards) & _files_of([self.environment, *(self.tools or [])]))
+
+
+def _files_of(sources: Iterable[Any]) -> set[Path]:
+    """The files, or else the modules, of those `sources` that are given by name."""
+    names = [source for source in sources if isinstance(source, str)]
+    places = [name.rpartition(":" if ":" in name else ".")[0] for name in names]
+    return {Path(place).expanduser().resolve() for place in places if place}
 
 
 def _parsed_factories(value: Any) -> Any:

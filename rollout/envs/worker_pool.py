@@ -8,6 +8,7 @@ from collections import defaultdict
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
+from rollout.envs.awake_clock import AwakeClock
 from rollout.envs.call_thread import SharedEventLoop
 from rollout.envs.environment_spec import EnvironmentSpec
 from rollout.envs.environment_worker import EnvironmentWorker, describe_failure
@@ -29,10 +30,15 @@ class WorkerPool:
 
     Args:
         timeout: The seconds that a `close` may take.
+
+    Attributes:
+        event_loop: Where all workers run coroutines.
+        clock: What times their replies.
     """
 
     def __init__(self, timeout: float) -> None:
         self.event_loop = SharedEventLoop()
+        self.clock = AwakeClock()
         self._timeout = timeout
         self._in_use: dict[EnvironmentWorker, EnvironmentSpec] = {}
         self._idle: defaultdict[EnvironmentSpec, list[EnvironmentWorker]] = defaultdict(list)
@@ -86,6 +92,7 @@ class WorkerPool:
         self._idle.clear()
         self.wait_until_closed()
         self.event_loop.close()
+        self.clock.close()
 
     def _warn(self, name: str, reason: str) -> None:
         """Only the 1st, 2nd, 4th, 8th, ... time. The episode is over, and still counts."""

@@ -132,6 +132,12 @@ class Ranks:
             dist.all_gather_object(values, value, self._host_group)
         return values
 
+    def gather_within(self, group: dist.ProcessGroup, value: T) -> list[T]:
+        """As `gather`, for a `value` of each rank in a process `group` that a library has made."""
+        values = [value] * group.size()
+        dist.all_gather_object(values, value, group)
+        return values
+
     def any(self, flag: bool) -> bool:
         """Whether `flag` is true in at least one rank."""
         if self.size == 1:

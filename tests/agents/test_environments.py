@@ -1,6 +1,7 @@
 """What `--environment` calls, with what, and what becomes of an episode that is too long, hangs or raises."""
 
 import asyncio
+import ctypes
 import threading
 from functools import partial
 
@@ -227,6 +228,50 @@ def test_the_error_has_the_users_traceback_alone_and_all_instances_are_closed(pl
     assert calls.count(("close", None)) == 4
 
 
+def test_a_call_that_holds_the_gil_times_no_other_episode_out(play):
+    class Greedy:
+        def reset(self, answer):
+            self.answer = answer
+
+        def step(self, text):
+            if self.answer == 1:
+                ctypes.PyDLL(None).usleep(2_500_000)
+            return "", 1, True
+
+    lines = play(environment=Greedy, environment_timeout=2).samples
+    assert [line["episode"]["ending"] for line in lines] == ["done"] * 4
+
+
+def test_a_blocked_event_loop_is_named(play):
+    unblocked = threading.Event()
+
+    class Blocking(replying(None)):
+        async def step(self, text):
+            unblocked.wait(30)
+
+        def close(self):
+            unblocked.set()
+
+    with pytest.raises(UserError, match="has blocked the event loop"):
+        play(environment=Blocking, environment_timeout=0.5)
+
+
+def test_cancelled_coroutines_clean_up_before_the_run_ends(play):
+    cleaned = []
+
+    class Sleeper(replying(None)):
+        async def step(self, text):
+            try:
+                await asyncio.sleep(1000)
+            finally:
+                await asyncio.sleep(0.2)
+                cleaned.append(self)
+
+    with pytest.raises(UserError, match="no reply within"):
+        play(environment=Sleeper, environment_timeout=0.5)
+    assert len(cleaned) == 4
+
+
 def test_a_failing_close_is_reported_and_costs_no_episode(play, caplog):
     class Stuck(replying(("", 1, True))):
         def close(self):
@@ -244,7 +289,7 @@ def test_a_file_is_run_once_for_its_environment_and_its_reward(play, tmp_path):
         "def is_task(environments): return [isinstance(item, Task) for item in environments]\n"
     )
     file = tmp_path / "task.py"
-    line = play(environment=f"{file}:Task", reward_funcs=[f"{file}:is_task"], reward_workers=0).samples[0]
+    line = play(environment=f"{file}:Task", reward_funcs=[f"{file}:is_task"]).samples[0]
     assert line["rewards"] == {"is_task": 1, "Task": 1}
 
 

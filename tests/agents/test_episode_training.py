@@ -1,6 +1,9 @@
 """Runs with an environment: their updates against plain torch, on two ranks, and after a resume."""
 
 import random
+import re
+from datetime import date
+from decimal import Decimal
 
 import pytest
 import torch
@@ -126,13 +129,16 @@ def test_an_environment_needs_no_data_set(run):
     assert result.metrics[-1]["eval_rows"] == 2
 
 
-def test_rows_that_differ_only_in_their_columns_can_be_held_out(run):
-    result = run(GRPO(), **episodes(Chatter, dataset=[{"answer": n} for n in range(8)], eval_fraction=0.25))
+@pytest.mark.parametrize("kind", [int, date.fromordinal, bytes, Decimal])
+def test_rows_that_differ_only_in_their_columns_can_be_held_out(run, kind):
+    rows = [{"answer": 1, "task": kind(n)} for n in range(1, 9)]
+    result = run(GRPO(), **episodes(Chatter, dataset=rows, eval_fraction=0.25))
     assert result.metrics[-1]["eval_rows"] == 2
 
 
-def test_the_evaluate_command_plays_episodes(model_dir, tmp_path):
+def test_the_evaluate_command_plays_episodes(model_dir, tmp_path, capsys):
     settings = episodes(model=model_dir, dataset=tiny.QUESTIONS, output_dir=tmp_path / "run", use_cpu=True)
     [row] = train(Evaluate(), **settings).metrics
     assert row["eval_episodes/mean_turns"] > 1
     assert row["eval_rewards/FlakyChatter/mean"] == pytest.approx(row["eval_reward"])
+    assert re.search(r"Turns in an episode: [\d.]+\n", "".join(capsys.readouterr()))

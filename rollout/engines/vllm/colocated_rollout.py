@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from accelerate.utils import patch_environment
 
 from rollout.engines.vllm.engine_arguments import check_arguments, context_length, engine_arguments
@@ -238,7 +237,8 @@ class ColocatedVllmRollout(Rollout):
         if context < self.setup.longest:
             error = UserError(
                 f"vLLM's context of {context} tokens cannot hold an episode, which has up to {self.setup.longest}. "
-                f"Set --vllm_max_model_length {self.setup.longest}, or lower --max_completion_length."
+                f"Set --vllm_max_model_length {self.setup.longest}, or lower --max_prompt_length or "
+                "--max_completion_length."
             )
             raise self.ranks.shared(error)
 
@@ -246,10 +246,9 @@ class ColocatedVllmRollout(Rollout):
         """The updates of the ranks that share this engine. Those of other engines are not waited for."""
         from vllm.distributed import get_tp_group
 
-        updates = [update] * self.setup.options.vllm_tensor_parallel_size
-        if len(updates) > 1:
-            dist.all_gather_object(updates, update, get_tp_group().cpu_group)
-        return updates
+        if self.setup.options.vllm_tensor_parallel_size == 1:
+            return [update]
+        return self.ranks.gather_within(get_tp_group().cpu_group, update)
 
     def close(self) -> None:
         from vllm.distributed import destroy_model_parallel
