@@ -136,9 +136,9 @@ def test_rows_that_differ_only_in_their_columns_can_be_held_out(run, kind):
     assert result.metrics[-1]["eval_rows"] == 2
 
 
-def test_the_evaluate_command_plays_episodes(model_dir, tmp_path, capsys):
+def test_the_evaluate_command_plays_episodes(model_dir, tmp_path, caplog):
     settings = episodes(model=model_dir, dataset=tiny.QUESTIONS, output_dir=tmp_path / "run", use_cpu=True)
     [row] = train(Evaluate(), **settings).metrics
     assert row["eval_episodes/mean_turns"] > 1
     assert row["eval_rewards/FlakyChatter/mean"] == pytest.approx(row["eval_reward"])
-    assert re.search(r"Turns in an episode: [\d.]+\n", "".join(capsys.readouterr()))
+    assert re.search(r"Turns in an episode: [\d.]+\n", caplog.text)
