@@ -10,8 +10,8 @@ from operator import itemgetter
 from pathlib import Path
 from types import SimpleNamespace
 
+from benchmarks.speed import slow_tools
 from benchmarks.speed.episodes import make_rollout_func
-from benchmarks.speed.slow_tools import time_sampling
 from benchmarks.speed.supervised import difference_in_work
 from benchmarks.speed.trainers import run_ours, run_trl
 from benchmarks.speed.workloads import WORKLOADS, Episodes, Peer, make_job
@@ -84,6 +84,9 @@ def test_agent_gives_both_trainers_the_same_turns(saved_model, tokenizer, tmp_pa
     assert 4 <= run_trl(job, str(tmp_path / "trl"), Peer(8))[1]["completions/mean_length"] <= 4 * 3
 
 
-def test_slow_tools_reports_each_timed_step(saved_model, tmp_path, jsonl):
-    [(_, slept)] = time_sampling(agent_job(saved_model, tmp_path, jsonl), longest_sleep=0.01)
-    assert 0 < slept <= 4 * 0.01
+def test_slow_tools_reports_each_timed_step(saved_model, tmp_path, jsonl, monkeypatch, capsys):
+    job = agent_job(saved_model, tmp_path, jsonl)
+    monkeypatch.setattr(slow_tools, "make_job", lambda *_: job)  # at the smaller size
+    monkeypatch.setattr(sys, "argv", f"slow_tools --data {tmp_path} --steps 1 --longest_sleep 0.01".split())
+    slow_tools.main()
+    assert capsys.readouterr().out.count("The slowest episode slept 0.0 s") == 1

@@ -14,7 +14,6 @@ from dataclasses import replace
 from itertools import count
 
 from benchmarks.speed.episodes import Reader
-from benchmarks.speed.process import alone
 from benchmarks.speed.trainers import run_ours
 from benchmarks.speed.workloads import WORKLOADS, Job, add_arguments, make_job
 
@@ -58,9 +57,9 @@ def main() -> None:
         parser.error("--steps must be at least 1")
     job = make_job(WORKLOADS["agent"], args, args.steps + 1)
 
-    awake = alone(time_sampling, job, 0.0)
-    asleep = alone(time_sampling, job, args.longest_sleep)
-    in_lockstep = alone(time_sampling, job, args.longest_sleep, True)
+    awake = time_sampling(job, 0.0)
+    asleep = time_sampling(job, args.longest_sleep)
+    in_lockstep = time_sampling(job, args.longest_sleep, lockstep=True)
     for (without, _), (seconds, slowest), (lockstep, _) in zip(awake, asleep, in_lockstep, strict=True):
         limit = without + ALLOWANCE * slowest
         print(
