@@ -68,7 +68,7 @@ class RLOO(OnlineAlgorithm):
 
     def normalizers(self, groups: Sequence[Group]) -> dict[str, float]:
         samples = completions_of(groups)  # truncated ones count even if they are masked, as in TRL
-        failed = sum(sample.episode.failed for sample in samples if sample.episode)
+        failed = sum(sample.failed for sample in samples)
         return super().normalizers(groups) | {"samples": len(samples) - failed}
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rewards.builtin.reward_names import BUILT_IN, OWN_REWARDS, find_built_in
 from sharding import UserError, import_source, users_traceback
+from sharding.user_code import split_import_name
 
 ACCEPTED_FORMS = (
     f"A reward is a built-in name ({', '.join(OWN_REWARDS)}), one of TRL's or open-r1's (docs/rewards.md), "
@@ -49,7 +50,7 @@ def find_function(name: str) -> Callable[..., Any]:
     built_in = find_built_in(name)
     if built_in:
         return built_in
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    source, attribute = split_import_name(name)
     if source == "rewards" and Path("rewards.py").is_file():  # the user's file, which this package would shadow
         source = "rewards.py"
     is_file = source.endswith(".py")

@@ -123,6 +123,11 @@ class Completion:
         if not self.mask:
             self.mask = [True] * len(self.ids)
 
+    @property
+    def failed(self) -> bool:
+        """Whether it is an episode whose environment hung or raised."""
+        return self.episode is not None and self.episode.failed
+
 
 @dataclass(eq=False)
 class Group:

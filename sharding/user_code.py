@@ -56,12 +56,18 @@ def import_source(source: str, flag_name: str) -> ModuleType:
     return module
 
 
+def split_import_name(name: str) -> tuple[str, str]:
+    """The file or module in `name`, and the attribute. The first is empty if `name` has neither a `:` nor a `.`."""
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    return source, attribute
+
+
 def import_named(name: str, flag_name: str) -> Any:
     """The object that `name` stands for: `file.py:Name`, `module:Name` or `module.Name`.
 
     Any fault raises a UserError, which names the flag `flag_name`.
     """
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    source, attribute = split_import_name(name)
     if not source or not attribute.isidentifier() or (attribute == "py" and ":" not in name):
         raise UserError(f"--{flag_name} takes file.py:Name or module:Name, not {name!r}.")
     try:

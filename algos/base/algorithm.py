@@ -203,5 +203,4 @@ class Algorithm(ABC):
 
 
 def _has_only_failed(group: Group) -> bool:
-    episodes = [completion.episode for completion in group.completions]
-    return bool(episodes) and all(episode and episode.failed for episode in episodes)
+    return bool(group.completions) and all(completion.failed for completion in group.completions)

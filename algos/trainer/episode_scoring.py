@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rewards import EpisodeInput, RewardInput, Score, Scores
-from rollout import Completion, EpisodeRunner, Group
+from rollout import EpisodeRunner, Group
 from sharding import UserError
 
 log = logging.getLogger("policy_zoo")
@@ -15,7 +15,7 @@ log = logging.getLogger("policy_zoo")
 
 def episode_reward_input(group: Group, runner: EpisodeRunner) -> RewardInput:
     """What the rewards get of `group`: the episodes that have not failed."""
-    completions = [completion for completion in group.completions if not _has_failed(completion)]
+    completions = [completion for completion in group.completions if not completion.failed]
     episodes = [
         EpisodeInput(episode.prompt, episode.messages, episode.rewards, runner.instance_of(completion), completion.mask)
         for completion in completions
@@ -33,7 +33,7 @@ def with_failed_episodes(scores: Scores, groups: Sequence[Group], reward_names: 
         given = iter(of_row)
         by_row.append(
             [
-                Score(None, dict.fromkeys(reward_names), {}) if _has_failed(completion) else next(given)
+                Score(None, dict.fromkeys(reward_names), {}) if completion.failed else next(given)
                 for completion in group.completions
             ]
         )
@@ -65,7 +65,3 @@ class EpisodeFailureMonitor:
                 "The environment or a tool hung or raised in %s, which are left out. For %s:\n%s", extent, where, reason
             )
         return None
-
-
-def _has_failed(completion: Completion) -> bool:
-    return completion.episode is not None and completion.episode.failed

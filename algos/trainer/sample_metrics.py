@@ -44,7 +44,7 @@ def sampled_length(completion: Completion) -> int:
 
 
 def _without_failed(samples: list[Completion]) -> list[Completion]:
-    return [sample for sample in samples if not (sample.episode and sample.episode.failed)]
+    return [sample for sample in samples if not sample.failed]
 
 
 def _mean_and_std(mean_name: str, std_name: str, scores: list[float | None]) -> dict[str, float]:
