@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sharding import FlagGroup, UserError, flag
+from sharding.flags import without_repeated_keys
+from sharding.user_code import split_import_name
 
 _SOURCE_FLAGS = ("environment", "environment_factory", "tools")
 
@@ -78,7 +80,7 @@ class EnvironmentOptions(FlagGroup):
 def _files_of(sources: Iterable[Any]) -> set[Path]:
     """The files, or else the modules, of those `sources` that are given by name."""
     names = [source for source in sources if isinstance(source, str)]
-    places = [name.rpartition(":" if ":" in name else ".")[0] for name in names]
+    places = [split_import_name(name)[0] for name in names]
     return {Path(place).expanduser().resolve() for place in places if place}
 
 
@@ -86,7 +88,7 @@ def _parsed_factories(value: Any) -> Any:
     """`value`, or a dict if it has several factories."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
-            value = json.loads(value)
+            value = json.loads(value, object_pairs_hook=without_repeated_keys)
         except ValueError as error:
             raise UserError(f"--environment_factory is not valid JSON: {error}. Fix it.") from None
     if not isinstance(value, Mapping):

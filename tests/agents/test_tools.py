@@ -207,6 +207,7 @@ def test_on_two_ranks_a_reward_gets_its_own_episodes_environments(two_ranks, sav
         ({"environment_factory": Door, "reward_funcs": []}, "needs a reward"),
         ({"environment_factory": {"door": Door}}, "has None as its 'environment'"),
         ({"environment_factory": "{door"}, "not valid JSON"),
+        ({"environment_factory": '{"a": "a.py:A", "a": "b.py:B"}'}, "the key 'a' is given twice"),
         ({"tool_format": "template"}, "Give --tool_format text"),
     ],
 )
