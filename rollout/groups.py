@@ -89,7 +89,7 @@ class Completion:
         ref_logps: Each token's log-prob under the reference model.
         untempered: Whether `sampling_logps` are at temperature 1, because the Rollout could not give them at the
             sampling temperature.
-        sampled_ahead: Whether it was sampled in the background, with the weights of one batch earlier.
+        sampled_ahead: Whether it was sampled at an earlier step than the one that collected it.
         gap: For each token, the policy's log-prob at the first update minus the Rollout's. This is the log of the
             importance sampling ratio.
         token_advantages: An advantage for each token, which the loss gets in place of `advantage`.
@@ -98,6 +98,7 @@ class Completion:
             have. Then it gets no `gap`.
         episode: What happened in it, if it has been sampled with an environment or tools. Their tokens are then in
             `ids` too, outside the `mask`, and with `sampling_logps` of 0.
+        policy_version: For a training sample, the optimizer steps that were done when it was sampled.
     """
 
     ids: list[int]
@@ -118,6 +119,7 @@ class Completion:
     token_data: dict[str, list[float]] = field(default_factory=dict)
     at_other_temperature: bool = False
     episode: Episode | None = None
+    policy_version: int | None = None
 
     def __post_init__(self) -> None:
         if not self.mask:

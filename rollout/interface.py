@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,6 +17,8 @@ from rollout.turns import POLL_SECONDS, Turn, TurnQueue, context_of, turns_among
 
 if TYPE_CHECKING:
     from sharding import Sharder
+
+OnGroup = Callable[[int, list[Completion]], None]  # it gets a request's index, and all of its completions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,19 +111,27 @@ class Rollout(ABC):
     Attributes:
         foreign: Whether the engine has its own copy of the weights. If so, the trainer checks the engine's log-probs
             against its own, and corrects for the difference by importance sampling.
-        remote: Whether the engine runs outside the training processes, as a server does. If so, only rank 0 calls
-            `generate`, with all of the requests. That call may come from a background thread, so it must not use the
-            policy or communicate with other ranks.
+        remote: Whether the engine runs outside the training processes, as a server does. If so, `generate` may be
+            called from a background thread, so it must not use the policy or communicate with other ranks. No two
+            calls overlap, and none overlaps with `sync`.
+        every_rank_samples: Whether each rank calls a `remote` engine's `generate`, with its share of the requests.
+            Otherwise only rank 0 does, with all of them, and it then scores them all too.
         options_class: The class of `setup.options`. To add command-line flags, set it to a subclass of
             `RolloutOptions` with `flag` fields.
     """
 
     foreign: ClassVar[bool] = True
     remote: ClassVar[bool] = False
+    every_rank_samples: ClassVar[bool] = False
     options_class: ClassVar[type[RolloutOptions]] = RolloutOptions
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "generate" in vars(cls) and "generate_groups" not in vars(cls):  # an inherited one would bypass `generate`
+            cls.generate_groups = Rollout.generate_groups  # type: ignore[method-assign]
 
     @classmethod
     def check(cls, setup: Setup) -> None:
@@ -162,6 +172,20 @@ class Rollout(ABC):
         Returns:
             For each request, its completions in the order of its seeds, with `ids`, `finished` and `sampling_logps`.
         """
+
+    def generate_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
+        """Sample as `generate` does, and hand over each request's completions as soon as all of them have ended.
+
+        The default hands them over when `generate` returns. Override it so that rewards can start earlier.
+
+        Args:
+            requests: The prompts, each with its seeds and its length limit.
+            sampling: The sampling settings, for all of the requests.
+            on_group: Call it once for each request, in any order and in this thread, with the request's index and
+                its completions. After a signal, the remaining requests may be left out.
+        """
+        for index, completions in enumerate(self.generate(requests, sampling)):
+            on_group(index, completions)
 
     def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
         """Sample the turns of multi-turn episodes as they arrive, until `turns.is_done`.

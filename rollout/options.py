@@ -44,7 +44,7 @@ class RolloutOptions(FlagGroup):
     )
     vllm_group_port: int = flag(51216, "vllm-server: the trainer's port for NCCL", minimum=1, maximum=65535)
     max_staleness: int = flag(
-        0, "vllm-server: with 1, sample the next batch while this one trains", minimum=0, maximum=1
+        0, "Sample and score this many steps ahead of the one that trains", minimum=0, maximum=1000
     )
 
 

@@ -42,10 +42,6 @@ def find_rollout(options: RolloutOptions, device: torch.device) -> type[Rollout]
         log.info("--rollout auto takes %s, as %s.", name, reason)
     rollout_class = ROLLOUTS.find(name)
 
-    if options.max_staleness and not rollout_class.remote:
-        raise UserError(
-            f"--rollout {name} cannot sample while the policy trains. Drop --max_staleness, or use a server."
-        )
     if options.vllm_server_base_url and name in ("torch", "vllm"):
         raise UserError(f"--rollout {name} uses no server. Drop --vllm_server_base_url, or use --rollout vllm-server.")
     for flag in ("vllm_engine_kwargs", "vllm_max_model_length"):

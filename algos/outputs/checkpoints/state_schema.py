@@ -53,6 +53,7 @@ OPTIONAL_COMPLETION_KEYS = {
     "token_data": "token_data",
     "at_other_temperature": "at_other_temperature",
     "episode": "episode",  # nested
+    "policy_version": "policy_version",
 }
 EPISODE_KEYS = {
     "prompt": "prompt",
@@ -135,6 +136,8 @@ def _load_optional(stored: Json, keys: Mapping[str, str]) -> dict[str, Any]:
 def _completion_to_json(completion: Completion) -> Json:
     stored = _dump(completion, COMPLETION_KEYS) | _dump(completion, COMPLETION_TENSOR_KEYS)
     stored |= _dump_optional(completion, OPTIONAL_COMPLETION_KEYS)
+    if completion.policy_version is not None:  # 0 is a value too
+        stored["policy_version"] = completion.policy_version
     if completion.episode:
         stored["episode"] = _dump(completion.episode, EPISODE_KEYS)
     # An algorithm may have put a tensor into any field.
