@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import copy
-import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from algos.base.algorithm import Algorithm
-from algos.base.batch import GENERATION_WEIGHT
 from algos.data.row_stream import RowStream
-from algos.outputs.checkpoints.state_schema import require_storable_columns
+from algos.outputs.checkpoints.sample_schema import require_storable_columns
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.trainer.collector import Collector
 from algos.trainer.episode_metrics import describe_episodes
 from algos.trainer.learner import Learner
 from algos.trainer.recording_step import RecordingStep
+from algos.trainer.regrouping import narrowed_to, regroup
 from algos.trainer.sample_metrics import describe_samples
-from algos.trainer.step_schedule import BatchPart, Schedule
+from algos.trainer.step_schedule import Schedule
 from algos.trainer.throughput import count_tokens
 from rewards import TrainingProgress
-from rollout import Completion, Group, completions_of
+from rollout import Group, completions_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +87,7 @@ class BatchFeed:
 
         groups = batches[last.batch]
         if self.schedule.regroups:
-            groups = self._regroup(parts, batches)
+            groups = regroup(parts, batches, self.collector.seed, self.algorithm.whole_groups)
             if contexts and state.sampled_finite:
                 self._score_waiting_samples(kept, groups)
         state = replace(state, step=number, groups=kept)
@@ -130,50 +128,11 @@ class BatchFeed:
             self.learner.check_sampler(probe)
             self.collector.prefetch(next_step, rows, sampling, count, greedy)
 
-    def _regroup(self, parts: Sequence[BatchPart], batches: Mapping[int, list[Group]]) -> list[Group]:
-        """The groups of a step that is made of `parts`."""
-        seen: set[Completion] = set()
-        by_part = []
-        for part in parts:
-            groups = _only(batches[part.batch], self._completions_in(part, batches[part.batch]))
-            for group in groups:  # two passes may meet in a step, and the update tells completions apart by identity
-                group.completions = [copy.copy(item) if item in seen else item for item in group.completions]
-            seen.update(completions_of(groups))
-            by_part.append(groups)
-
-        step_groups = [group for groups in by_part for group in groups]
-        step_tokens = _trained_tokens(step_groups)
-        step_length = sum(part.stop - part.start for part in parts)
-        for part, groups in zip(parts, by_part, strict=True):
-            expected_tokens = max(1, _trained_tokens(batches[part.batch])) * step_length / part.length
-            for completion in completions_of(groups):
-                completion.token_data[GENERATION_WEIGHT] = [step_tokens / expected_tokens] * len(completion.ids)
-        return step_groups
-
-    def _completions_in(self, part: BatchPart, batch: list[Group]) -> set[Completion]:
-        """A batch is shuffled once for all of its passes, so that a step has samples of many prompts."""
-        units = [group.completions for group in batch]
-        if not self.algorithm.whole_groups:
-            units = [[completion] for completion in completions_of(batch)]
-        random.Random(f"batch {self.collector.seed} {part.batch}").shuffle(units)
-        chosen = units[len(units) * part.start // part.length : len(units) * part.stop // part.length]
-        return {completion for unit in chosen for completion in unit}
-
     def _score_waiting_samples(self, batch: list[Group], step_groups: list[Group]) -> None:
         """The weights that sampled are about to change, and the rest of `batch` needs their log-probs."""
         waiting = set(completions_of(batch)) - set(completions_of(step_groups))
         if waiting:
-            self.learner.record_old_logps(_only(batch, waiting))
-
-
-def _only(groups: Sequence[Group], completions: set[Completion]) -> list[Group]:
-    """Copies of those `groups` that have any of `completions`, with only those."""
-    narrowed = [replace(group, completions=[c for c in group.completions if c in completions]) for group in groups]
-    return [group for group in narrowed if group.completions]
-
-
-def _trained_tokens(groups: Sequence[Group]) -> int:
-    return sum(sum(completion.mask) for completion in completions_of(groups))
+            self.learner.record_old_logps(narrowed_to(batch, waiting))
 
 
 def _combined(of_batches: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -4,7 +4,7 @@ from dataclasses import fields
 
 import pytest
 
-from algos.outputs.checkpoints import state_schema
+from algos.outputs.checkpoints import sample_schema, state_schema
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from rollout import Completion, Episode, Request, Sampling
 
@@ -17,11 +17,11 @@ STORED_FIELDS = {
         "rng_states",
     },
     Completion: {
-        *state_schema.COMPLETION_KEYS.values(),
-        *state_schema.COMPLETION_TENSOR_KEYS.values(),
-        *state_schema.OPTIONAL_COMPLETION_KEYS.values(),
+        *sample_schema.COMPLETION_KEYS.values(),
+        *sample_schema.COMPLETION_TENSOR_KEYS.values(),
+        *sample_schema.OPTIONAL_COMPLETION_KEYS.values(),
     },
-    Episode: set(state_schema.EPISODE_KEYS.values()),
+    Episode: set(sample_schema.EPISODE_KEYS.values()),
     Request: set(state_schema.REQUEST_KEYS.values()),
     Sampling: set(state_schema.SAMPLING_KEYS.values()),
 }
