@@ -22,6 +22,7 @@ from rollout.text.observations import CUT_MARK
 from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
 from rollout.text.stop_strings import StopStrings
 from rollout.text.template_text import common_prefix_length
+from rollout.token_exchange import share_samples
 from rollout.trained_prefixes import share_trained_prefixes
 from rollout.turns import EpisodeEnd, Turn, TurnQueue
 from sharding._exports import keep_old_module, lazy_exports
@@ -91,6 +92,7 @@ __all__ = [
     "rollout_options_class",
     "sample_seed",
     "scored_tokens_at_once",
+    "share_samples",
     "share_trained_prefixes",
     "unique_tokens",
     "with_chat_template",

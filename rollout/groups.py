@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -129,6 +131,30 @@ class Completion:
     def failed(self) -> bool:
         """Whether it is an episode whose environment hung or raised."""
         return self.episode is not None and self.episode.failed
+
+    @property
+    def length(self) -> int:
+        """The number of its tokens."""
+        return len(self.ids)
+
+    @property
+    def trained_tokens(self) -> int:
+        """The number of tokens in its mask."""
+        return sum(self.mask)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether a Rollout has sampled it. Otherwise the data set has given it."""
+        return bool(self.sampling_logps)
+
+    @property
+    def has_finite_logps(self) -> bool:
+        """False if the Rollout met NaN or inf logits in it."""
+        return math.isfinite(sum(self.sampling_logps))
+
+    def copy(self) -> Completion:
+        """A copy that can be changed without any effect on this one."""
+        return copy.deepcopy(self)
 
 
 @dataclass(eq=False)

@@ -105,6 +105,11 @@ class Algorithm(ABC):
         return type(self).reduce_logits is not Algorithm.reduce_logits
 
     @property
+    def reads_all_tokens(self) -> bool:
+        """Whether every rank needs the tokens and the text of every sample of a step."""
+        return True
+
+    @property
     def extra_models(self) -> Sequence[FrozenModel | Critic]:
         """The models to load beside the policy and the reference: any frozen ones, and at most one critic."""
         return ()

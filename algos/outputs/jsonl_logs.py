@@ -222,6 +222,8 @@ def completion_row(step: int, group: Group, completion: Completion) -> dict[str,
         "advantage": completion.advantage,
         "rewards": completion.scores,
     }
+    if completion.policy_version is not None:
+        row["policy_version"] = completion.policy_version
     if completion.episode:
         row["completion_mask"] = list(map(int, completion.mask))
         row["episode"] = vars(completion.episode) | {"rewards": _without_nan(completion.episode.rewards)}
