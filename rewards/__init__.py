@@ -10,6 +10,7 @@ from rewards.options import RewardOptions
 from rewards.runners.reward_state import has_state
 from rewards.scorer import Scorer
 from rewards.scores import Score, Scores
+from rewards.scoring_job import ScoringJob
 from sharding._exports import keep_old_module
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Score",
     "Scorer",
     "Scores",
+    "ScoringJob",
     "TrainingProgress",
     "accuracy",
     "check_reward_name",

@@ -46,7 +46,7 @@ class RewardInput:
         prompt: The row's prompt, as text or as a list of chat messages.
         columns: The row's columns by name, such as `answer`. A reward function gets each as a keyword argument.
         texts: The text of each completion.
-        ids: The token ids of each completion, in the order of `texts`.
+        ids: The token ids of each completion, as a list or an array, in the order of `texts`.
         where: The row's location for error messages, such as `rows.csv, line 2`.
         episodes: If the completions are multi-turn, the conversation of each, in the order of `texts`.
         rank: The rank that has to score this row, as it has the episodes' environments. With None, any may.
@@ -55,7 +55,7 @@ class RewardInput:
     prompt: str | list[dict[str, Any]]
     columns: dict[str, Any]
     texts: list[str]
-    ids: list[list[int]]
+    ids: Sequence[Any]
     where: str = "a row"
     episodes: list[EpisodeInput] | None = None
     rank: int | None = None
@@ -114,7 +114,7 @@ def trl_keywords(
     pairs = [pair for row in batch for pair in _prompts_and_completions(row, input_format)]
     keywords["prompts"] = [copy.deepcopy(prompt) for prompt, _ in pairs]
     keywords["completions"] = [completion for _, completion in pairs]
-    keywords["completion_ids"] = [list(ids) for row in batch for ids in row.ids]
+    keywords["completion_ids"] = [_as_list(ids) for row in batch for ids in row.ids]
     keywords["trainer_state"] = progress
 
     episodes: list[EpisodeInput | None] = []
@@ -163,3 +163,7 @@ def _sampled_ids(ids: list[int], episode: EpisodeInput | None) -> list[int]:
     if episode is None or episode.mask is None:
         return list(ids)
     return list(compress(ids, episode.mask))
+
+
+def _as_list(ids: Any) -> list[int]:
+    return ids.tolist() if hasattr(ids, "tolist") else list(ids)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -16,6 +17,7 @@ from rewards.options import DEFAULT_RETRY_SECONDS
 from rewards.runners.function_pool import FunctionPool, LoadedFunction
 from rewards.runners.results import RewardResults
 from rewards.scores import Scores, mean_metrics, row_scores
+from rewards.scoring_job import ScoringJob
 from sharding import UserError
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class Scorer:
             `EpisodeInput.rewards`. Each has the weight 1.
         has_episodes: Whether the rows come with episodes, so that a function may require `environments` or
             `sampled_ids`. Any `environment_rewards` imply it.
+        concurrent_batches: The most jobs from `begin` that are open at a time.
+        per_group: The names of further functions to call on each group as it ends.
 
     Attributes:
         names: The name of each reward, in the order of `functions` and then `environment_rewards`. A repeated name
@@ -73,6 +77,8 @@ class Scorer:
         input_format: InputFormat = "auto",
         environment_rewards: Sequence[str] = (),
         has_episodes: bool = False,
+        concurrent_batches: int = 1,
+        per_group: Sequence[str] = (),
     ) -> None:
         _check_arguments(functions, weights, timeout, workers)
         if input_format not in get_args(InputFormat):
@@ -193,6 +199,24 @@ class Scorer:
             by_row.append(row_scores(results, self.weights, range(start, end)))
             start = end
         return Scores(by_row, metrics)
+
+    def begin(self, progress: TrainingProgress, *, ahead: bool = False, max_rows: int | None = None) -> ScoringJob:
+        """Open a job for this rank's rows of a batch, `ahead` of its step or not. See `score` for the other two."""
+        return ScoringJob(progress, max_rows)
+
+    def finish(self, job: ScoringJob, max_failures: int | None = None) -> Scores:
+        """The scores of all ranks' rows of `job`. Every rank calls it at once. `max_failures` is as for `score`."""
+        rows = dict(job._rows)
+        if self._ranks:
+            rank = self._ranks.rank
+            blanks = {index: RewardInput("", {}, [""] * len(row.texts), []) for index, row in rows.items()}
+            own = {index: replace(row, rank=rank) for index, row in rows.items()}
+            for index, row in own.items():
+                episodes = [replace(one, prompt=[], messages=[], environment=None) for one in row.episodes or []]
+                blanks[index] = replace(blanks[index], rank=rank, episodes=episodes or None)
+            rows = {index: row for part in self._ranks.gather(blanks) for index, row in part.items()} | own
+        batch = [rows[index] for index in sorted(rows)]
+        return self.score(batch, job._progress, max_rows=job._max_rows, max_failures=max_failures)
 
     def states_of(self, name: str) -> list[Any]:
         """What `state_dict` returns in each of this rank's copies of the reward `name`."""
