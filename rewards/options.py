@@ -27,6 +27,9 @@ class RewardOptions(FlagGroup):
         "auto",
         "Whether functions get prompts and completions as text or as messages; with auto, as the row's prompt is",
     )
+    reward_per_group: list[str] | None = flag(
+        None, "The reward functions to call on each group as soon as it is sampled, as if they had @rewards.per_group"
+    )
     reward_timeout: float | None = flag(
         None,
         f"Seconds that a call in a worker process may take, by default {DEFAULT_TIMEOUT:g}",
