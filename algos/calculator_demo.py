@@ -80,7 +80,9 @@ def products(count: int) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-def run_calculator_demo(algorithm: Algorithm, model: str, output_dir: str | None, max_steps: int, **shared: Any) -> str:
+def run_calculator_demo(
+    algorithm: Algorithm, model: str, output_dir: str | None, max_steps: int, max_staleness: int = 0, **shared: Any
+) -> str:
     """Train, and return a table of the held-out accuracies.
 
     Args:
@@ -88,6 +90,7 @@ def run_calculator_demo(algorithm: Algorithm, model: str, output_dir: str | None
         model: The model to start from.
         output_dir: It gets a folder for each training run and for each evaluation.
         max_steps: The steps of `algorithm`.
+        max_staleness: How many steps ahead `algorithm` samples.
         shared: Settings for every stage that samples, with the `seed`.
     """
     rows = products(HELD_OUT_PROBLEMS + max(1, max_steps) * RL_SETTINGS["prompts_per_step"])
@@ -112,6 +115,7 @@ def run_calculator_demo(algorithm: Algorithm, model: str, output_dir: str | None
         dataset=rows[HELD_OUT_PROBLEMS:],
         reward_funcs=[accuracy],
         max_steps=max_steps,
+        max_staleness=max_staleness,
         output_dir=folder / name.lower(),
         **RL_SETTINGS,
         **with_tool,

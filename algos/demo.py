@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--max_steps", type=int, default=STEPS, help="optimizer steps of the algorithm")
     parser.add_argument("--output_dir", help="by default a new folder in runs/")
     parser.add_argument("--rollout", default="auto", help="what to sample with")
+    parser.add_argument("--max_staleness", type=int, default=0, help="sample so many steps ahead of training")
     settings = vars(parser.parse_args())
 
     run_task = tasks[settings.pop("task")]

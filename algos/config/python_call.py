@@ -24,6 +24,7 @@ _OUR_DEFAULT_STAYS = {
     *("gradient_accumulation_steps", "lora_r", "lora_alpha", "lora_dropout"),
     "dataloader_drop_last",  # ours drops what TRL's sampler does
     "shuffle_dataset",  # where that is false in TRL, its sampler shuffles all the same
+    "vllm_importance_sampling_mode",  # ours is TRL's, but for stale samples
 }
 # What transformers puts in the place of a default, when it makes the object.
 _FILLED_IN = {"output_dir": "trainer_output", "dataloader_pin_memory": False, "pad_to_multiple_of": None}

@@ -8,8 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
-from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +20,31 @@ from sharding import Ranks, RunError, upload
 
 _MEAN_DIFFERENCE = "sampling/sampling_logp_difference/mean"
 _MAX_DIFFERENCE = "sampling/sampling_logp_difference/max"
+_NEGLIGIBLE_WEIGHT = 0.1  # a token with less counts as removed from the gradient
+
+
+class _Tally(NamedTuple):
+    """What the metrics need of some values: small enough to gather from every rank, unlike the values."""
+
+    size: int
+    total: float
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> _Tally:
+        lowest, highest = values.aminmax()
+        return cls(values.numel(), float(values.sum(dtype=torch.float64)), float(lowest), float(highest))
+
+    @classmethod
+    def merged(cls, parts: Sequence[_Tally]) -> _Tally:
+        # Python's `min` and `max` would keep or lose a NaN by its place, and so by the layout.
+        sizes, totals, lowest, highest = torch.tensor(parts, dtype=torch.float64).unbind(1)
+        return cls(int(sizes.sum()), float(totals.sum()), float(lowest.min()), float(highest.max()))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.size
 
 
 def record_gaps(microbatch: MicroBatch, scores: TokenScores) -> None:
@@ -50,24 +74,31 @@ class ImportanceSamplingCorrection:
     Attributes:
         options: Its flags.
         ranks: The run's processes.
-        sampler_has_own_weights: Whether the Rollout has its own copy of the weights. Only then is there a correction.
+        sampler_has_own_weights: Whether the Rollout has its own copy of the weights.
+        samples_are_stale: Whether samples come from the weights of earlier steps, as with `--max_staleness`.
     """
 
     options: ImportanceSamplingOptions
     ranks: Ranks
     sampler_has_own_weights: bool
+    samples_are_stale: bool = False
+
+    @property
+    def is_off_policy(self) -> bool:
+        """Whether other weights than the trainer's may have sampled. Only then is there anything to correct."""
+        return self.sampler_has_own_weights or self.samples_are_stale
 
     @property
     def is_on(self) -> bool:
         """Whether gradients are weighted."""
-        return self.sampler_has_own_weights and self.options.vllm_importance_sampling_correction
+        return self.is_off_policy and self.options.vllm_importance_sampling_correction
 
     def apply(self, microbatch: MicroBatch, batch: Batch) -> None:
         """Give `batch` its gap and its weights. These go on the policy's gradients, so that they hold for any loss."""
-        if not self.sampler_has_own_weights:
+        if not self.is_off_policy:
             return
         gaps = [
-            torch.zeros(len(completion.ids)) if completion.gap is None else completion.gap
+            torch.zeros(completion.length) if completion.gap is None else completion.gap
             for completion in microbatch.completions
         ]
         batch.sampler_gap = microbatch.pad(microbatch.concatenate(gaps)).where(batch.mask, 0.0)
@@ -82,21 +113,19 @@ class ImportanceSamplingCorrection:
 
     def metrics(self, completions: Sequence[Completion]) -> dict[str, float]:
         """Metrics over the samples that all ranks have computed. `completions` are this rank's."""
-        own = [(c.gap.tolist(), c.mask) for c in completions if c.gap is not None and any(c.mask)]
-        gaps = [torch.tensor(gap)[mask] for gap, mask in chain.from_iterable(self.ranks.gather(own))]
-        if not gaps:
+        of_ranks = [tallies for tallies in self.ranks.gather(self._tallies(completions)) if tallies]
+        if not of_ranks:
             return {}
-        differences = torch.cat(gaps).abs()
-        metrics = {_MEAN_DIFFERENCE: fmean(differences.tolist()), _MAX_DIFFERENCE: float(differences.max())}
+        tallies = {name: _Tally.merged([of_rank[name] for of_rank in of_ranks]) for name in of_ranks[0]}
+        metrics = {_MEAN_DIFFERENCE: tallies["difference"].mean, _MAX_DIFFERENCE: tallies["difference"].highest}
         if not self.is_on:
             return metrics
-        ratios = torch.cat([self._ratios(gap) for gap in gaps])
-        bounded = self._bounded(ratios)
         return metrics | {
-            "sampling/importance_sampling_ratio/min": float(bounded.min()),
-            "sampling/importance_sampling_ratio/mean": float(bounded.mean()),
-            "sampling/importance_sampling_ratio/max": float(bounded.max()),
-            "sampling/frac_modified_importance_sampling_ratio": float((bounded != ratios).float().mean()),
+            "sampling/importance_sampling_ratio/min": tallies["weight"].lowest,
+            "sampling/importance_sampling_ratio/mean": tallies["weight"].mean,
+            "sampling/importance_sampling_ratio/max": tallies["weight"].highest,
+            "sampling/frac_modified_importance_sampling_ratio": tallies["modified"].mean,
+            "sampling/frac_removed_tokens": tallies["removed"].mean,
         }
 
     def require_small_difference(self, metrics: dict[str, float]) -> None:
@@ -119,9 +148,33 @@ class ImportanceSamplingCorrection:
             )
         raise self.ranks.shared(RunError(message))
 
+    @property
+    def _mode(self) -> str:
+        return str(self.options.with_default_mode(self.samples_are_stale).vllm_importance_sampling_mode)
+
+    def _tallies(self, completions: Sequence[Completion]) -> dict[str, _Tally]:
+        """Over the trained tokens of `completions`, or over their weights. It is empty if none has a gap."""
+        gaps = [
+            completion.gap[torch.tensor(completion.mask)]
+            for completion in completions
+            if completion.gap is not None and completion.trained_tokens
+        ]
+        if not gaps:
+            return {}
+        values = {"difference": torch.cat(gaps).abs()}
+        if self.is_on:
+            of_samples = [self._ratios(gap) for gap in gaps]
+            ratios = torch.cat(of_samples)  # [samples] in a sequence mode, or else [tokens]
+            weights = self._bounded(ratios)
+            token_ratios = torch.cat([ratio.expand_as(gap) for ratio, gap in zip(of_samples, gaps, strict=True)])
+            values["weight"] = weights
+            values["modified"] = weights != ratios
+            values["removed"] = self._bounded(token_ratios) < _NEGLIGIBLE_WEIGHT  # [tokens]
+        return {name: _Tally.of(tensor) for name, tensor in values.items()}
+
     def _ratios(self, gap: Tensor) -> Tensor:
         """From [..., tokens], which is 0 outside the mask, to the same shape, or to [..., 1] in a sequence mode."""
-        if self.options.vllm_importance_sampling_mode.startswith("sequence"):
+        if self._mode.startswith("sequence"):
             gap = gap.sum(-1, keepdim=True)
         return gap.clamp(max=30).exp()
 
@@ -129,6 +182,6 @@ class ImportanceSamplingCorrection:
         low = self.options.vllm_importance_sampling_clip_min or 0
         high = self.options.vllm_importance_sampling_clip_max or math.inf
         clipped = ratios.clamp(low, high)
-        if self.options.vllm_importance_sampling_mode.endswith("truncate"):
+        if self._mode.endswith("truncate"):
             return clipped
         return ratios.masked_fill((ratios < low) | (ratios > high), 0.0)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from algos.outputs.options import settle_interval
 from sharding import FlagGroup, UserError, flag
@@ -24,6 +24,8 @@ SchedulerType = Literal[
 ]
 _SCHEDULES_THAT_FOLLOW_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+_TRLS_MODE: CorrectionMode = "sequence_mask"
+STALE_MODE: CorrectionMode = "token_truncate"  # on long stale samples, a sequence's weight is nearly always near 0
 
 DEFAULT_PROMPTS_PER_STEP = 8
 TRL_BATCH_SIZE_FLAGS = frozenset({"per_device_train_batch_size", "gradient_accumulation_steps"})
@@ -154,7 +156,7 @@ class ImportanceSamplingOptions(FlagGroup):
     vllm_importance_sampling_correction: bool = flag(
         True, "Weight samples by the trainer's probability / the sampler's"
     )
-    vllm_importance_sampling_mode: CorrectionMode = flag(
+    vllm_importance_sampling_mode: CorrectionMode | None = flag(
         "sequence_mask", "A weight for each token or each sequence; one out of bounds is truncated or masked"
     )
     vllm_importance_sampling_clip_min: float | None = flag(None, "The weights' lower bound", minimum=0, maximum=1)
@@ -164,6 +166,11 @@ class ImportanceSamplingOptions(FlagGroup):
     max_sampling_logp_difference: float = flag(
         0.2, "Stop if the sampler's log-probs are further than this from the trainer's on average; 0 is off", minimum=0
     )
+
+    def with_default_mode(self, max_staleness: int, stored: CorrectionMode | None = None) -> Self:
+        """These options with a mode: the user's, or else the one `stored` in a checkpoint, or else the default."""
+        default = STALE_MODE if max_staleness else _TRLS_MODE
+        return replace(self, vllm_importance_sampling_mode=self.vllm_importance_sampling_mode or stored or default)
 
 
 @dataclass(frozen=True, kw_only=True)
