@@ -21,6 +21,7 @@ class Distill(SamplingAlgorithm):
     """Distillation: the student samples, and learns the teacher's distribution at each token of its own samples."""
 
     headline = ("loss", "reward", "completions/mean_length")
+    reads_all_tokens = False
 
     teacher_model_name_or_path: Any = flag(
         None, "Hub id or folder of the teacher, which needs the student's vocabulary", alias="teacher"

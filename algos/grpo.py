@@ -20,6 +20,7 @@ class GRPO(losses.EntropyControl, OnlineAlgorithm):
     """Group Relative Policy Optimization: each sample is judged against the others for its prompt."""
 
     loss_scales_with_advantage = True
+    reads_all_tokens = False
 
     num_generations: int = flag(
         8, "Samples for each prompt, which are compared with each other", minimum=2, maximum=2**16

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class PPO(OnlineAlgorithm):
     """Proximal Policy Optimization: a critic learns each token's value, which is the baseline of its advantage."""
 
+    reads_all_tokens = False
+
     num_generations: int = flag(1, "Samples for each prompt", minimum=1, maximum=2**16)
     num_iterations: int = flag(1, "Optimizer steps on each batch", minimum=1, maximum=10_000, alias="num_ppo_epochs")
     beta: float = flag(0.05, "Weight of the KL penalty in the reward", minimum=0, maximum=10**6, alias="kl_coef")
@@ -39,7 +41,7 @@ class PPO(OnlineAlgorithm):
         groups = self.sample(step, step.rows)
         for completion in completions_of(groups):
             if completion.reward is None:  # a reward of 0 would teach the critic something false
-                completion.mask = [False] * len(completion.ids)
+                completion.mask_out()
         batch = step.forward(groups)
 
         is_last = batch.mask & (batch.mask.cumsum(-1) == batch.lengths)  # [completions, tokens]

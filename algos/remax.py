@@ -18,6 +18,7 @@ class ReMax(OnlineAlgorithm):
 
     needs_greedy = True
     loss_scales_with_advantage = True
+    reads_all_tokens = False
 
     loss_type: Literal["dapo", "grpo"] = flag("dapo", "Average over all tokens (dapo), or within each sample (grpo)")
     gamma: float = flag(1.0, "Discount on a token's advantage, for each token up to the end", above=0, maximum=1)

@@ -21,6 +21,7 @@ class RLOO(OnlineAlgorithm):
 
     config_id = "algos.rloo"
     loss_scales_with_advantage = True
+    reads_all_tokens = False
 
     num_generations: int = flag(2, "Samples for each prompt, which are each other's baseline", minimum=2, maximum=2**16)
     beta: float = flag(0.05, "Weight of the KL in the reward; with 0 there is no reference", minimum=0, maximum=10**6)

@@ -5,8 +5,21 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout.token_storage import (
+    FieldOnDemand,
+    TokenArrays,
+    TokenSummary,
+    exact_floats,
+    hash_ids,
+    raise_in_another_rank,
+    read_only,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,6 +90,9 @@ class Completion:
     entry for each of `ids`. Log-probs are those of the full distribution at the sampling temperature, before top-k,
     top-p, min-p and the repetition penalty. Completions are compared and hashed by identity.
 
+    In a training step, a sample's per-token fields and its text are only in the ranks that sample it or train on it,
+    unless the algorithm `reads_all_tokens`. Its other fields, and properties such as `length`, are in all ranks.
+
     Attributes:
         ids: The token ids, including the end token if there is one.
         mask: For each token, whether it counts in the loss. By default all do.
@@ -101,6 +117,7 @@ class Completion:
         episode: What happened in it, if it has been sampled with an environment or tools. Their tokens are then in
             `ids` too, outside the `mask`, and with `sampling_logps` of 0.
         policy_version: For a training sample, the optimizer steps that were done when it was sampled.
+        generation_weight: Where a step is not one whole generation, its tokens' weight in `Batch.generation_mean`.
     """
 
     ids: list[int]
@@ -122,6 +139,11 @@ class Completion:
     at_other_temperature: bool = False
     episode: Episode | None = None
     policy_version: int | None = None
+    generation_weight: float | None = None
+
+    # These are not fields. `compact` sets them, and `token_exchange.py` sends them between ranks.
+    _arrays = cast("TokenArrays | None", None)
+    _summary = cast("TokenSummary | None", None)
 
     def __post_init__(self) -> None:
         if not self.mask:
@@ -135,26 +157,108 @@ class Completion:
     @property
     def length(self) -> int:
         """The number of its tokens."""
-        return len(self.ids)
+        summary = self._summary_of("ids")
+        return summary.length if summary else len(self.ids)
 
     @property
     def trained_tokens(self) -> int:
         """The number of tokens in its mask."""
-        return sum(self.mask)
+        summary = self._summary_of("mask")
+        return summary.trained_tokens if summary else sum(self.mask)
 
     @property
     def is_sampled(self) -> bool:
         """Whether a Rollout has sampled it. Otherwise the data set has given it."""
-        return bool(self.sampling_logps)
+        summary = self._summary_of("sampling_logps")
+        return summary.is_sampled if summary else bool(self.sampling_logps)
 
     @property
     def has_finite_logps(self) -> bool:
         """False if the Rollout met NaN or inf logits in it."""
-        return math.isfinite(sum(self.sampling_logps))
+        summary = self._summary_of("sampling_logps")
+        return summary.has_finite_logps if summary else math.isfinite(sum(self.sampling_logps))
 
-    def copy(self) -> Completion:
+    @property
+    def ids_hash(self) -> bytes:
+        """A hash of `ids`, for telling whether two completions have the same."""
+        summary = self._summary_of("ids")
+        return summary.ids_hash if summary else hash_ids(self.ids_array)
+
+    @property
+    def sampled_in(self) -> int | None:
+        """The rank that has sampled it, once `share_samples` has told the others of it."""
+        return self._summary.sampled_in if self._summary else None
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether its per-token fields, its text and its episode's messages can be read in this rank."""
+        return self._summary is None or self._arrays is not None
+
+    @property
+    def ids_array(self) -> NDArray[np.int32]:
+        """`ids` as a read-only array. Unlike `ids`, it makes no list."""
+        return read_only(self._stored("ids") if self._summary_of("ids") else np.array(self.ids, np.int32))
+
+    @property
+    def mask_array(self) -> NDArray[np.bool_]:
+        """`mask` as a read-only array."""
+        return read_only(self._stored("mask") if self._summary_of("mask") else np.array(self.mask, np.bool_))
+
+    @property
+    def sampling_logps_array(self) -> NDArray[np.floating]:
+        """`sampling_logps` as a read-only array. It is float32, unless that would round a value."""
+        is_stored = self._summary_of("sampling_logps")
+        return read_only(self._stored("sampling_logps") if is_stored else exact_floats(self.sampling_logps))
+
+    def mask_out(self) -> None:
+        """Leave all of its tokens out of the loss. This works in a rank that does not have them, too."""
+        summary = self._summary_of("mask")
+        if summary:
+            self._summary = summary._replace(trained_tokens=0)
+        else:
+            self.mask = [False] * self.length
+
+    def compact(self) -> None:
+        """Replace the lists `ids`, `mask` and `sampling_logps` by arrays. Each is a list again once it is read."""
+        if all(self._summary_of(name) for name in TokenArrays._fields):
+            return
+        self._arrays = TokenArrays(self.ids_array, self.mask_array, self.sampling_logps_array)
+        self._summary = TokenSummary.of(self._arrays, earlier=self._summary)
+        for name in TokenArrays._fields:
+            vars(self).pop(name, None)
+
+    def copy(self) -> Self:
         """A copy that can be changed without any effect on this one."""
-        return copy.deepcopy(self)
+        duplicate = copy.copy(self)
+        for name, value in vars(self).items():
+            if name in TokenArrays._fields:
+                setattr(duplicate, name, copy.copy(value))
+            elif name not in ("_arrays", "_summary"):  # which are never changed in place
+                setattr(duplicate, name, copy.deepcopy(value))
+        return duplicate
+
+    def __repr__(self) -> str:
+        if not self.has_tokens:
+            return f"<Completion of {self.length} tokens, which are in rank {self.sampled_in}>"
+        shown = copy.copy(self)  # so that this one keeps no lists
+        values = ", ".join(f"{item.name}={getattr(shown, item.name)!r}" for item in fields(self) if item.repr)
+        return f"{type(self).__qualname__}({values})"
+
+    def _summary_of(self, name: str) -> TokenSummary | None:
+        """The summary, unless the field `name` is a list, which may have been changed since."""
+        return None if self._summary is None or name in vars(self) else self._summary
+
+    def _stored(self, name: str) -> NDArray[Any]:
+        if self._summary is None or self._arrays is None:
+            raise_in_another_rank(self, name)
+        array = getattr(self._arrays, name)
+        is_masked_out = name == "mask" and not self._summary.trained_tokens
+        return np.zeros_like(array) if is_masked_out else array
+
+
+FieldOnDemand.install(Completion, TokenArrays._fields, lambda completion, name: completion._stored(name).tolist())
+FieldOnDemand.install(Completion, ["text"], raise_in_another_rank)
+FieldOnDemand.install(Episode, ["prompt", "messages"], raise_in_another_rank)
 
 
 @dataclass(eq=False)
@@ -191,7 +295,7 @@ class Group:
     @property
     def length(self) -> int:
         """The number of tokens in the prompt and the longest completion together."""
-        return len(self.prompt_ids) + max((len(completion.ids) for completion in self.completions), default=0)
+        return len(self.prompt_ids) + max((completion.length for completion in self.completions), default=0)
 
 
 def completions_of(groups: Sequence[Group | MicroBatch]) -> list[Completion]:

@@ -43,6 +43,9 @@ class Algorithm(ABC):
         headline: The metrics to show in the terminal.
         loss_scales_with_advantage: A promise that with `beta` 0, a completion whose advantage is 0 adds nothing to the
             loss. Such completions are then skipped. Overriding `loss` resets it to False.
+        reads_all_tokens: Whether every rank gets the tokens and the text of every sample. With False, which saves
+            memory and time on many ranks, they can be read only in `loss`, in `evaluate` and after `Step.forward`.
+            It is not inherited: a subclass has True unless it sets False itself.
         config_id: Stored in config.yaml beside the class's name, so that the config or the checkpoint of another class
             of that name is refused.
         beta: The weight of the reference model. With 0, none is loaded.
@@ -65,6 +68,7 @@ class Algorithm(ABC):
     redeclares: ClassVar[tuple[str, ...]] = ()
     headline: ClassVar[tuple[str, ...]] = ("loss",)
     loss_scales_with_advantage: ClassVar[bool] = False
+    reads_all_tokens: ClassVar[bool] = True
     config_id: ClassVar[str | None] = None
 
     beta = 0.0
@@ -79,6 +83,8 @@ class Algorithm(ABC):
         super().__init_subclass__(**options)
         if "loss" in vars(cls) and "loss_scales_with_advantage" not in vars(cls):
             cls.loss_scales_with_advantage = False  # what held for the parent's loss may not hold for this one
+        if "reads_all_tokens" not in vars(cls):
+            cls.reads_all_tokens = True  # any method that it adds may read them
 
     def __post_init__(self) -> None:
         validate_flags(self)
@@ -103,11 +109,6 @@ class Algorithm(ABC):
     def needs_logits(self) -> bool:
         """Whether `reduce_logits` is called. By default it is, if a subclass defines it."""
         return type(self).reduce_logits is not Algorithm.reduce_logits
-
-    @property
-    def reads_all_tokens(self) -> bool:
-        """Whether every rank needs the tokens and the text of every sample of a step."""
-        return True
 
     @property
     def extra_models(self) -> Sequence[FrozenModel | Critic]:
@@ -153,7 +154,7 @@ class Algorithm(ABC):
         They are `groups`, `sequences` (completions with a token in their mask) and `tokens` (in the masks). A group
         whose episodes have all failed is in none.
         """
-        lengths = [sum(completion.mask) for completion in completions_of(groups)]
+        lengths = [completion.trained_tokens for completion in completions_of(groups)]
         sequences = sum(length > 0 for length in lengths)
         failed_groups = sum(map(_has_only_failed, groups))
         return {"groups": len(groups) - failed_groups, "sequences": sequences, "tokens": sum(lengths)}

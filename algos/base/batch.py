@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from rollout import Completion
 from sharding import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-GENERATION_WEIGHT = "_generation_weight"  # in `token_data`, where a step is not one whole generation
 
 _HOW_TO_ASK = {
     "entropy": "A model with a scalar head has none.",
@@ -98,12 +99,12 @@ class Batch:
     @cached_property
     def ids(self) -> Tensor:
         """[completions, tokens] of int64. The token ids, also outside the mask, with 0 for padding."""
-        return self._padded([completion.ids for completion in self.completions], 0)
+        return self._padded([completion.ids_array for completion in self.completions], np.int64)
 
     @cached_property
     def sampling_logps(self) -> Tensor:
         """[completions, tokens]. The Rollout's log-probs, or 0 for a completion that was not sampled."""
-        logps = self._padded([completion.sampling_logps for completion in self.completions], 0.0)
+        logps = self._padded([completion.sampling_logps_array for completion in self.completions], np.float32)
         return logps.where(self.mask, 0.0)
 
     @property
@@ -130,8 +131,9 @@ class Batch:
 
         It divides by the tokens that a step of this size has on average in that generation, as TRL's `dapo` does.
         """
-        if self.completions and all(GENERATION_WEIGHT in completion.token_data for completion in self.completions):
-            values = values * self.stored(GENERATION_WEIGHT)
+        weights = [completion.generation_weight for completion in self.completions]
+        if weights and None not in weights:
+            values = values * self._upload(np.array(weights, np.float32))[:, None].where(self.mask, 0.0)
         return self.token_mean(values)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
@@ -143,7 +145,7 @@ class Batch:
         self.advantages = advantages.where(self.mask, 0.0)
         for completion, row in zip(self.completions, self._unpadded(self.advantages), strict=True):
             completion.token_advantages = row
-            completion.advantage = sum(row) / max(1, sum(completion.mask))  # for the logs
+            completion.advantage = sum(row) / max(1, completion.trained_tokens)  # for the logs
 
     def store(self, name: str, values: Tensor) -> None:
         """Keep `values`, [completions, tokens] or [completions, 1], under `name`. It is for `Step.forward`."""
@@ -152,7 +154,7 @@ class Batch:
 
     def stored(self, name: str) -> Tensor:
         """[completions, tokens]. What `store` has kept under `name`, for this batch's completions."""
-        values = self._padded([completion.token_data[name] for completion in self.completions], 0.0)
+        values = self._padded([completion.token_data[name] for completion in self.completions], np.float32)
         return values.where(self.mask, 0.0)
 
     def _asked_for(self, name: str) -> Any:
@@ -160,12 +162,17 @@ class Batch:
             raise UserError(f"The algorithm reads batch.{name}, which this run does not have. {_HOW_TO_ASK[name]}")
         return self.optional[name]
 
-    def _padded(self, rows: Sequence[Sequence[float]], padding: float) -> Tensor:
+    def _padded(self, rows: Sequence[Any], dtype: DTypeLike) -> Tensor:
+        padded = np.zeros((len(rows), self.mask.shape[1]), dtype)
+        for index, row in enumerate(rows):
+            padded[index, : len(row)] = row
+        return self._upload(padded)
+
+    def _upload(self, values: Any) -> Tensor:
         from sharding import upload  # only now, as it imports torch
 
-        width = self.mask.shape[1]
-        return upload([[*row, *[padding] * (width - len(row))] for row in rows], self.mask.device)
+        return upload(values, self.mask.device)
 
     def _unpadded(self, values: Tensor) -> list[list[float]]:
         rows = values.tolist()
-        return [row[: len(completion.ids)] for completion, row in zip(self.completions, rows, strict=True)]
+        return [row[: completion.length] for completion, row in zip(self.completions, rows, strict=True)]

@@ -43,7 +43,7 @@ class OnlineAlgorithm(SamplingAlgorithm):
             for completion in group.completions:
                 completion.advantage = 0.0
                 if self.mask_truncated_completions and not completion.finished:
-                    completion.mask = [False] * len(completion.ids)
+                    completion.mask_out()
             scored = [completion for completion in group.completions if completion.reward is not None]
             if scored:
                 for completion, advantage in zip(scored, self.advantages(group), strict=True):

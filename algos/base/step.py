@@ -51,6 +51,7 @@ class Step:
         """Run the models over `groups` without gradients. Returns one Batch of all of them, in order, on the host.
 
         It is the same in every rank. The reference's log-probs are kept, so the update does not compute them again.
+        Every rank gets all the tokens of `groups` for this, and memory for a few numbers for each.
         """
         raise NotImplementedError
 

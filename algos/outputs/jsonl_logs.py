@@ -10,7 +10,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,7 @@ PROGRESS = "evaluation_state.json"
 _EVALUATION_LOGS = (EVAL_COMPLETIONS, EVAL_SCORES)
 _EVALUATION_LINE = re.compile(rb'\{"step": \d+, "set": ')  # how each of their lines starts
 _MAX_NAMED_RANGES = 20
+_TOKENS_IN_A_PART = 2**20  # of the samples that rank 0 holds at a time while it writes them, which is about 12 MB
 _ID_COLUMNS = ("id", "uid", "uuid", "unique_id", "task_id")
 
 
@@ -116,15 +117,24 @@ class JsonlLogs:
         self._append(METRICS, [row])
 
     def add_completions(self, step: int, groups: Sequence[Group]) -> None:
-        """Append the sampled completions to completions.jsonl. Those that the data set gave are left out."""
-        rows = [
-            completion_row(step, group, completion)
-            for group in groups
-            for completion in group.completions
-            if completion.sampling_logps
-        ]
-        if rows:
-            self._append(COMPLETIONS, rows)
+        """Append the sampled completions to completions.jsonl. Those that the data set gave are left out.
+
+        Each rank encodes the lines of its own samples, and rank 0 gets them in order, a part at a time.
+        """
+        ranks = self._ranks
+        samples = [(group, sample) for group in groups for sample in group.completions if sample.is_sampled]
+        own_lines = {}
+
+        def encode_own_samples() -> None:
+            for index, (group, sample) in enumerate(samples):
+                if (sample.sampled_in or 0) == ranks.rank:
+                    own_lines[index] = encode_row(completion_row(step, group, sample))
+
+        ranks.together(encode_own_samples)
+        for indices in _in_parts([len(group.prompt_ids) + sample.length for group, sample in samples]):
+            by_rank = ranks.gather_on_first({index: own_lines.pop(index) for index in indices if index in own_lines})
+            lines = {index: line for of_rank in by_rank for index, line in of_rank.items()}
+            self._append_lines(COMPLETIONS, [(step, lines[index]) for index in sorted(lines)])
 
     def add_eval_completions(self, step: int, set_name: str, groups: Sequence[Group]) -> None:
         """Append the samples for the held-out set `set_name`, which is empty for a set without a name."""
@@ -145,14 +155,24 @@ class JsonlLogs:
         self._append(FINAL_COMPLETIONS, rows)
 
     def _append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+        self._append_lines(name, ((row["step"], encode_row(row)) for row in rows))
+
+    def _append_lines(self, name: str, lines: Iterable[tuple[int, bytes]]) -> None:
+        """Each of `lines` comes with its step."""
+
         def write() -> None:
             with writing(self.folder), (self.folder / name).open("ab") as file:
-                for row in rows:
-                    line = encode_row(row)
+                for step, line in lines:
                     file.write(line)
-                    _add_line(self.checksums.get(name, {}), row["step"], line)
+                    _add_line(self.checksums.get(name, {}), step, line)
 
         self._ranks.on_first(write)
+
+
+def _in_parts(lengths: Sequence[int]) -> list[list[int]]:
+    """The indices of samples with these `lengths`, in consecutive runs of about `_TOKENS_IN_A_PART`."""
+    parts = [total // _TOKENS_IN_A_PART for total in accumulate(lengths)]
+    return [list(indices) for _, indices in groupby(range(len(lengths)), key=parts.__getitem__)]
 
 
 def _is_users_own(path: Path) -> bool:
@@ -217,7 +237,7 @@ def completion_row(step: int, group: Group, completion: Completion) -> dict[str,
         "prompt": group.prompt,
         "completion": completion.text,  # the report searches the file for these two keys side by side
         "prompt_ids": group.prompt_ids,
-        "completion_ids": completion.ids,
+        "completion_ids": completion.ids_array.tolist(),
         "reward": completion.reward,
         "advantage": completion.advantage,
         "rewards": completion.scores,
@@ -225,7 +245,7 @@ def completion_row(step: int, group: Group, completion: Completion) -> dict[str,
     if completion.policy_version is not None:
         row["policy_version"] = completion.policy_version
     if completion.episode:
-        row["completion_mask"] = list(map(int, completion.mask))
+        row["completion_mask"] = completion.mask_array.astype(int).tolist()
         row["episode"] = vars(completion.episode) | {"rewards": _without_nan(completion.episode.rewards)}
         row["position"] = group.position
     if completion.extras:

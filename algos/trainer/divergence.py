@@ -9,7 +9,7 @@ import torch
 
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.trainer.learner import Learner
-from rollout import Completion, Group
+from rollout import Completion, Group, completions_of, fetch_tokens
 
 MAX_BAD_STEPS = 3  # with NaN or inf, in a row, before the run stops
 MAX_BAD_FINAL_STEPS = 2  # one may be a bad batch, but after two there is no sign that the run would have recovered
@@ -53,6 +53,7 @@ class DivergenceCheck:
         if not state.sampled_finite or not learner.path.gives_finite_logps(policy):
             return False
         longest = sorted(groups, key=lambda group: -group.length)[:PROBED_ROWS]
+        fetch_tokens(completions_of(longest), completions_of(longest), policy.ranks)
         microbatches = learner.microbatches([_longest_sequence(group) for group in longest])
         logps = [batch.score(policy, learner.algorithm.temperature, details=False).logps for batch in microbatches]
         return not policy.ranks.any(not all(values.isfinite().all() for values in logps))

@@ -22,7 +22,7 @@ def describe_episodes(groups: Sequence[Group]) -> dict[str, float]:
     calls = sum(episode.tool_calls for episode in episodes)
     failed_calls = sum(episode.tool_errors for episode in episodes)
     observed_tokens = [
-        len(sample.ids) - sample.episode.opening_tokens - sample.episode.sampled_tokens
+        sample.length - sample.episode.opening_tokens - sample.episode.sampled_tokens
         for sample in samples
         if sample.episode and not sample.episode.failed
     ]

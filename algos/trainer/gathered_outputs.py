@@ -26,7 +26,7 @@ def gather_outputs(
 
     by_index: dict[int, Tensor] = {}  # each [outputs, tokens]
     for microbatch_indices, outputs in received:
-        lengths = [len(completions[index].ids) for index in microbatch_indices]
+        lengths = [completions[index].length for index in microbatch_indices]
         parts = torch.stack(outputs.tensors()).split(lengths, dim=1)
         by_index.update(zip(microbatch_indices, parts, strict=True))
     in_order = torch.cat([by_index[indices[completion]] for completion in completions], dim=1)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout import Completion
@@ -37,7 +39,37 @@ def share_scores(completions: Sequence[Completion], name: str, ranks: Ranks) -> 
     tensors = [getattr(completion, name) for completion in completions]
     if ranks.size == 1 or not ranks.any(any(tensor is None for tensor in tensors)):
         return
-    own = {index: tensor.tolist() for index, tensor in enumerate(tensors) if tensor is not None}
+    own = {index: _as_array(tensor) for index, tensor in enumerate(tensors) if tensor is not None}
     for of_rank in ranks.gather(own):
         for index, values in of_rank.items():
-            setattr(completions[index], name, torch.tensor(values))
+            setattr(completions[index], name, torch.from_numpy(values))
+
+
+def fetch_scores(completions: Sequence[Completion], wanted: Sequence[Completion], ranks: Ranks) -> None:
+    """Give the `wanted` completions the tensors that they lack here, and that another rank has computed for them.
+
+    `completions` is the same list in every rank, and `wanted` are those of them that this rank needs.
+    """
+    if ranks.size == 1:
+        return
+
+    def own_tensor(key: tuple[int, str]) -> NDArray[np.float32] | None:
+        index, name = key
+        tensor = getattr(completions[index], name)
+        return None if tensor is None else _as_array(tensor)
+
+    needed = set(wanted)
+    lacking = [
+        (index, name)
+        for index, completion in enumerate(completions)
+        if completion in needed
+        for name in _TENSOR_FIELDS
+        if getattr(completion, name) is None
+    ]
+    for (index, name), values in ranks.fetch(lacking, own_tensor).items():
+        setattr(completions[index], name, torch.from_numpy(values))
+
+
+def _as_array(tensor: Tensor) -> NDArray[np.float32]:
+    """Pickling a tensor that is a part of another would send all of that."""
+    return tensor.detach().float().cpu().numpy()

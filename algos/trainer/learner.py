@@ -13,12 +13,12 @@ from torch import Tensor
 from algos.base.algorithm import Algorithm
 from algos.base.batch import Batch
 from algos.trainer.gathered_outputs import gather_outputs
-from algos.trainer.host_scores import move_scores_to_host, share_scores
+from algos.trainer.host_scores import fetch_scores, move_scores_to_host, share_scores
 from algos.trainer.importance_sampling import ImportanceSamplingCorrection, record_gaps
 from algos.trainer.model_outputs import make_batch
 from algos.trainer.model_set import ForwardPass, ModelSet
 from algos.trainer.reference import Reference
-from rollout import Completion, Group, LogProbPath, MicroBatch, completions_of, make_microbatches
+from rollout import Completion, Group, LogProbPath, MicroBatch, completions_of, fetch_tokens, make_microbatches
 from sharding import Sharder, UserError
 
 _ENTROPY_SUM = "_entropy_sum"  # over the computed tokens. It gives `entropy`, unless the algorithm's loss does
@@ -75,7 +75,7 @@ class Learner:
                     metrics[name] += share
             own_completions += completions_of(microbatches)
 
-        tokens = sum(sum(completion.mask) for completion in completions_of(computed))
+        tokens = sum(completion.trained_tokens for completion in completions_of(computed))
         if _ENTROPY_SUM in metrics:
             metrics["entropy"] = metrics.pop(_ENTROPY_SUM) / max(1, tokens)
         return dict(metrics) | statistics | self.correction.metrics(own_completions)
@@ -96,7 +96,8 @@ class Learner:
                     own.append((microbatch, self.models.forward(microbatch).outputs))
                 move_scores_to_host(completions_of(microbatches))
             outputs = gather_outputs(completions, own, ranks)
-            # The update may split the completions over the ranks in another way.
+            # Every rank builds the Batch of the whole step.
+            fetch_tokens(completions, completions, ranks)
             share_scores(completions, "old_logps", ranks)
             share_scores(completions, "ref_logps", ranks)
         whole_step = MicroBatch(list(groups), len(completions), self.path, torch.device("cpu"))
@@ -104,7 +105,7 @@ class Learner:
 
     @torch.no_grad()
     def record_old_logps(self, groups: Sequence[Group]) -> None:
-        """Give the completions of `groups`, in every rank, what a first update with the present weights would."""
+        """Give the completions of `groups`, each in one rank, what a first update with the present weights would."""
         ranks = self.sharder.ranks
         if not self.correction.sampler_has_own_weights:  # otherwise any sample may have to show the sampler's gap
             groups = self.without_skipped(groups)
@@ -118,7 +119,6 @@ class Learner:
                     if completion.old_logps is None:
                         completion.old_logps = logps
             move_scores_to_host(completions_of(microbatches))
-            self.share_old_logps(groups)
 
     def share_old_logps(self, groups: Sequence[Group]) -> None:
         """Give every rank the old and the reference log-probs, and the sampler's gaps, that any has for `groups`."""
@@ -126,8 +126,11 @@ class Learner:
             share_scores(completions_of(groups), name, self.sharder.ranks)
 
     def microbatches(self, groups: Sequence[Group]) -> list[MicroBatch]:
-        """This rank's share of `groups`."""
-        return make_microbatches(groups, self.sharder, self.path, self.microbatch_tokens, self.algorithm.whole_groups)
+        """This rank's share of `groups`, with the log-probs that an earlier pass has left in any rank."""
+        whole_groups = self.algorithm.whole_groups
+        microbatches = make_microbatches(groups, self.sharder, self.path, self.microbatch_tokens, whole_groups)
+        fetch_scores(completions_of(groups), completions_of(microbatches), self.sharder.ranks)
+        return microbatches
 
     def without_skipped(self, groups: Sequence[Group]) -> Sequence[Group]:
         """The `groups` without the completions that cannot add to the loss. Those still count in the normalizers."""
@@ -153,7 +156,7 @@ class Learner:
         self.correction.require_small_difference(self.correction.metrics(completions))
 
     def _adds_to_loss(self, completion: Completion) -> bool:
-        if not any(completion.mask):
+        if not completion.trained_tokens:
             return False
         algorithm = self.algorithm
         has_other_terms = (
@@ -220,6 +223,6 @@ class Learner:
 def _first_unmasked_sample(groups: Sequence[Group]) -> list[Group]:
     for group in groups:
         for completion in group.completions:
-            if any(completion.mask):
+            if completion.trained_tokens:
                 return [replace(group, completions=[completion])]
     return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from algos.base.algorithm import Algorithm
@@ -56,7 +56,7 @@ def make_batch(
         old_logps.append(completion.old_logps)
         ref_logps.append(completion.old_logps if completion.ref_logps is None else completion.ref_logps)
 
-    mask_values = [counts for completion in completions for counts in completion.mask]
+    flat_mask = np.concatenate([completion.mask_array for completion in completions])
     padded = outputs.with_tensors([microbatch.pad(flat) for flat in outputs.tensors()])
     optional: dict[str, object] = dict(padded.optional)
     if algorithm.needs_columns:
@@ -65,7 +65,7 @@ def make_batch(
         logps=padded.logps,
         old_logps=microbatch.pad(microbatch.concatenate(old_logps)),
         ref_logps=microbatch.pad(microbatch.concatenate(ref_logps)),
-        mask=microbatch.pad(upload(mask_values, microbatch.device, torch.bool)),
+        mask=microbatch.pad(upload(flat_mask, microbatch.device)),
         advantages=_advantages(microbatch),
         totals=totals,
         statistics=statistics,
@@ -86,5 +86,5 @@ def _advantages(microbatch: MicroBatch) -> Tensor:
 
 def _token_advantages(completion: Completion) -> list[float]:
     if completion.token_advantages is None:
-        return [completion.advantage or 0.0] * len(completion.ids)
+        return [completion.advantage or 0.0] * completion.length
     return completion.token_advantages

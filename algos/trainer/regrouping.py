@@ -7,7 +7,6 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from algos.base.batch import GENERATION_WEIGHT
 from algos.trainer.step_schedule import BatchPart
 from rollout import Completion, Group, completions_of
 
@@ -31,7 +30,7 @@ def regroup(
     for part, groups in zip(parts, by_part, strict=True):
         expected_tokens = max(1, _trained_tokens(batches[part.batch])) * step_length / part.length
         for completion in completions_of(groups):
-            completion.token_data[GENERATION_WEIGHT] = [step_tokens / expected_tokens] * len(completion.ids)
+            completion.generation_weight = step_tokens / expected_tokens
     return step_groups
 
 
@@ -52,4 +51,4 @@ def narrowed_to(groups: Sequence[Group], completions: set[Completion]) -> list[G
 
 
 def _trained_tokens(groups: Sequence[Group]) -> int:
-    return sum(sum(completion.mask) for completion in completions_of(groups))
+    return sum(completion.trained_tokens for completion in completions_of(groups))

@@ -11,7 +11,7 @@ from rollout import Completion, Group, completions_of
 
 def describe_samples(groups: Sequence[Group]) -> dict[str, float]:
     """The metrics of `groups`. There are none for completions that the data set gave."""
-    samples = [completion for completion in completions_of(groups) if completion.sampling_logps]
+    samples = [completion for completion in completions_of(groups) if completion.is_sampled]
     if not samples:
         return {}
 
@@ -40,7 +40,7 @@ def describe_samples(groups: Sequence[Group]) -> dict[str, float]:
 
 def sampled_length(completion: Completion) -> int:
     """The tokens in `completion`, without an environment's. Unlike the mask, this stays if a sample is left out."""
-    return completion.episode.sampled_tokens if completion.episode else len(completion.ids)
+    return completion.episode.sampled_tokens if completion.episode else completion.length
 
 
 def _without_failed(samples: list[Completion]) -> list[Completion]:
@@ -72,4 +72,4 @@ def _has_equal_rewards(group: Group) -> bool:
 
 
 def _has_identical_samples(group: Group) -> bool:
-    return len({tuple(completion.ids) for completion in _without_failed(_with_greedy(group))}) == 1
+    return len({completion.ids_hash for completion in _without_failed(_with_greedy(group))}) == 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -167,7 +168,7 @@ class LogProbPath:
         """The number of tokens that `groups` take up in this layout, including any padding."""
         if self.layout == "packed":
             return PackedBatch.cost(groups)
-        lengths = [len(group.prompt_ids) + len(completion.ids) for group in groups for completion in group.completions]
+        lengths = [len(group.prompt_ids) + completion.length for group in groups for completion in group.completions]
         if self.layout == "single":
             return sum(lengths)
         return len(lengths) * max(lengths)
@@ -204,8 +205,8 @@ class LogProbPath:
         batch = self._batch(groups, device)
         scored = ScoredTokens(groups, device)
         logit_indices = scored.select(batch.logit_indices)
-        ids = upload([token for completion in completions_of(groups) for token in completion.ids], device)
-        targets = scored.select(ids)
+        ids = np.concatenate([completion.ids_array for completion in completions_of(groups)], dtype=np.int64)
+        targets = scored.select(upload(ids, device))
 
         def run_model() -> Any:
             return batch.forward(lm, **options)

@@ -16,6 +16,7 @@ from rollout.logprobs.logits_request import DeferredLogits, LogitsRequest
 from rollout.logprobs.logprob_path import LogProbPath, TokenScores
 from rollout.logprobs.token_counts import preferred_microbatch_tokens
 from rollout.options import RolloutOptions
+from rollout.token_exchange import fetch_tokens
 from sharding import PreparedModel, Ranks, Sharder, upload
 from sharding.token_budget import batch_by_budget
 
@@ -71,7 +72,7 @@ class MicroBatch:
         """Cut `values` of [completion tokens] into one tensor for each completion."""
         if not self.groups:
             return ()
-        return values.split([len(completion.ids) for completion in self.completions])
+        return values.split([completion.length for completion in self.completions])
 
     def concatenate(self, rows: Sequence[Tensor]) -> Tensor:
         """The inverse of `split`. The result is on the device, wherever `rows` are."""
@@ -87,7 +88,7 @@ class MicroBatch:
     @cached_property
     def _padded_layout(self) -> tuple[Tensor, torch.Size]:
         """Each token's index in the flattened padded tensor, and that tensor's shape."""
-        lengths = [len(completion.ids) for completion in self.completions]
+        lengths = [completion.length for completion in self.completions]
         width = max(lengths)
         indices = torch.cat([row * width + torch.arange(length) for row, length in enumerate(lengths)])
         return upload(indices, self.device), torch.Size([len(lengths), width])
@@ -102,7 +103,8 @@ def make_microbatches(
 ) -> list[MicroBatch]:
     """This rank's micro-batches. Every rank calls it at once.
 
-    The same groups are always split in the same way, so a rank can keep what it has computed for a completion.
+    The same groups are always split in the same way, so a rank can keep what it has computed for a completion. If
+    `share_samples` has left a sample's tokens in another rank, they are fetched here by the rank that trains on it.
 
     Args:
         groups: All of the step's groups, the same in every rank.
@@ -112,13 +114,11 @@ def make_microbatches(
         whole_groups: Keep each group in one micro-batch, for a loss that relates its completions.
     """
     ranks = sharder.ranks
-    ranks.require_same(
-        [(group.prompt_ids, [(c.ids, c.advantage, c.token_advantages) for c in group.completions]) for group in groups],
-        "groups to train on",
-        "Every rank runs the algorithm's `collect`, so any random choice in it needs a seed, such as `step.number`.",
-    )
+    if ranks.size > 1:
+        _require_same_groups(groups, ranks)
     enough_tokens = preferred_microbatch_tokens(ranks.device.type != "cpu", sharder.lockstep)
     own_groups = split_over_ranks(path, groups, ranks, whole_groups)
+    fetch_tokens(completions_of(groups), completions_of(own_groups), ranks)
     batches = split_into_microbatches(path, own_groups, max_tokens, whole_groups, enough_tokens)
 
     sizes = [len(completions_of(batch)) for batch in batches]
@@ -127,6 +127,18 @@ def make_microbatches(
         sizes = sizes or [1]  # a DeepSpeed engine cannot step without a backward pass
     batches += [[] for _ in range(len(sizes) - len(batches))]
     return [MicroBatch(batch, size, path, ranks.device) for batch, size in zip(batches, sizes, strict=True)]
+
+
+def _require_same_groups(groups: Sequence[Group], ranks: Ranks) -> None:
+    described = [
+        (group.prompt_ids, [(c.ids_hash, c.advantage, c.token_advantages) for c in group.completions])
+        for group in groups
+    ]
+    ranks.require_same(
+        described,
+        "groups to train on",
+        "Every rank runs the algorithm's `collect`, so any random choice in it needs a seed, such as `step.number`.",
+    )
 
 
 def split_over_ranks(path: LogProbPath, groups: Sequence[Group], ranks: Ranks, whole_groups: bool) -> list[Group]:
@@ -181,7 +193,7 @@ def split_into_microbatches(
 def _completion_cost(path: LogProbPath, group: Group, completion: Completion) -> float:
     """A completion's tokens, plus its share of the prompt's."""
     sharing_prompt = len(group.completions) if path.layout == "packed" else 1
-    return len(completion.ids) + len(group.prompt_ids) / sharing_prompt
+    return completion.length + len(group.prompt_ids) / sharing_prompt
 
 
 def _split_group(path: LogProbPath, group: Group, budget: int) -> list[Group]:

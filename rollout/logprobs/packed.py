@@ -12,7 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout import attention_hook
@@ -127,18 +129,21 @@ class PackedBatch:
         self.kernel = kernel
         self.segments: list[Segment] = []
         self.prompt_segments: list[Segment] = []
-        ids: list[int] = []
-        positions: list[int] = []
-        logit_indices: list[int] = []
+        ids: list[NDArray[np.integer]] = []  # these three are in pieces
+        positions: list[NDArray[np.integer]] = []
+        logit_indices = [np.arange(0)]
 
-        def add_segment(tokens: list[int], first_position: int, ancestors: list[int]) -> list[int]:
+        def row_length() -> int:
+            return self.segments[-1].stop if self.segments else 0
+
+        def add_segment(tokens: list[int] | NDArray[np.int32], first_position: int, ancestors: list[int]) -> list[int]:
             """Append a segment, unless it is empty. Returns the ancestors of a segment that continues it."""
-            if not tokens:
+            if len(tokens) == 0:
                 return ancestors
-            start = len(ids)
+            start = row_length()
             stop = start + len(tokens)
-            ids.extend(tokens)
-            positions.extend(range(first_position, first_position + len(tokens)))
+            ids.append(np.asarray(tokens))
+            positions.append(np.arange(first_position, first_position + len(tokens)))
             ancestors_and_self = [*ancestors, len(self.segments)]
             self.segments.append(Segment(start, stop, descendants_stop=stop, ancestors_and_self=ancestors_and_self))
             for index in ancestors:
@@ -152,23 +157,23 @@ class PackedBatch:
             prompt_segment = self.segments[-1]
             self.prompt_segments.append(prompt_segment)
             for completion in group.completions:
-                input_tokens = completion.ids if after_token else completion.ids[:-1]
-                if not after_token:
-                    logit_indices.append(prompt_segment.stop - 1)  # the prompt's last token predicts the first
-                logit_indices.extend(range(len(ids), len(ids) + len(input_tokens)))
+                input_tokens = completion.ids_array if after_token else completion.ids_array[:-1]
+                if not after_token:  # the prompt's last token predicts the first
+                    logit_indices.append(np.array([prompt_segment.stop - 1]))
+                logit_indices.append(row_length() + np.arange(len(input_tokens)))
                 add_segment(input_tokens, len(group.prompt_ids), completion_ancestors)
 
         self.segment_lengths = [segment.stop - segment.start for segment in self.segments]
-        self.ids = upload(ids, device)
-        self.positions = upload(positions, device)
-        self.logit_indices = upload(logit_indices, device, torch.long)
+        self.ids = upload(np.concatenate(ids, dtype=np.int64), device)
+        self.positions = upload(np.concatenate(positions), device)
+        self.logit_indices = upload(np.concatenate(logit_indices), device)
 
     @staticmethod
     def cost(groups: Sequence[Group]) -> int:
         """The number of tokens in `groups`, counting each prompt and the shared prefix once."""
         prompts = [group.prompt_ids for group in groups]
         prompt_tokens = sum(map(len, prompts)) - shared_prefix(prompts) * (len(prompts) - 1)
-        completion_tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
+        completion_tokens = sum(completion.length for group in groups for completion in group.completions)
         return prompt_tokens + completion_tokens
 
     def context_length(self, segment: Segment) -> int:

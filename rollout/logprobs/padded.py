@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from rollout.groups import Group
@@ -24,22 +25,23 @@ class PaddedBatch:
     """
 
     def __init__(self, groups: Sequence[Group], device: torch.device, after_token: bool = False) -> None:
-        sequences = [(group.prompt_ids, completion.ids) for group in groups for completion in group.completions]
+        sequences = [(group.prompt_ids, c.ids_array) for group in groups for c in group.completions]
         width = max(group.length for group in groups)
-        ids = []
-        attention_mask = []
-        logit_indices: list[int] = []
+        ids = np.empty((len(sequences), width), np.int64)
+        attention_mask = np.zeros_like(ids)
+        logit_indices = []
         for row, (prompt, completion) in enumerate(sequences):
             length = len(prompt) + len(completion)
-            padding = width - length
-            ids.append(prompt + completion + completion[-1:] * padding)  # any valid id serves as padding
-            attention_mask.append([1] * length + [0] * padding)
+            ids[row, : len(prompt)] = prompt
+            ids[row, len(prompt) : length] = completion
+            ids[row, length:] = ids[row, length - 1]  # any valid id serves as padding
+            attention_mask[row, :length] = 1
             first_token = row * width + len(prompt)
             first_index = first_token if after_token else first_token - 1
-            logit_indices.extend(range(first_index, first_index + len(completion)))
+            logit_indices.append(np.arange(first_index, first_index + len(completion)))
         self.ids = upload(ids, device)
         self.attention_mask = upload(attention_mask, device)
-        self.logit_indices = upload(logit_indices, device)
+        self.logit_indices = upload(np.concatenate(logit_indices), device)
 
     def forward(self, lm: Any, **options: Any) -> Any:
         """Run the model on the batch. `options` go to its forward."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,14 +21,15 @@ class ScoredTokens:
 
     def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
         completions = completions_of(groups)
-        self._all_tokens = sum(len(completion.ids) for completion in completions)
+        self._all_tokens = sum(completion.length for completion in completions)
         self._indices: Tensor | None = None
         self.count = self._all_tokens
         if any(map(_skips_tokens, completions)):
-            is_scored = []
-            for completion in completions:
-                is_scored += completion.mask if _skips_tokens(completion) else [True] * len(completion.ids)
-            self._indices = upload([index for index, scored in enumerate(is_scored) if scored], device, torch.long)
+            is_scored = [
+                completion.mask_array if _skips_tokens(completion) else np.ones(completion.length, np.bool_)
+                for completion in completions
+            ]
+            self._indices = upload(np.flatnonzero(np.concatenate(is_scored)), device, torch.long)
             self.count = len(self._indices)
 
     def select(self, values: Tensor) -> Tensor:
@@ -43,4 +45,4 @@ class ScoredTokens:
 
 def _skips_tokens(completion: Completion) -> bool:
     # An episode with an empty mask is scored in full, so that no pass leaves a sharded head without tokens.
-    return completion.episode is not None and any(completion.mask)
+    return completion.episode is not None and completion.trained_tokens > 0

@@ -8,7 +8,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cache
 from itertools import accumulate, chain
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from sharding.distributed.accelerate_config import launched_ranks
+from sharding.distributed.all_to_all import all_to_all_objects
 from sharding.distributed.failure_watchdog import FailureWatchdog, RankFailure
 from sharding.distributed.phase_timer import PhaseTimer
 from sharding.distributed.stop_signals import StopSignals
@@ -25,6 +26,7 @@ from sharding.errors import UserError
 from sharding.options import SharderOptions
 
 T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
 
 
 @cache
@@ -79,6 +81,7 @@ class Ranks:
         self._timeout = timedelta(seconds=timeout)
         self._shared_error: BaseException | None = None  # the last error that all ranks raised at the same point
         self._watchdog: FailureWatchdog | None = None
+        self._store: dist.Store = dist.HashStore()  # for `publish`
 
     def __enter__(self) -> Ranks:
         if self.size > 1:
@@ -88,6 +91,7 @@ class Ranks:
             run_id = self.gather(secrets.token_hex(8))[0]  # the store outlives a run, so each needs its own key
             store = dist.distributed_c10d._get_default_store()
             self._watchdog = FailureWatchdog(store, f"policy_zoo/failure/{run_id}", self.signals)
+            self._store = dist.PrefixStore(f"policy_zoo/published/{run_id}", store.clone())  # torch's may be blocked
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -131,6 +135,36 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value, self._host_group)
         return values
+
+    def gather_on_first(self, value: T) -> list[T]:
+        """Gather a picklable `value`: rank 0 gets the list of all ranks' values, and the others an empty one."""
+        return list(self.exchange({0: value}).values())
+
+    def exchange(self, values: Mapping[int, T]) -> dict[int, T]:
+        """All-to-all: send picklable `values`, each to the rank that is its key. Returns those received, by sender."""
+        received = {self.rank: values[self.rank]} if self.rank in values else {}
+        if self.size > 1:
+            for_others = {rank: value for rank, value in values.items() if rank != self.rank}
+            received |= all_to_all_objects(for_others, self._host_group)
+        return dict(sorted(received.items()))
+
+    def fetch(self, keys: Sequence[Key], look_up: Callable[[Key], T | None]) -> dict[Key, T]:
+        """Ask the other ranks for some values. Returns those that any of them has, by their keys.
+
+        Args:
+            keys: What this rank asks for, which may be nothing.
+            look_up: This rank's picklable value for a key that another rank asks for, or None if it has none.
+        """
+        keys_by_rank = self.gather(keys)
+        if not any(keys_by_rank):
+            return {}
+        replies = {}
+        for rank, its_keys in enumerate(keys_by_rank):
+            values = {key: look_up(key) for key in its_keys} if rank != self.rank else {}
+            found = {key: value for key, value in values.items() if value is not None}
+            if found:
+                replies[rank] = found
+        return {key: value for reply in self.exchange(replies).values() for key, value in reply.items()}
 
     def gather_within(self, group: dist.ProcessGroup, value: T) -> list[T]:
         """As `gather`, for a `value` of each rank in a process `group` that a library has made."""
@@ -237,6 +271,15 @@ class Ranks:
                 raise reader_error
 
         self.together(raise_reader_error)
+
+    def publish(self, key: str, text: str) -> None:
+        """Store `text` under `key`, where all ranks can read it. This is no collective, so any thread may call it."""
+        self._store.set(key, text)
+        self._store.check([key])  # `set` does not wait until the store has it
+
+    def published(self, key: str) -> str | None:
+        """The text that any rank has last given to `publish` for `key`, or None. It does not wait for one."""
+        return self._store.get(key).decode() if self._store.check([key]) else None
 
     def shared(self, error: BaseException) -> BaseException:
         """Mark `error` as one that every rank raises at this point, and return it: `raise ranks.shared(error)`."""

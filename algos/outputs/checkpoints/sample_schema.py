@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from rollout import Completion, Episode, Group
+from algos.trainer.host_scores import fetch_scores
+from rollout import Completion, Episode, Group, completions_of, fetch_tokens
 from sharding import Ranks, UserError
 
 Json = dict[str, Any]
@@ -37,6 +40,7 @@ OPTIONAL_COMPLETION_KEYS = {
     "at_other_temperature": "at_other_temperature",
     "episode": "episode",  # nested
     "policy_version": "policy_version",
+    "generation_weight": "generation_weight",
 }
 EPISODE_KEYS = {
     "prompt": "prompt",
@@ -54,9 +58,19 @@ EPISODE_KEYS = {
 
 
 def groups_to_json(groups: Sequence[Group], ranks: Ranks, with_columns: bool) -> list[Json]:
-    """The `groups`, with what any rank knows of them. Every rank calls it at once."""
-    by_rank = ranks.gather([_group_to_json(group, with_columns) for group in groups])
-    return [_merge_group(versions) for versions in zip(*by_rank, strict=True)]
+    """In rank 0, the `groups` with what any rank knows of them, and in the others nothing. All call it at once."""
+    # What is fetched goes into copies, so rank 0 holds it only until the checkpoint is written.
+    groups = [replace(group, completions=list(map(_shallow_copy, group.completions))) for group in groups]
+    written = groups if ranks.rank == 0 else []
+    fetch_tokens(completions_of(groups), completions_of(written), ranks)
+    fetch_scores(completions_of(groups), completions_of(written), ranks)
+    return [_group_to_json(group, with_columns) for group in written]
+
+
+def _shallow_copy(completion: Completion) -> Completion:
+    duplicate = copy.copy(completion)
+    duplicate.episode = copy.copy(completion.episode)
+    return duplicate
 
 
 def require_storable_columns(groups: Sequence[Group]) -> None:
@@ -87,6 +101,7 @@ def load_optional(stored: Json, keys: Mapping[str, str]) -> dict[str, Any]:
 
 
 def completion_to_json(completion: Completion) -> Json:
+    completion = copy.copy(completion)  # reading its tokens makes lists of them, which the original should not keep
     stored = dump_keys(completion, COMPLETION_KEYS) | dump_keys(completion, COMPLETION_TENSOR_KEYS)
     stored |= dump_optional(completion, OPTIONAL_COMPLETION_KEYS)
     if completion.policy_version is not None:  # 0 is a value too
@@ -103,7 +118,10 @@ def completion_from_json(stored: Json) -> Completion:
     optional = load_optional(stored, OPTIONAL_COMPLETION_KEYS)
     if "episode" in optional:
         optional["episode"] = Episode(**load_keys(optional["episode"], EPISODE_KEYS))
-    return Completion(**load_keys(stored, COMPLETION_KEYS), **optional, **tensors)
+    completion = Completion(**load_keys(stored, COMPLETION_KEYS), **optional, **tensors)
+    if completion.is_sampled:
+        completion.compact()
+    return completion
 
 
 def _group_to_json(group: Group, with_columns: bool) -> Json:
@@ -115,12 +133,3 @@ def _group_to_json(group: Group, with_columns: bool) -> Json:
 def group_from_json(stored: Json) -> Group:
     completions = [completion_from_json(completion) for completion in stored["completions"]]
     return Group(stored["prompt_ids"], completions, **load_optional(stored, OPTIONAL_GROUP_KEYS))
-
-
-def _merge_group(versions: tuple[Json, ...]) -> Json:
-    """One group from each rank's version of it, with every completion's tensors from the rank that has them."""
-    merged, *others = versions
-    for other in others:
-        for completion, theirs in zip(merged["completions"], other["completions"], strict=True):
-            completion.update({key: theirs[key] for key in COMPLETION_TENSOR_KEYS if theirs[key] is not None})
-    return merged
