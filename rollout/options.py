@@ -10,7 +10,7 @@ from sharding import FlagGroup, SharderOptions, flag
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutOptions(FlagGroup):
-    """Which engine samples, and how vLLM is set up.
+    """Which engine samples, and how vLLM or the servers are set up.
 
     Attributes:
         max_sequences_in_flight: The most completions that a rank decodes at once. A run's memory plan sets it.
@@ -24,7 +24,7 @@ class RolloutOptions(FlagGroup):
 
     rollout: str = flag(
         "auto",
-        "torch (built in), vllm, vllm-server or module:Class; auto is vllm-server if its URL is given, "
+        "torch (built in), vllm, vllm-server, sglang-server or module:Class; auto is vllm-server if a URL is given, "
         "vllm on a GPU if it is installed, and otherwise torch",
     )
     vllm_tensor_parallel_size: int = flag(1, "vllm: the ranks that share an engine", minimum=1, maximum=10**6)
@@ -36,16 +36,37 @@ class RolloutOptions(FlagGroup):
     vllm_engine_kwargs: dict[str, Any] | None = flag(
         None, 'vllm: any arguments of vllm.LLM, such as {"enforce_eager": true}'
     )
-    vllm_server_base_url: str | None = flag(None, "vllm-server: its address, such as http://127.0.0.1:8000")
-    vllm_server_timeout: float = flag(240.0, "vllm-server: seconds to wait for it to come up", above=0, maximum=10**6)
-    vllm_request_timeout: float = flag(1200.0, "vllm-server: seconds to wait for a response", above=0, maximum=10**6)
-    vllm_shared_dir: str | None = flag(
-        None, "vllm-server: a folder for weights that it can read too; by default output_dir"
+    vllm_server_base_url: str | None = flag(
+        None,
+        "servers: their addresses, such as http://127.0.0.1:8000 http://127.0.0.1:8001",
+        alias="server_urls",
     )
-    vllm_group_port: int = flag(51216, "vllm-server: the trainer's port for NCCL", minimum=1, maximum=65535)
+    vllm_server_timeout: float = flag(
+        240.0, "servers: seconds to wait for each to come up", above=0, maximum=10**6, alias="server_timeout"
+    )
+    vllm_request_timeout: float = flag(
+        1200.0, "servers: seconds to wait for a response", above=0, maximum=10**6, alias="server_request_timeout"
+    )
+    vllm_shared_dir: str | None = flag(
+        None, "servers: a folder for weights that they can read too; by default output_dir", alias="server_shared_dir"
+    )
+    vllm_group_port: int = flag(
+        51216, "servers: the trainer's port for NCCL", minimum=1, maximum=65535, alias="server_group_port"
+    )
     max_staleness: int = flag(
         0, "Sample and score this many steps ahead of the one that trains", minimum=0, maximum=1000
     )
+
+    def __post_init__(self) -> None:
+        urls: object = self.vllm_server_base_url
+        if isinstance(urls, list | tuple) and urls and all(isinstance(url, str) for url in urls):
+            object.__setattr__(self, "vllm_server_base_url", " ".join(urls))  # it is released as a string
+        super().__post_init__()
+
+    @property
+    def server_urls(self) -> list[str]:
+        """Each of the addresses in `vllm_server_base_url`, which has spaces or commas between them."""
+        return (self.vllm_server_base_url or "").replace(",", " ").split()
 
 
 Options = RolloutOptions  # its name in the first release

@@ -73,7 +73,10 @@ def _parse_all_flags(
         with suppress(argparse.ArgumentError):  # an algorithm or a plug-in may have a flag of that name
             parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
 
-    arguments, held_out_sets = _without_several_held_out_sets(arguments)
+    arguments, held_out_sets = _without_several_words(arguments, "--eval_dataset")
+    for name in ("--vllm_server_base_url", "--server_urls"):  # one text, as it is released as that
+        arguments, urls = _without_several_words(arguments, name)
+        arguments += [name, " ".join(urls)] if urls else []
     values, left_over, problems = _parse_past_errors(parser, arguments)
     values.pop("config", None)
     if held_out_sets:
@@ -95,11 +98,11 @@ def _parse_all_flags(
     return values, problems
 
 
-def _without_several_held_out_sets(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The other arguments, and the words of an `--eval_dataset` that has more than one. One word is no list."""
-    if "--eval_dataset" not in arguments:
+def _without_several_words(arguments: list[str], name: str) -> tuple[list[str], list[str]]:
+    """The other arguments, and the words after the flag `name` if it has more than one. One word is no list."""
+    if name not in arguments:
         return arguments, []
-    start = len(arguments) - arguments[::-1].index("--eval_dataset")
+    start = len(arguments) - arguments[::-1].index(name)
     words = list(takewhile(lambda word: not word.startswith("-"), arguments[start:]))
     if len(words) < 2:
         return arguments, []

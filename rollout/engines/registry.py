@@ -24,7 +24,8 @@ ROLLOUTS = Registry(
     built_in={
         "torch": "rollout.engines.torch.torch_rollout:TorchRollout",
         "vllm": "rollout.engines.vllm.colocated_rollout:ColocatedVllmRollout",
-        "vllm-server": "rollout.engines.vllm.server_rollout:VllmServerRollout",
+        "vllm-server": "rollout.engines.vllm.vllm_server:VllmServerRollout",
+        "sglang-server": "rollout.engines.sglang.sglang_rollout:SglangServerRollout",
     },
 )
 
@@ -43,9 +44,12 @@ def find_rollout(options: RolloutOptions, device: torch.device) -> type[Rollout]
     rollout_class = ROLLOUTS.find(name)
 
     if options.vllm_server_base_url and name in ("torch", "vllm"):
-        raise UserError(f"--rollout {name} uses no server. Drop --vllm_server_base_url, or use --rollout vllm-server.")
+        raise UserError(
+            f"--rollout {name} uses no server. Drop --vllm_server_base_url, or use --rollout vllm-server or "
+            "sglang-server."
+        )
     for flag in ("vllm_engine_kwargs", "vllm_max_model_length"):
-        if getattr(options, flag) and name in ("torch", "vllm-server"):
+        if getattr(options, flag) and name in ("torch", "vllm-server", "sglang-server"):
             warnings.warn(f"--{flag} has no effect with --rollout {name}: it is for --rollout vllm.", stacklevel=4)
     return rollout_class
 

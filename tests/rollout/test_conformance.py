@@ -55,7 +55,7 @@ def test_auto_says_what_it_takes(monkeypatch, caplog, device, installed, url, ex
 
 def test_an_outside_class_is_found():
     assert find_rollout(RolloutOptions(rollout=OUTSIDE), torch.device("cpu")) is SecondCopy
-    with pytest.raises(UserError, match="takes auto, torch, vllm, vllm-server or module:Class"):
+    with pytest.raises(UserError, match="takes auto, torch, vllm, vllm-server, sglang-server or module:Class"):
         find_rollout(RolloutOptions(rollout="sglang"), torch.device("cpu"))
 
 

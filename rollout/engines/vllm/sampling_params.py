@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from rollout.engines.servers.inference_server import SampleRequest
 from rollout.groups import Completion
 from rollout.interface import Request, Sampling
 from rollout.text.stop_strings import StopStrings
@@ -43,6 +44,37 @@ def check_sampling(sampling: Sampling, logprobs_mode: str) -> None:
             f"vLLM runs with --logprobs-mode {logprobs_mode}, whose values are not those of the full distribution "
             f"under these sampling settings. Start it with --logprobs-mode {RAW_LOGPROBS}."
         )
+
+
+def sampling_parameters(request: SampleRequest) -> dict[str, Any]:
+    """vLLM's parameters for one completion. None is left to vLLM's defaults, or to the model's.
+
+    vLLM's own `n` is not used, because it gives sample i the seed `seed + i`, which another prompt's sample may have.
+    """
+    parameters = vars(request.sampling) | {
+        "n": 1,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "ignore_eos": True,  # only our end tokens stop a sample
+        "stop_token_ids": sorted(request.end_tokens),
+        "logprobs": 0,  # the sampled token's, and no alternatives
+        "max_tokens": request.max_tokens,
+    }
+    if request.seed is None:
+        return parameters | {"temperature": 0}  # greedy
+    return parameters | {"seed": request.seed}
+
+
+def completion_of(request: SampleRequest, output: VllmOutput) -> Completion:
+    """The Completion that vLLM's `output` for `request` stands for."""
+    ids, logps = output
+    completion = request.completion(ids, logps)
+    if completion is None:
+        raise RunError(
+            f"vLLM ended a sample after {len(ids)} of {request.max_tokens} tokens, without an end token. "
+            "See its log, and start a server with --generation-config vllm."
+        )
+    return completion
 
 
 @dataclass(frozen=True)

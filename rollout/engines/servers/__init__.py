@@ -1,0 +1,1 @@
+"""What the Rollouts on vLLM and SGLang servers share."""
