@@ -53,6 +53,9 @@ class RolloutOptions(FlagGroup):
     vllm_group_port: int = flag(
         51216, "servers: the trainer's port for NCCL", minimum=1, maximum=65535, alias="server_group_port"
     )
+    sglang_broadcast_weights: bool = flag(
+        False, "sglang-server: send the weights by NCCL, or by gloo on a CPU, and not through a folder"
+    )
     max_staleness: int = flag(
         0, "Sample and score this many steps ahead of the one that trains", minimum=0, maximum=1000
     )

@@ -91,7 +91,8 @@ class Ranks:
             run_id = self.gather(secrets.token_hex(8))[0]  # the store outlives a run, so each needs its own key
             store = dist.distributed_c10d._get_default_store()
             self._watchdog = FailureWatchdog(store, f"policy_zoo/failure/{run_id}", self.signals)
-            self._store = dist.PrefixStore(f"policy_zoo/published/{run_id}", store.clone())  # torch's may be blocked
+            own_connection = store.clone()  # type: ignore[attr-defined]  # torch's may be blocked
+            self._store = dist.PrefixStore(f"policy_zoo/published/{run_id}", own_connection)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

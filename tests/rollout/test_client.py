@@ -6,14 +6,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from algos import GRPO
-from rollout.engines.vllm.http_client import VllmClient
+from rollout.engines.servers.server_client import ServerClient
 from sharding import RunError, UserError
 
 
 @pytest.fixture
 def served(monkeypatch):
     """The URL of a server that gives these answers in turn, and the list of those that are left."""
-    monkeypatch.setattr("rollout.engines.vllm.http_client.RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr("rollout.engines.servers.server_client.RETRY_DELAYS", (0, 0))
     answers, released = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -40,7 +40,7 @@ def served(monkeypatch):
 
 def test_a_passing_fault_is_retried(served):
     url, _ = served(503, "drop", 200)
-    assert VllmClient(f"{url}/v1/", 60).get("/") == {"said": "this"}
+    assert ServerClient("vLLM", f"{url}/v1/", 60).get("/") == {"said": "this"}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_passing_fault_is_retried(served):
 def test_retries_are_bounded_and_a_refusal_or_a_time_out_is_final(served, answers, message):
     url, left = served(*answers, 200)
     with pytest.raises(RunError, match=message):
-        VllmClient(url, 0.5 if "hang" in answers else 60).get("/")
+        ServerClient("vLLM", url, 0.5 if "hang" in answers else 60).get("/")
     assert left == [200]
 
 
@@ -70,7 +70,8 @@ def test_a_server_that_cannot_serve_is_named_before_anything_is_written(run, ser
         ({"vllm_server_base_url": "127.0.0.1:8000"}, "no HTTP address"),
         ({"rollout": "torch", "vllm_server_base_url": "http://127.0.0.1:1"}, "uses no server"),
         ({"rollout": "vllm"}, r"pip install '\.\[vllm\]'"),
-        ({"max_staleness": 1}, "cannot sample while the policy trains"),
+        ({"vllm_server_base_url": ["http://127.0.0.1:1", "http://127.0.0.1:1/v1"]}, "has http://127.0.0.1:1 twice"),
+        ({"vllm_server_base_url": ["http://127.0.0.1:1", 8000]}, "must be text"),
         ({"max_staleness": 1, "vllm_importance_sampling_correction": False}, "Switch that on"),
     ],
 )

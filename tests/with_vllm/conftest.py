@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from algos import GRPO
 from rollout import Request, RolloutOptions, Sampling, make_rollout
-from rollout.engines.vllm.http_client import VllmClient
-from rollout.engines.vllm.sampling_params import VllmBatch
+from rollout.engines.sample_requests import SampleRequest
+from rollout.engines.servers.server_client import ServerClient
 from rollout.scripted_turns import EPISODE_TOKENS
 from sharding import Ranks, SharderOptions, make_sharder
 from tests import plain, tiny
@@ -37,32 +37,58 @@ def model_dir(make_model_dir):
     return make_model_dir()
 
 
-@pytest.fixture(scope="session")
-def serving(tmp_path_factory):
-    """A context that gives a stock server's URL, and a function that kills it."""
+class StockServer:
+    """A `vllm serve` on loopback, which can be killed and started again at the same address."""
 
-    @contextmanager
-    def serving(model, flags=ON_CPU, **variables):
-        port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
-        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
-        variables = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} | variables
-        variables.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)  # which an engine in this process has set
-        with log.open("w") as file:
-            process = subprocess.Popen(
-                [*command, *flags.split()], env=variables, stdout=file, stderr=file, start_new_session=True
+    def __init__(self, model, flags, variables, log):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = ServerClient("vLLM", self.url, 60)
+        self.log = log
+        vllm = Path(sys.executable).with_name("vllm")
+        self._command = [vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags.split()]
+        self._variables = (
+            os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} | variables
+        )
+        self._variables.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)  # which an engine in this process has set
+
+    def start(self):
+        with self.log.open("a") as file:
+            self._process = subprocess.Popen(
+                self._command, env=self._variables, stdout=file, stderr=file, start_new_session=True
             )
 
-        def kill():
+    def kill(self):
+        if self._process.returncode is None:
             with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
+    @property
+    def answered(self):
+        """How many completions it has given."""
+        return self.log.read_text().count('"POST /v1/completions HTTP/1.1" 200')
+
+
+@pytest.fixture(scope="session")
+def serving(tmp_path_factory):
+    """A context that gives `count` running servers."""
+
+    @contextmanager
+    def serving(model, flags=ON_CPU, count=1, **variables):
+        servers = [
+            StockServer(model, flags, variables, tmp_path_factory.mktemp("server") / "log") for _ in range(count)
+        ]
+        for server in servers:
+            server.start()
         try:
-            VllmClient(f"http://127.0.0.1:{port}", 60).wait(400)
-            yield f"http://127.0.0.1:{port}", kill
+            for server in servers:
+                server.client.wait(400)
+            yield servers
         finally:
-            kill()
-            print(log.read_text()[-3000:])
+            for server in servers:
+                server.kill()
+                print(server.log.read_text()[-3000:])
 
     return serving
 
@@ -93,7 +119,7 @@ def serve_turns(model_dir, tmp_path, monkeypatch):
         with Ranks(use_cpu=True) as ranks, closing(make_sharder(SharderOptions(), ranks)) as sharder:
             sharder.load_policy(str(model_dir))
             with make_rollout(sharder, tokenizer, 200, options=RolloutOptions(**flags), output_dir=tmp_path) as rollout:
-                rollout.generate_episodes([1], lambda _, serve: [serve(queue)], Sampling())
+                rollout.run(lambda: rollout.sample_turns(queue, Sampling()))
         assert queue.is_done
 
     return serve_turns
@@ -107,9 +133,14 @@ def assert_stops_as_torch_does(model_dir, monkeypatch, tmp_path):
     # After a broken character, the server finds stop strings in the prompt too, and has to be asked again.
     prompts.append(tokenizer.encode("yes, é")[:-1])
     requests = [Request(prompt, [None], 30) for prompt in prompts]
-    from_vllm = []
-    convert = VllmBatch._completion
-    monkeypatch.setattr(VllmBatch, "_completion", lambda *given: from_vllm.append(given[2]) or convert(*given))
+    from_vllm = {}
+    convert = SampleRequest.completion
+
+    def noting_ids(request, ids, logps):
+        from_vllm[tuple(request.prompt_ids)] = ids
+        return convert(request, ids, logps)
+
+    monkeypatch.setattr(SampleRequest, "completion", noting_ids)
 
     def samples(stop_strings, **flags):
         with Ranks(use_cpu=True) as ranks, closing(make_sharder(SharderOptions(), ranks)) as sharder:
@@ -123,6 +154,6 @@ def assert_stops_as_torch_does(model_dir, monkeypatch, tmp_path):
         expected = samples(strings, rollout="torch")
         assert expected != samples([], rollout="torch")
         assert samples(strings, **flags) == expected
-        assert from_vllm[:-1] == [ids for ids, _ in expected[:-1]]
+        assert [from_vllm[tuple(prompt)] for prompt in prompts[:-1]] == [ids for ids, _ in expected[:-1]]
 
     return check

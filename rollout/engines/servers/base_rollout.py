@@ -11,7 +11,8 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-from rollout.engines.servers.inference_server import InferenceServer, SampleRequest, ServerTraits
+from rollout.engines.sample_requests import SampleBatch, SampleRequest, in_order_of_requests
+from rollout.engines.servers.inference_server import InferenceServer, ServerTraits
 from rollout.engines.servers.request_router import RequestRouter
 from rollout.engines.servers.server_pool import ServerPool, check_alike
 from rollout.engines.servers.weight_transfers import AdapterTransfer, FolderTransfer, WeightTransfer
@@ -75,20 +76,20 @@ class ServerRollout(Rollout):
         self.pool.sync()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        groups: dict[int, list[Completion]] = {}
-        self._sample_groups(requests, sampling, groups.__setitem__)
-        return [groups[index] for index in range(len(requests))] if len(groups) == len(requests) else []
+        return in_order_of_requests(self._sample_groups, requests, sampling)
 
     def generate_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
         self._sample_groups(requests, sampling, on_group)
 
     def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
         open_turns: dict[int, Turn] = {}  # by episode
-        with closing(self._new_router(sampling)) as router:
+        template = self._request_template(sampling)
+        with closing(self._new_router()) as router:
             while not turns.is_done and not self._is_stopping():
                 for turn in turns_among(turns.take(0 if open_turns else POLL_SECONDS)):
                     open_turns[turn.episode] = turn
-                    request = self._sample_request(context_of(turn, turns), turn.seed, turn.max_tokens, sampling)
+                    prompt_ids = context_of(turn, turns)
+                    request = replace(template, prompt_ids=prompt_ids, seed=turn.seed, max_tokens=turn.max_tokens)
                     router.add(turn.episode, turn.request, request)
                 for episode, completion in router.poll(SHORT_POLL_SECONDS if open_turns else 0).items():
                     turns.submit(open_turns.pop(episode), completion)
@@ -150,40 +151,20 @@ class ServerRollout(Rollout):
         return self.full_transfer_class()
 
     def _sample_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
-        places = [(index, seed) for index, request in enumerate(requests) for seed in request.seeds]  # by key
-        arrived: dict[int, dict[int, Completion]] = {}  # by request, and then by key
-        for index, request in enumerate(requests):
-            if not request.seeds:
-                on_group(index, [])
-        with closing(self._new_router(sampling)) as router:
-            for key, (index, seed) in enumerate(places):
-                request = requests[index]
-                router.add(key, index, self._sample_request(request.prompt_ids, seed, request.max_tokens, sampling))
+        batch = SampleBatch(requests, self._request_template(sampling), on_group)
+        with closing(self._new_router()) as router:
+            for key, sample in enumerate(batch.samples):
+                router.add(key, batch.group_of[key], sample)
             while router.is_busy and not self._is_stopping():
                 for key, completion in router.poll(POLL_SECONDS).items():
-                    index, _ = places[key]
-                    group = arrived.setdefault(index, {})
-                    group[key] = completion
-                    if len(group) == len(requests[index].seeds):
-                        on_group(index, [group[key] for key in sorted(group)])
+                    batch.submit(key, completion)
 
-    def _new_router(self, sampling: Sampling) -> RequestRouter:
+    def _request_template(self, sampling: Sampling) -> SampleRequest:
         self.server_class.check_sampling(sampling, self.traits)
-        return RequestRouter(self.pool.roster, self._connect, self._slots, self.ranks.rank)
+        return SampleRequest.template(self.setup, sampling, self.traits.untempered, self.transfer.adapter)
 
-    def _sample_request(
-        self, prompt_ids: list[int], seed: int | None, max_tokens: int, sampling: Sampling
-    ) -> SampleRequest:
-        return SampleRequest(
-            prompt_ids=prompt_ids,
-            seed=seed,
-            max_tokens=max_tokens,
-            sampling=sampling,
-            end_tokens=self.setup.end_tokens,
-            stop_strings=self.setup.stop_strings,
-            adapter=self.transfer.adapter,
-            untempered=self.traits.untempered,
-        )
+    def _new_router(self) -> RequestRouter:
+        return RequestRouter(self.pool.roster, self._connect, self._slots, self.ranks.rank)
 
     def _is_stopping(self) -> bool:
         """Whether a signal ends this call. One in the background goes on, as a checkpoint needs its batch whole."""

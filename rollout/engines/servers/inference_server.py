@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from transformers import AutoConfig
 
+from rollout.engines.sample_requests import SampleRequest
 from rollout.engines.servers.server_client import ServerClient
 from rollout.groups import Completion
 from rollout.interface import Sampling, Setup
-from rollout.text.stop_strings import StopStrings
 from sharding import UserError
 
 # The fields of the config in which the served model has to equal the policy.
@@ -43,44 +41,6 @@ class ServerTraits:
     untempered: bool
     takes_adapters: bool = False
     takes_nccl: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class SampleRequest:
-    """One completion to sample, or one turn of an episode.
-
-    Attributes:
-        prompt_ids: All of the tokens that it continues.
-        seed: Its random seed. None asks for the greedy completion.
-        max_tokens: The most tokens in it, including its end token.
-        sampling: The sampling settings.
-        end_tokens: The only tokens that end it.
-        stop_strings: Texts at which the server may end it.
-        adapter: The name of the loaded LoRA adapter to sample with, if any.
-        untempered: As in the servers' traits.
-    """
-
-    prompt_ids: list[int]
-    seed: int | None
-    max_tokens: int
-    sampling: Sampling
-    end_tokens: Collection[int]
-    stop_strings: StopStrings | None = None
-    adapter: str | None = None
-    untempered: bool = False
-
-    def completion(self, ids: list[int], logps: list[float]) -> Completion | None:
-        """The Completion with these tokens and log-probs, or None if the engine had no reason to end it there."""
-        has_end_token = bool(ids) and ids[-1] in self.end_tokens
-        if len(ids) != len(logps) or not (has_end_token or len(ids) == self.max_tokens or self._is_stopped(ids)):
-            return None
-        # As `Rollout.generate` requires, a completion ends at its first log-prob that is not finite.
-        length = next((index + 1 for index, logp in enumerate(logps) if not math.isfinite(logp)), len(ids))
-        finished = has_end_token and length == len(ids)
-        return Completion(ids[:length], finished=finished, sampling_logps=logps[:length], untempered=self.untempered)
-
-    def _is_stopped(self, ids: list[int]) -> bool:
-        return self.stop_strings is not None and self.stop_strings.length(ids) is not None
 
 
 class ServerSample(NamedTuple):

@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from queue import Empty, SimpleQueue
 
-from rollout.engines.servers.inference_server import InferenceServer, SampleRequest
-from rollout.engines.servers.server_client import ServerLost, in_background
+from rollout.engines.sample_requests import SampleRequest
+from rollout.engines.servers.inference_server import InferenceServer
+from rollout.engines.servers.server_client import RequestRefused, ServerLost, in_background
 from rollout.engines.servers.server_pool import weights_lost
 from rollout.engines.servers.server_roster import ServerRoster
 from rollout.groups import Completion
@@ -25,7 +27,7 @@ class _Task:
     key: int
     group: int = field(compare=False)
     request: SampleRequest = field(compare=False)
-    lost_servers: int = field(default=0, compare=False)  # that it was running on
+    lost_on: list[str] = field(default_factory=list, compare=False)  # the URLs of servers that were lost with it
 
 
 class _Lane:
@@ -50,9 +52,13 @@ class _Lane:
             completion, version = self.server.sample(request)
         except ServerLost:
             raise
-        except RunError:
-            self._verify()  # a restarted server refuses the adapter's name, and a dying one everything
-            raise
+        except RunError as error:
+            self._verify()  # a restarted server refuses the adapter's name
+            if not isinstance(error, RequestRefused):  # as when it is shutting down, and cuts its samples short
+                raise ServerLost(f"{self.server.client.title} has failed a request. {error}") from error
+            if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise ServerLost(str(error)) from error
+            raise  # the fault is the request's, so no other server would take it
         if version is None:
             self._verify()
         elif version != self.version:
@@ -155,10 +161,12 @@ class RequestRouter:
     def _start_tasks(self) -> None:
         lanes = [self._lanes[url] for url in self._urls if url in self._lanes]
         while lanes and self._homeless:
-            lane = min(lanes, key=lambda lane: lane.load)
+            group = min(self._homeless)
+            # A server that keeps failing and coming back always has room, and must not get the same group again.
+            avoided = {url for task in self._homeless[group] for url in task.lost_on}
+            lane = min(lanes, key=lambda lane: (lane.server.url in avoided, lane.load))
             if lane.load >= self._slots:
                 break
-            group = min(self._homeless)
             self._homes[group] = lane
             for task in self._homeless.pop(group):
                 self._queue(task)
@@ -205,10 +213,10 @@ class RequestRouter:
         in_background(lane.close)
         self._homes = {group: home for group, home in self._homes.items() if home is not lane}
         for task in lane.running.values():
-            task.lost_servers += 1
-            if task.lost_servers > len(self._urls) + 1:  # it may be what kills them
+            task.lost_on.append(lane.server.url)
+            if len(task.lost_on) > len(self._urls) + 1:  # it may be what kills them
                 raise RunError(
-                    f"One request has lost its server {task.lost_servers} times, so it is not sent again. The last "
+                    f"One request has lost its server {len(task.lost_on)} times, so it is not sent again. The last "
                     f"time: {self._roster.loss(lane.version) or weights_lost(lane.server)}"
                 )
         for task in (*lane.running.values(), *lane.waiting):

@@ -31,6 +31,8 @@ _BUSY_STATUSES = (429, 502, 503, 504)
 class RequestRefused(RunError):
     """The server answered with an error that a retry would not fix."""
 
+    status = 0  # the response's HTTP status
+
 
 class ServerLost(RunError):
     """The server does not answer, or no longer holds the weights that it was given."""
@@ -142,7 +144,7 @@ class ServerClient:
             with self._lock:
                 if self._closed.is_set():
                     raise ConnectionAbortedError
-                self._sockets.add(connection.sock)  # type: ignore[arg-type]
+                self._sockets.add(connection.sock)
 
         return type(connection_class.__name__, (connection_class,), {"connect": connect})
 
@@ -170,7 +172,9 @@ class ServerClient:
                 return response.json() if is_json else None
             cause = f"status {response.status}, {response.data[:500].decode(errors='replace')}"
             if response.status not in _BUSY_STATUSES:
-                raise RequestRefused(f"{self.title} refused {route} with {cause}\nSee its log.")
+                refusal = RequestRefused(f"{self.title} refused {route} with {cause}\nSee its log.")
+                refusal.status = response.status
+                raise refusal
         attempts = len(retry_delays) + 1
         raise ServerLost(
             f"{self.title} has gone: {cause}. It was tried {attempts} time(s). See its log, and restart it."

@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from rollout.engines.servers.inference_server import InferenceServer, ServerTraits
@@ -103,6 +103,9 @@ class ServerPool:
         self._closed.set()
         if self._ranks.rank != 0:
             return
+        with suppress(RuntimeError):  # the ranks' store may have gone with a failed rank
+            for url in self.roster.urls:
+                self._take_in_loss(url)  # for the warning
         with ExitStack() as connections:
             urls = [url for url in self.roster.urls if url not in self._silent]
             self._transfer.close([connections.enter_context(closing(self._connect(url))) for url in urls])
@@ -220,7 +223,7 @@ class ServerPool:
             update = self._new_update([server])
             update.on_each(self._label)
             self._transfer.send_again(update)
-            if self._finish(update):
+            if self._closed.is_set() or self._finish(update):  # closing removes the folder, which fails the update
                 return
         status = self.roster.status(url)
         self.roster.set_status(url, replace(status, attempts=status.attempts + 1))

@@ -8,7 +8,7 @@ import os
 import random
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,12 +19,20 @@ import numpy as np
 import torch
 from accelerate.utils import patch_environment
 
+from rollout.engines.sample_requests import SampleBatch, SampleRequest, in_order_of_requests
 from rollout.engines.vllm.engine_arguments import check_arguments, context_length, engine_arguments
 from rollout.engines.vllm.engine_stepper import EngineStepper
-from rollout.engines.vllm.sampling_params import VllmBatch, VllmInput, VllmOutput, best_logprobs_mode, check_sampling
+from rollout.engines.vllm.sampling_params import (
+    RAW_LOGPROBS,
+    VllmInput,
+    best_logprobs_mode,
+    check_sampling,
+    completion_of,
+    sampling_parameters,
+)
 from rollout.engines.vllm.turn_feed import TurnFeed
 from rollout.groups import Completion
-from rollout.interface import Request, Rollout, Sampling, Setup
+from rollout.interface import OnGroup, Request, Rollout, Sampling, Setup
 from rollout.options import RolloutOptions
 from rollout.turns import POLL_SECONDS, SHORT_POLL_SECONDS, TurnQueue
 from sharding import RunError, UserError, first_line
@@ -176,53 +184,63 @@ class ColocatedVllmRollout(Rollout):
         return self.asleep
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        return in_order_of_requests(self._sample_groups, requests, sampling)
+
+    def generate_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
+        self._sample_groups(requests, sampling, on_group)
+
+    def _sample_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
         tensor_parallel_size = self.setup.options.vllm_tensor_parallel_size
         if tensor_parallel_size == 1:
-            return self._run_engine(requests, sampling)
+            self._run_engine(requests, sampling, on_group)
+            return
 
         # The ranks that share an engine all have to give it the same requests. Each then keeps its own results.
         engine_index, rank_in_engine = divmod(self.ranks.rank, tensor_parallel_size)
         first_rank = engine_index * tensor_parallel_size
         requests_by_rank = self.ranks.gather(requests)[first_rank : first_rank + tensor_parallel_size]
-        results = self._run_engine(list(chain.from_iterable(requests_by_rank)), sampling)
         start = sum(map(len, requests_by_rank[:rank_in_engine]))
-        return results[start : start + len(requests)]
 
-    def _run_engine(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        def keep_own(index: int, completions: list[Completion]) -> None:
+            if start <= index < start + len(requests):
+                on_group(index - start, completions)
+
+        self._run_engine(list(chain.from_iterable(requests_by_rank)), sampling, keep_own)
+
+    def _run_engine(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
         context = context_length(self.setup)
         limited_requests = []
         for request in requests:
             max_tokens = min(request.max_tokens, context - len(request.prompt_ids))
             limited_requests.append(replace(request, max_tokens=max_tokens))
 
-        batch = VllmBatch(
-            limited_requests, sampling, self.setup.end_tokens, self.logprobs_mode, self.setup.stop_strings
-        )
+        batch = SampleBatch(limited_requests, self._request_template(sampling), on_group)
         stepper: EngineStepper[int] = EngineStepper(self.llm, self.setup.stop_strings)
-        stepper.add(dict(enumerate(batch.inputs())))
+        stepper.add({key: (sample.prompt_ids, sampling_parameters(sample)) for key, sample in enumerate(batch.samples)})
 
         # Ranks that share an engine would not see a signal at the same step.
         samples_alone = self.setup.options.vllm_tensor_parallel_size == 1
-        outputs: dict[int, VllmOutput] = {}
-        while stepper.is_busy:
-            if samples_alone and self.ranks.signals.received:
-                stepper.abort()
-                return []
-            outputs |= stepper.step()
-        return batch.completions(outputs[index] for index in sorted(outputs))
+        with closing(stepper):
+            while stepper.is_busy and not (samples_alone and self.ranks.signals.received):
+                for key, output in stepper.step().items():
+                    batch.submit(key, completion_of(batch.samples[key], output))
+
+    def _request_template(self, sampling: Sampling) -> SampleRequest:
+        check_sampling(sampling, self.logprobs_mode)
+        return SampleRequest.template(self.setup, sampling, untempered=self.logprobs_mode == RAW_LOGPROBS)
 
     def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
         self._require_room_for_episodes()
         options = self.setup.options
         wait = POLL_SECONDS if options.vllm_tensor_parallel_size == 1 else SHORT_POLL_SECONDS
-        feed = TurnFeed(turns, sampling, self.setup, self.logprobs_mode, options.max_sequences_in_flight)
+        feed = TurnFeed(turns, self._request_template(sampling), options.max_sequences_in_flight)
         stepper: EngineStepper[tuple[int, int]] = EngineStepper(self.llm, self.setup.stop_strings)
         while True:
             new_turns = feed.take(0 if stepper.is_busy else wait)
             own_update = _RankUpdate(self.ranks.rank, new_turns, turns.is_done, bool(self.ranks.signals.received))
             updates = self._gather_in_engine(own_update)
             if all(update.is_done for update in updates) or any(update.is_stopping for update in updates):
-                stepper.abort()
+                stepper.close()
                 return
             for update in updates:
                 stepper.add({(update.rank, episode): turn for episode, turn in update.new_turns.items()})

@@ -57,7 +57,7 @@ class EngineStepper(Generic[Key]):
             ended[key] = _ids_and_logps(output)
         return ended
 
-    def abort(self) -> None:
+    def close(self) -> None:
         """Drop the requests that have not ended."""
         self._engine.abort_request(list(self._running))
         self._running.clear()

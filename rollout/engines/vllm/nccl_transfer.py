@@ -3,41 +3,20 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rollout.engines.servers.broadcasting import BUCKET_BYTES, own_address, post_to_all, wait_for_all
 from rollout.engines.servers.inference_server import InferenceServer
 from rollout.engines.servers.server_client import ServerLost, in_background
 from rollout.engines.servers.weight_transfers import WeightTransfer, WeightUpdate
 from sharding import RunError, first_line
 from sharding.state.save_pretrained import buckets
-
-BUCKET_BYTES = 256 << 20  # of weights in one update request
-
-
-def _post_to_all(servers: Iterable[InferenceServer], route: str, body: Any = None) -> list[Future[Any]]:
-    """Post once to each server, from threads: some requests are answered only after an NCCL call of ours."""
-    return [in_background(server.client.post, route, body, False) for server in servers]
-
-
-def _wait_for_all(requests: list[Future[Any]]) -> None:
-    """Raises as soon as one fails, as the others may be waiting for that server."""
-    for request in wait(requests, return_when=FIRST_EXCEPTION).done:
-        request.result()
-
-
-def _own_address(server: InferenceServer) -> tuple[str, socket.AddressFamily]:
-    """The IP address at which `server` can reach this machine, and its family."""
-    address = server.client.address
-    host = str(address.host).strip("[]")  # a URL has brackets around an IPv6 address
-    port = address.port or {"http": 80, "https": 443}[str(address.scheme)]
-    with socket.create_connection((host, port), timeout=10) as connection:
-        return connection.getsockname()[0], connection.family
 
 
 class NcclTransfer(WeightTransfer):
@@ -68,10 +47,10 @@ class NcclTransfer(WeightTransfer):
                 self.close(servers)
                 self._members = urls
                 self._create_group(servers)
-            _wait_for_all(_post_to_all(servers, "/pause"))
-            _wait_for_all(_post_to_all(servers, "/start_weight_update"))
+            wait_for_all(post_to_all(servers, "/pause"))
+            wait_for_all(post_to_all(servers, "/start_weight_update"))
             self._broadcast(servers, weights)
-            _wait_for_all(_post_to_all(servers, "/finish_weight_update"))
+            wait_for_all(post_to_all(servers, "/finish_weight_update"))
         except BaseException as error:
             self._abandon_update(servers)
             if not isinstance(error, RunError):
@@ -108,10 +87,10 @@ class NcclTransfer(WeightTransfer):
                 "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
                 "shapes": [list(tensor.shape) for tensor in tensors],
             }
-            update_requests = _post_to_all(servers, "/update_weights", {"update_info": update_info})
+            update_requests = post_to_all(servers, "/update_weights", {"update_info": update_info})
             for tensor in tensors:
                 self._group.broadcast(tensor, src=0, stream=torch.cuda.current_stream())
-            _wait_for_all(update_requests)
+            wait_for_all(update_requests)
             torch.cuda.current_stream().synchronize()
 
     def _create_group(self, servers: list[InferenceServer]) -> None:
@@ -123,12 +102,12 @@ class NcclTransfer(WeightTransfer):
         *rank_offsets, world_size = accumulate(worker_counts, initial=1)
         join_requests: list[Future[Any]] = []
         try:
-            host, family = _own_address(servers[0])
+            host, family = own_address(servers[0])
             socket.create_server((host, port), family=family).close()  # a busy port fails before a server is asked
             rendezvous = {"master_address": host, "master_port": port, "world_size": world_size}
             for server, rank_offset in zip(servers, rank_offsets, strict=True):
                 init_info = rendezvous | {"rank_offset": rank_offset, "packed": False}
-                join_requests += _post_to_all([server], "/init_weight_transfer_engine", {"init_info": init_info})
+                join_requests += post_to_all([server], "/init_weight_transfer_engine", {"init_info": init_info})
             self._group = trainer_init(rendezvous)
         except (OSError, RuntimeError) as error:
             server_errors = [request.exception() for request in join_requests if request.done()]
@@ -136,4 +115,4 @@ class NcclTransfer(WeightTransfer):
                 f"Cannot form an NCCL group at port {port}: {first_line(next(filter(None, server_errors), error))}\n"
                 "Give a free --vllm_group_port that the servers can reach, and keep them off the trainer's GPUs."
             ) from error
-        _wait_for_all(join_requests)
+        wait_for_all(join_requests)

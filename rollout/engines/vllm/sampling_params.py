@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
-from rollout.engines.servers.inference_server import SampleRequest
+from rollout.engines.sample_requests import SampleRequest
 from rollout.groups import Completion
-from rollout.interface import Request, Sampling
-from rollout.text.stop_strings import StopStrings
+from rollout.interface import Sampling
 from sharding import RunError, UserError
 
 # The values of vLLM's `logprobs_mode` that we can use.
@@ -75,69 +70,3 @@ def completion_of(request: SampleRequest, output: VllmOutput) -> Completion:
             "See its log, and start a server with --generation-config vllm."
         )
     return completion
-
-
-@dataclass(frozen=True)
-class VllmBatch:
-    """The requests of one `generate` call, as one vLLM request for each completion.
-
-    vLLM's own `n` is not used, because it gives sample i the seed `seed + i`, which another prompt's sample may have.
-    """
-
-    requests: Sequence[Request]
-    sampling: Sampling
-    end_tokens: Collection[int]
-    logprobs_mode: str
-    stop_strings: StopStrings | None = None
-
-    def __post_init__(self) -> None:
-        check_sampling(self.sampling, self.logprobs_mode)
-
-    def inputs(self) -> list[VllmInput]:
-        """Each completion's prompt and sampling parameters. None is left to vLLM's defaults, or to the model's."""
-        shared_parameters = vars(self.sampling) | {
-            "n": 1,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "ignore_eos": True,  # only our end tokens stop a sample
-            "stop_token_ids": sorted(self.end_tokens),
-            "logprobs": 0,  # the sampled token's, and no alternatives
-        }
-        inputs = []
-        for request in self.requests:
-            for seed in request.seeds:
-                parameters = shared_parameters | {"max_tokens": request.max_tokens}
-                if seed is None:
-                    parameters["temperature"] = 0  # greedy
-                else:
-                    parameters["seed"] = seed
-                inputs.append((request.prompt_ids, parameters))
-        return inputs
-
-    def completions(self, outputs: Iterable[VllmOutput]) -> list[list[Completion]]:
-        """Each request's completions, from vLLM's `outputs` in the order of `inputs()`."""
-        remaining = iter(outputs)
-        results = []
-        for request in self.requests:
-            request_outputs = islice(remaining, len(request.seeds))
-            results.append([self._completion(request, ids, logps) for ids, logps in request_outputs])
-        return results
-
-    def _is_stopped(self, ids: list[int]) -> bool:
-        return self.stop_strings is not None and self.stop_strings.length(ids) is not None
-
-    def _completion(self, request: Request, ids: list[int], logps: list[float]) -> Completion:
-        has_end_token = bool(ids) and ids[-1] in self.end_tokens
-        if len(ids) != len(logps) or not (has_end_token or len(ids) == request.max_tokens or self._is_stopped(ids)):
-            raise RunError(
-                f"vLLM ended a sample after {len(ids)} of {request.max_tokens} tokens, without an end token. "
-                "See its log, and start a server with --generation-config vllm."
-            )
-        # As `Rollout.generate` requires, a completion ends at its first log-prob that is not finite.
-        length = next((index + 1 for index, logp in enumerate(logps) if not math.isfinite(logp)), len(ids))
-        return Completion(
-            ids[:length],
-            finished=has_end_token and length == len(ids),
-            sampling_logps=logps[:length],
-            untempered=self.logprobs_mode == RAW_LOGPROBS,
-        )

@@ -1,11 +1,12 @@
-"""The turns of episodes as vLLM requests, for an engine in this process or on a server."""
+"""The turns of episodes as requests to a vLLM engine in this process."""
 
 from __future__ import annotations
 
 import heapq
+from dataclasses import replace
 
-from rollout.engines.vllm.sampling_params import VllmBatch, VllmInput, VllmOutput
-from rollout.interface import Request, Sampling, Setup
+from rollout.engines.sample_requests import SampleRequest
+from rollout.engines.vllm.sampling_params import VllmInput, VllmOutput, completion_of, sampling_parameters
 from rollout.turns import Turn, TurnQueue, context_of, turns_among
 
 
@@ -17,22 +18,16 @@ class TurnFeed:
 
     Args:
         turns: The episodes.
-        sampling: The sampling settings.
-        setup: The Rollout's, for its end tokens and stop strings.
-        logprobs_mode: Which log-probs the engine returns.
+        template: What all of the turns' requests have in common.
         max_in_flight: The most turns that vLLM has at a time.
     """
 
-    def __init__(
-        self, turns: TurnQueue, sampling: Sampling, setup: Setup, logprobs_mode: str, max_in_flight: int
-    ) -> None:
+    def __init__(self, turns: TurnQueue, template: SampleRequest, max_in_flight: int) -> None:
         self._turns = turns
-        self._sampling = sampling
-        self._setup = setup
-        self._logprobs_mode = logprobs_mode
+        self._template = template
         self._max_in_flight = max_in_flight
         self._waiting: list[tuple[int, Turn]] = []  # a heap, by episode
-        self._in_flight: dict[int, tuple[Turn, VllmBatch]] = {}  # by episode
+        self._in_flight: dict[int, tuple[Turn, SampleRequest]] = {}  # by episode
 
     def take(self, wait: float) -> dict[int, VllmInput]:
         """The requests to start now, by episode. If vLLM has none and none is due, it waits at most `wait` seconds."""
@@ -44,18 +39,13 @@ class TurnFeed:
         inputs = {}
         while self._waiting and len(self._in_flight) < self._max_in_flight:
             episode, turn = heapq.heappop(self._waiting)
-            batch = self._batch_of(turn)
-            self._in_flight[episode] = (turn, batch)
-            [inputs[episode]] = batch.inputs()
+            prompt_ids = context_of(turn, self._turns)
+            request = replace(self._template, prompt_ids=prompt_ids, seed=turn.seed, max_tokens=turn.max_tokens)
+            self._in_flight[episode] = (turn, request)
+            inputs[episode] = (prompt_ids, sampling_parameters(request))
         return inputs
 
     def submit(self, episode: int, output: VllmOutput) -> None:
         """Pass on vLLM's `output` for the turn of `episode`."""
-        turn, batch = self._in_flight.pop(episode)
-        [[completion]] = batch.completions([output])
-        self._turns.submit(turn, completion)
-
-    def _batch_of(self, turn: Turn) -> VllmBatch:
-        request = Request(context_of(turn, self._turns), [turn.seed], turn.max_tokens)
-        setup = self._setup
-        return VllmBatch([request], self._sampling, setup.end_tokens, self._logprobs_mode, setup.stop_strings)
+        turn, request = self._in_flight.pop(episode)
+        self._turns.submit(turn, completion_of(request, output))

@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from rollout.engines.sample_requests import SampleRequest
 from rollout.engines.servers.base_rollout import ServerRollout
-from rollout.engines.servers.inference_server import InferenceServer, SampleRequest, ServerSample, ServerTraits
+from rollout.engines.servers.inference_server import InferenceServer, ServerSample, ServerTraits
 from rollout.engines.servers.server_client import RequestRefused
 from rollout.engines.servers.weight_transfers import FolderTransfer, WeightTransfer
 from rollout.engines.vllm.nccl_transfer import NcclTransfer
