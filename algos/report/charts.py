@@ -106,6 +106,12 @@ _CHARTS = (
         "The share of truncated samples and, where samples are compared, of groups with equal rewards.",
     ),
     _ChartSpec(
+        "Removed by importance weights",
+        r"sampling/(frac_removed_tokens)",
+        "The share of trained tokens that were masked or weighted near 0.",
+        hides_zeros=True,
+    ),
+    _ChartSpec(
         "Gradient norm", r"((?:critic/)?grad_norm)", "Before clipping. At 0, that step had nothing to learn from."
     ),
     _ChartSpec(
@@ -113,7 +119,13 @@ _CHARTS = (
     ),
 )
 _SPEED_CHARTS = (
-    _ChartSpec("Time by phase", r"(.+)_time", "Seconds in each step."),
+    _ChartSpec("Time by phase", r"(?!wait/)(.+)_time", "Seconds in each step."),
+    _ChartSpec(
+        "Waiting",
+        r"wait/(.+)_time",
+        "Seconds that the trainer waited in each step. In sampler_idle, the servers waited.",
+        lambda record: any(values(record.steps, "sampling_time")),
+    ),
     _ChartSpec("Throughput", r"perf/(tokens_per_second)", "Prompt and completion tokens, over the full step's time."),
     _ChartSpec("Matmul rate", r"perf/(mfu)", "The update's FLOP/s, as a share of the devices' matmul rate (MFU)."),
     _ChartSpec("Peak memory", r"perf/(peak_memory_gb)", "GB in the rank that used most, since the process began."),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import deque
 from collections.abc import Iterable
@@ -12,13 +11,14 @@ from typing import Any
 
 from algos.outputs.held_out_sets import metric_prefix, split_by_set
 from algos.report.episode_findings import episode_findings
-from algos.report.log_reader import Line, has_critic, learns_from_rewards, values
+from algos.report.log_reader import Line, has_critic, learns_from_rewards, steps_per_batch, values
 
 WINDOW = 10  # the latest steps that a finding is based on, or all the steps of a shorter run
 _BASELINE_STEPS = WINDOW // 2  # the first steps of a run, which show what is normal for it
 _CURRENT_STEPS = 3  # a metric's current value is its median over so many, so that one outlier makes no finding
 _CRITIC_WARM_UP_STEPS = 50  # a new critic explains nothing at first
 _OVERFITTING_RISE = 1.05  # of the held-out loss, over its lowest value
+_MUCH_REMOVED = 0.25  # of the gradient's tokens
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class FindingDetector:
         self.config = config
         self.found: dict[str, Finding] = {}
         self._baseline: list[Line] = []
-        window = max(2, min(WINDOW * _steps_per_batch(config), steps))
+        window = max(2, min(WINDOW * steps_per_batch(config), steps))
         self._recent: deque[Line] = deque(maxlen=window)
         self._only_evaluates = steps == 0
         self._lowest_losses: dict[str, Line] = {}  # for each held-out set, the evaluation that had it
@@ -82,6 +82,7 @@ class FindingDetector:
             "Gradients are exploding": self._exploding_gradients,
             "Both answers are becoming less likely": self._both_answers_falling,
             "The critic predicts nothing": self._useless_critic,
+            "Importance weights remove much of the gradient": self._much_removed,
         }
         recent = list(self._recent)
         texts = {title: rule(recent) for title, rule in rules.items()}
@@ -234,6 +235,29 @@ class FindingDetector:
             f"values add noise to the advantages. Try another {rate_flag}, or more --prompts_per_step."
         )
 
+    def _much_removed(self, recent: list[Line]) -> str | None:
+        removed = fmean(values(recent, "sampling/frac_removed_tokens") or [0])
+        if removed <= _MUCH_REMOVED:
+            return None
+        max_staleness = self.config.get("max_staleness")
+        lower_bound = self.config.get("vllm_importance_sampling_clip_min")
+        mode = self.config.get("vllm_importance_sampling_mode") or ""
+        if mode.startswith("sequence"):
+            remedy = (
+                "A sample's weight is the product of its tokens', so most long samples get almost none. Use "
+                "--vllm_importance_sampling_mode token_truncate."
+            )
+        elif mode == "token_mask" and lower_bound:
+            remedy = (
+                f"Lower --vllm_importance_sampling_clip_min from {lower_bound}, or use "
+                "--vllm_importance_sampling_mode token_truncate."
+            )
+        elif max_staleness:
+            remedy = f"The policy outruns its samples. Lower --max_staleness from {max_staleness}, or --learning_rate."
+        else:
+            remedy = "The sampler is far from the trainer. Give it the same model and precision, without quantization."
+        return f"in {len(recent)} steps, {removed:.0%} of the trained tokens were masked or weighted near 0. {remedy}"
+
     def _overfitting(self, set_name: str, evaluation: Line) -> str | None:
         best = self._lowest_losses.get(set_name)
         training_losses = values(list(self._recent), "loss")
@@ -272,14 +296,6 @@ class FindingDetector:
             f"the scores differ, but pass@k is 0, as no score reached {self.config.get('pass_threshold')}. If a lower "
             "one is right, set --pass_threshold, or name another reward as --pass_reward."
         )
-
-
-def _steps_per_batch(config: dict[str, Any]) -> int:
-    """The consecutive steps that train on the same samples, and so log the same metrics of them."""
-    prompts = config.get("prompts_per_step") or 1
-    step_size = config.get("completions_per_step") or prompts * (config.get("num_generations") or 1)
-    batch_size = config.get("generation_batch_size") or step_size
-    return math.ceil(batch_size * (config.get("num_iterations") or 1) / step_size)
 
 
 def _current(recent: list[Line], metric: str) -> float:

@@ -18,6 +18,7 @@ from algos.report.log_reader import REPORT_MARK, Line, RunLog
 from algos.report.sample_reader import first_samples, held_out_samples, last_samples
 from algos.report.summary import Summary, note_on_the_loss
 from algos.report.transcripts import shared_prompt, shown_prompt, transcript_of
+from algos.report.waits import Waits
 
 _SamplePair = tuple[list[Line], list[Line]]  # one prompt's samples, early and late in the run
 
@@ -81,6 +82,7 @@ def _describe_run(name: str, record: RunLog, planned: int | None) -> dict[str, A
         "measurements": summary.measurements,
         "note_on_the_loss": note_on_the_loss(record),
         "findings": [*summary.findings, *detector.found.values()],
+        "waits": Waits.of(record),
         "samples": _held_out_samples(record) or _training_samples(record),
     }
 

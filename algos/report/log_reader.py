@@ -43,6 +43,14 @@ def learns_from_rewards(step: Line) -> bool:
     return "reward" in step and not would_show_advantages
 
 
+def steps_per_batch(config: dict[str, Any]) -> int:
+    """The consecutive steps that train on the same samples, and so log the same metrics of them."""
+    prompts = config.get("prompts_per_step") or 1
+    step_size = config.get("completions_per_step") or prompts * (config.get("num_generations") or 1)
+    batch_size = config.get("generation_batch_size") or step_size
+    return math.ceil(batch_size * (config.get("num_iterations") or 1) / step_size)
+
+
 def pass_at_names(evaluation: Line) -> list[str]:
     """The `pass@K` metrics of an evaluation, by rising K and without their prefix."""
     tries = [int(match[1]) for name in evaluation if (match := re.fullmatch(r"eval_pass@(\d+)", name))]

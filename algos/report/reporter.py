@@ -12,6 +12,7 @@ from algos.outputs.jsonl_logs import RESULTS
 from algos.report.findings import FindingDetector
 from algos.report.log_reader import REPORT, REPORT_MARK, Line, RunLog
 from algos.report.summary import Summary, note_on_the_loss
+from algos.report.waits import Waits
 
 log = logging.getLogger("policy_zoo")
 
@@ -59,6 +60,9 @@ class Reporter(Callback):
         note = note_on_the_loss(record)
         if note:
             lines.append(note)
+        waits = Waits.of(record)
+        if waits and waits.advice:
+            lines += [waits.evidence, waits.advice]
         if record.trains:
             lines += [f"Found at step {finding.step}: {finding.title}." for finding in self._detector.found.values()]
             lines.append(f"The model is in {output_dir}.")

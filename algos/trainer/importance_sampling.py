@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,10 +53,11 @@ def record_gaps(microbatch: MicroBatch, scores: TokenScores) -> None:
     completions = microbatch.completions
     if not any(_lacks_gap(completion) for completion in completions):
         return
-    sampler_logps = []
-    for completion in completions:
-        sampler_logps += completion.sampling_logps or [0.0] * len(completion.ids)
-    sampled = upload(sampler_logps, microbatch.device)  # [completion tokens]
+    sampler_logps = [
+        completion.sampling_logps_array if completion.is_sampled else np.zeros(completion.length, np.float32)
+        for completion in completions
+    ]
+    sampled = upload(np.concatenate(sampler_logps), microbatch.device, torch.float32)  # [completion tokens]
     tempered = microbatch.split(scores.logps.detach() - sampled)
     untempered = microbatch.split(scores.untempered.detach() - sampled)
     for index, completion in enumerate(completions):
@@ -64,7 +66,7 @@ def record_gaps(microbatch: MicroBatch, scores: TokenScores) -> None:
 
 
 def _lacks_gap(completion: Completion) -> bool:
-    return bool(completion.sampling_logps) and completion.gap is None and not completion.at_other_temperature
+    return completion.is_sampled and completion.gap is None and not completion.at_other_temperature
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,7 @@ class ImportanceSamplingCorrection:
     def _tallies(self, completions: Sequence[Completion]) -> dict[str, _Tally]:
         """Over the trained tokens of `completions`, or over their weights. It is empty if none has a gap."""
         gaps = [
-            completion.gap[torch.tensor(completion.mask)]
+            completion.gap[torch.tensor(completion.mask_array)]
             for completion in completions
             if completion.gap is not None and completion.trained_tokens
         ]

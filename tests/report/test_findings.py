@@ -31,6 +31,11 @@ CASES = {
     "The KL has run away": (GRPO(beta=1e-4), HASTY, "--beta from 0.0001"),
     "Gradients are exploding": (GRPO(scale_rewards="none"), {"reward_funcs": [unbounded]}, "With --beta 0"),
     "Both answers are becoming less likely": (DPO(loss_type="apo_down"), {"learning_rate": 0.01}, "sigmoid sft"),
+    "Importance weights remove much of the gradient": (
+        GRPO(),
+        {"max_staleness": 2, "vllm_importance_sampling_mode": "sequence_mask", "learning_rate": 0.02, "max_steps": 4},
+        "--vllm_importance_sampling_mode token_truncate",
+    ),
 }
 
 
@@ -80,3 +85,19 @@ def test_a_collapse_is_found_when_skipped_samples_leave_no_entropy(at_first, ali
     rows = varied + [{"frac_identical_samples": 1}] * alike_steps
     watch = FindingDetector({}, 10, [row | {"step": step, "reward": 0} for step, row in enumerate(rows, 1)])
     assert ("Entropy has collapsed" in watch.found) == found
+
+
+@pytest.mark.parametrize(
+    ("removed", "mode", "config", "remedy"),
+    [
+        (0.2, "sequence_mask", {}, None),
+        (0.3, "sequence_truncate", {}, "token_truncate"),
+        (0.3, "token_mask", {"vllm_importance_sampling_clip_min": 0.9}, "clip_min from 0.9"),
+        (0.3, "token_truncate", {"max_staleness": 8}, "--max_staleness from 8"),
+        (0.3, "token_truncate", {"max_staleness": 0}, "same model and precision"),
+    ],
+)
+def test_the_remedy_for_removed_tokens_fits_the_settings(removed, mode, config, remedy):
+    rows = [{"step": step, "sampling/frac_removed_tokens": removed} for step in (1, 2)]
+    found = FindingDetector(config | {"vllm_importance_sampling_mode": mode}, 2, rows).found.values()
+    assert [remedy in finding.text for finding in found] == ([True] if remedy else [])
