@@ -202,7 +202,7 @@ class Scorer:
 
     def begin(self, progress: TrainingProgress, *, ahead: bool = False, max_rows: int | None = None) -> ScoringJob:
         """Open a job for this rank's rows of a batch, `ahead` of its step or not. See `score` for the other two."""
-        return ScoringJob(progress, max_rows)
+        return ScoringJob(progress, max_rows, ahead)
 
     def finish(self, job: ScoringJob, max_failures: int | None = None) -> Scores:
         """The scores of all ranks' rows of `job`. Every rank calls it at once. `max_failures` is as for `score`."""

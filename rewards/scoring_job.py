@@ -10,7 +10,8 @@ from rewards.inputs import RewardInput, TrainingProgress
 class ScoringJob:
     """The scoring of this rank's rows of one batch. `Scorer.begin` makes it, and `Scorer.finish` ends it."""
 
-    def __init__(self, progress: TrainingProgress, max_rows: int | None) -> None:
+    def __init__(self, progress: TrainingProgress, max_rows: int | None, ahead: bool = False) -> None:
+        self.ahead = ahead
         self._progress = progress
         self._max_rows = max_rows
         self._rows: dict[int, RewardInput] = {}

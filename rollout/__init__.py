@@ -10,7 +10,7 @@ from rollout.envs.options import EnvironmentOptions
 from rollout.envs.replies import TOOL_ERROR_START
 from rollout.groups import ChatContext, Completion, Episode, Group, completions_of
 from rollout.interface import Request, Rollout, Sampling, Setup, sample_seed
-from rollout.manager import PrefetchedBatch, RolloutManager, make_rollout
+from rollout.manager import RolloutManager, make_rollout
 from rollout.options import RolloutOptions
 from rollout.text.chat_setup import end_tokens, with_chat_template, with_eos_token
 from rollout.text.column_layout import ColumnLayout
@@ -22,7 +22,7 @@ from rollout.text.observations import CUT_MARK
 from rollout.text.rows import MAX_ROW_CHARACTERS, BadRow, DropRow, Row
 from rollout.text.stop_strings import StopStrings
 from rollout.text.template_text import common_prefix_length
-from rollout.token_exchange import share_samples
+from rollout.token_exchange import fetch_tokens, share_samples
 from rollout.trained_prefixes import share_trained_prefixes
 from rollout.turns import EpisodeEnd, Turn, TurnQueue
 from sharding._exports import keep_old_module, lazy_exports
@@ -66,7 +66,6 @@ __all__ = [
     "LogProbPath",
     "LogitsRequest",
     "MicroBatch",
-    "PrefetchedBatch",
     "Request",
     "Rollout",
     "RolloutManager",
@@ -83,6 +82,7 @@ __all__ = [
     "completions_of",
     "encode_for_episodes",
     "end_tokens",
+    "fetch_tokens",
     "find_rollout",
     "is_too_deep",
     "make_microbatches",

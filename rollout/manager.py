@@ -1,78 +1,57 @@
-"""A Rollout on all ranks: who samples what, when it gets new weights, and sampling ahead."""
+"""A Rollout on all ranks: who samples what, in which thread, and when it gets new weights."""
 
 from __future__ import annotations
 
-import copy
-import logging
 import math
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from rollout.engines.registry import ROLLOUTS, find_rollout
 from rollout.groups import Completion
-from rollout.interface import Request, Rollout, Sampling, Setup
+from rollout.idle_clock import IdleClock
+from rollout.interface import OnGroup, Request, Rollout, Sampling, Setup
 from rollout.options import RolloutOptions
 from rollout.text.chat_setup import end_tokens
 from rollout.text.stop_strings import StopStrings
 from rollout.turns import TurnQueue
-from sharding import UserError
+from sharding import RunError, UserError
 
 if TYPE_CHECKING:
     from sharding import Sharder
-
-log = logging.getLogger("policy_zoo")
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class PrefetchedBatch:
-    """A batch that is sampled in the background, before it is asked for.
-
-    Attributes:
-        requests: What is being sampled.
-        sampling: The sampling settings.
-        results: Each request's completions. It is empty in all ranks but rank 0.
-    """
-
-    requests: list[Request]
-    sampling: Sampling
-    results: Future[list[list[Completion]]]
-
-    @classmethod
-    def done(cls, requests: list[Request], sampling: Sampling, results: list[list[Completion]]) -> PrefetchedBatch:
-        """A batch whose `results` for `requests` and `sampling` are known already, as when a checkpoint holds them."""
-        batch = cls(requests, sampling, Future())
-        batch.results.set_result(results)
-        return batch
 
 
 class RolloutManager:
     """Runs a Rollout on all ranks, and keeps its weights in sync with the policy's. `make_rollout` builds one.
 
-    Every rank makes the same calls with the same arguments, and gets all of the results.
+    Every rank makes the same calls. `generate` gives each rank all of the results. To keep the samples in the rank that
+    has drawn them, or to sample in the background, give `run` a function that calls `sample_groups` on `own_share`.
 
     Args:
         rollout_class: The Rollout. It is started on first use, so an algorithm that never samples starts none.
         setup: What it is made from.
 
     Attributes:
-        prefetched: The batch that `prefetch` has started, until `generate` takes it.
+        is_remote: Whether the Rollout is `remote`.
+        is_foreign: Whether it is `foreign`.
     """
 
     def __init__(self, rollout_class: type[Rollout], setup: Setup) -> None:
-        self.prefetched: PrefetchedBatch | None = None
+        self.is_remote = rollout_class.remote
+        self.is_foreign = rollout_class.foreign
         self._rollout_class = rollout_class
         self._setup = setup
         self._ranks = setup.sharder.ranks
+        self._only_first_rank_samples = rollout_class.remote and not rollout_class.every_rank_samples
         self._started: Rollout | None = None
         self._needs_sync = True
+        self._is_closed = False
         self._background = ThreadPoolExecutor(1)
+        self._background_work: list[Future[None]] = []
+        self._idle_clock = IdleClock()
 
     def __enter__(self) -> Self:
         return self
@@ -81,35 +60,87 @@ class RolloutManager:
         self.close()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """The completions for each of `requests`, drawn as `sampling` says.
+        """The completions for each of `requests`, drawn from the policy's present weights as `sampling` says."""
+        indices = self.own_share([request.cost for request in requests])
+        own: dict[int, list[Completion]] = {}
 
-        They come from the policy's present weights, unless `prefetch` was given just these arguments.
-        """
-        batch = self.prefetched
-        if batch and batch.requests == list(requests) and batch.sampling == sampling:
-            return self._take_prefetched(batch)
-        costs = [request.cost for request in requests]
-        return self._on_own_share(requests, costs, lambda own: self._sample(own, sampling))
+        def keep(number: int, completions: list[Completion]) -> None:
+            own[indices[number]] = completions
 
-    def generate_episodes(
-        self,
-        costs: Sequence[float],
-        play: Callable[[Sequence[int], Callable[[TurnQueue], None]], list[Result]],
-        sampling: Sampling,
-    ) -> list[Result]:
-        """Split rows of multi-turn episodes over the ranks, and return each row's result. `EpisodeRunner` calls it.
+        self.run(lambda: self.sample_groups([requests[index] for index in indices], sampling, keep))
+        results = {index: completions for of_rank in self._ranks.gather(own) for index, completions in of_rank.items()}
+        return [results[index] for index in range(len(requests))]
+
+    def own_share(self, costs: Sequence[float]) -> list[int]:
+        """The indices of the rows that this rank samples, of rows that have these `costs` in tokens."""
+        indices = list(range(len(costs)))
+        if self._only_first_rank_samples:
+            return indices if self._ranks.rank == 0 else []
+        return self._ranks.share(indices, costs)
+
+    def run(self, work: Callable[[], None], in_background: bool = False) -> Future[None]:
+        """Give the Rollout the policy's present weights, and call `work`, which samples this rank's share.
 
         Args:
-            costs: Each row's most tokens.
-            play: It gets the indices of this rank's rows, and a function that samples the turns of a queue. It returns
-                a picklable result for each of those rows.
-            sampling: The sampling settings.
+            work: It calls `sample_groups` or `sample_turns`, and must not communicate with other ranks.
+            in_background: Whether a remote Rollout may do it while the policy trains. It keeps these weights until
+                then. Any other Rollout needs the device, so it samples at once.
+
+        Returns:
+            The end of `work`, with any error that it has raised in the background.
         """
 
-        def serve(turns: TurnQueue) -> None:
+        def timed_work() -> None:
+            with self._idle_clock.busy():
+                work()
+
+        self._sync()
+        if self.is_remote and in_background:
+            self._background_work.append(self._background.submit(timed_work))
+            return self._background_work[-1]
+        if self.is_remote:
+            self._wait_for_background()
+            self._ranks.together(timed_work)
+        else:
+            timed_work()
+        self._ranks.signals.check()  # after a signal the samples may be unfinished
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def sample_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
+        """Within `run`: sample this rank's `requests` as `sampling` says, and hand each to `on_group` as it ends."""
+        waiting = set(range(len(requests)))
+
+        def hand_over(index: int, completions: list[Completion]) -> None:
+            if self.is_stopping():  # they may be unfinished
+                return
+            waiting.remove(index)
+            for completion in completions:
+                self.end_at_stop_string(completion)
+            on_group(index, completions)
+
+        if self._samples_here:
+            self._rollout.generate_groups(requests, sampling, hand_over)
+        if waiting and not self.is_stopping():
+            raise RunError(
+                f"{self._rollout_class.__name__} gave no completions for {len(waiting)} of {len(requests)} requests. "
+                "Test it with python -m rollout.conformance."
+            )
+
+    def sample_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
+        """Within `run`: sample this rank's `turns` as `sampling` says, until its episodes have ended."""
+        if self._samples_here:
             self._rollout.generate_turns(turns, sampling)
 
-        return self._on_own_share(range(len(costs)), costs, lambda own: play(own, serve))
+    def is_stopping(self) -> bool:
+        """Whether this thread's samples will be discarded. Those in the background outlast a signal, to be saved."""
+        is_in_background = self.is_remote and threading.current_thread() is not threading.main_thread()
+        return self._is_closed if is_in_background else bool(self._ranks.signals.received)
+
+    def idle_seconds(self) -> float:
+        """The seconds since the last call in which this rank has given the Rollout nothing to do."""
+        return self._idle_clock.read()
 
     def stop_at(self, stop_strings: StopStrings | None) -> None:
         """From now on, end completions at these `stop_strings`, in place of those of the Setup."""
@@ -142,19 +173,6 @@ class RolloutManager:
         """Call this after each optimizer step. The Rollout then gets the new weights before it samples again."""
         self._needs_sync = True
 
-    def prefetch(self, requests: Sequence[Request], sampling: Sampling) -> None:
-        """Start on `requests` with `sampling` in the background, for a later `generate`. It needs a remote Rollout."""
-        if not self._rollout_class.remote:
-            raise UserError(f"{self._rollout_class.__name__} cannot sample in the background. Use a server.")
-        if self.prefetched:
-            log.warning("The algorithm did not ask for the batch that --max_staleness had sampled ahead.")
-        self._sync()
-
-        def generate() -> list[list[Completion]]:
-            return self._sample(requests, sampling) if self._ranks.rank == 0 else []
-
-        self.prefetched = PrefetchedBatch(list(requests), sampling, self._background.submit(generate))
-
     def sleep(self) -> None:
         """Let the Rollout give its memory back until the next `generate`. Call this before an update."""
         if self._started is not None and self._started.sleep():
@@ -162,9 +180,11 @@ class RolloutManager:
 
     def close(self) -> None:
         """Stop the Rollout. Leaving a `with` block does this."""
-        self._background.shutdown(wait=False)
+        self._is_closed = True
+        self._background.shutdown(wait=False, cancel_futures=True)
         if self._started is not None:
             self._started.close()
+        self._background.shutdown()  # its work may use the environments, which are closed next
 
     @property
     def _rollout(self) -> Rollout:
@@ -172,38 +192,21 @@ class RolloutManager:
             self._started = self._rollout_class(self._setup)
         return self._started
 
-    def _on_own_share(
-        self, items: Sequence[Item], costs: Sequence[float], work: Callable[[Sequence[Item]], list[Result]]
-    ) -> list[Result]:
-        """Call `work` on this rank's share of `items`, with the present weights. A remote Rollout has one share."""
-        self._sync()
-        if self._rollout_class.remote:
-            results = self._ranks.on_first(lambda: work(items))
-            self._ranks.signals.check()
-            return results
-        own_results = work(self._ranks.share(items, costs))
-        self._ranks.signals.check()  # after a signal the results may be unfinished
-        return list(chain.from_iterable(self._ranks.gather(own_results)))
+    @property
+    def _samples_here(self) -> bool:
+        return self._ranks.rank == 0 or not self._only_first_rank_samples
 
-    def _sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        results = self._rollout.generate(requests, sampling)
-        for completion in chain.from_iterable(results):
-            self.end_at_stop_string(completion)
-        return results
-
-    def _take_prefetched(self, batch: PrefetchedBatch) -> list[list[Completion]]:
-        results = copy.deepcopy(self._ranks.on_first(batch.results.result))  # a checkpoint may still need the originals
-        self.prefetched = None
-        for completion in chain.from_iterable(results):
-            completion.sampled_ahead = True
-        return results
+    def _wait_for_background(self) -> None:
+        pending = self._background_work
+        self._background_work = []
+        if pending:
+            self._ranks.together(lambda: [future.result() for future in pending])
 
     def _sync(self) -> None:
         if not self._needs_sync:
             return
-        if self.prefetched:  # its samples must all come from one set of weights
-            self._ranks.on_first(self.prefetched.results.result)
-        with self._ranks.clock.phase("sync"):
+        self._wait_for_background()  # a batch's samples must all come from one set of weights
+        with self._ranks.clock.phase("sync"), self._idle_clock.busy():
             self._rollout.sync()
         self._needs_sync = False
 

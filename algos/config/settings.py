@@ -41,8 +41,6 @@ class Settings:
             raise UserError("--eval_fraction holds out rows that --eval_strategy no would never use. Drop one.")
         if self.rollout.max_staleness and not self.importance_sampling.vllm_importance_sampling_correction:
             raise UserError("--max_staleness needs --vllm_importance_sampling_correction. Switch that on.")
-        if self.rollout.max_staleness and self.episodes.has_episodes:
-            raise UserError("Episodes cannot be played while the policy trains. Drop --max_staleness.")
 
     @classmethod
     def groups(cls) -> dict[str, type[FlagGroup]]:

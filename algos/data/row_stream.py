@@ -49,22 +49,37 @@ class RowStream:
 
     def peek(self, count: int) -> list[Group]:
         """What `take(count)` will give next."""
-        position = self.position
-        rows = self.take(count)
+        return self.rows_at(self.position, count)
+
+    def rows_at(self, position: int, count: int) -> list[Group]:
+        """What `take(count)` gives from `position`. The stream stays where it is."""
+        present = self.position
         self.position = position
+        rows = self.take(count)
+        self.position = present
         return rows
 
-    def _next(self) -> Group:
+    def skip(self, count: int) -> None:
+        """Move on as `take(count)` does."""
+        for _ in range(count):
+            self._advance()
+
+    def _advance(self) -> int:
+        """Move past the next row, and return its position."""
         size = len(self._rows)
         if self.position % size >= self._epoch_rows:
             self.position += -self.position % size
-        epoch, index = divmod(self.position, size)
+        self.position += 1
+        return self.position - 1
+
+    def _next(self) -> Group:
+        position = self._advance()
+        epoch, index = divmod(position, len(self._rows))
         if self._shuffle and epoch != self._epoch:
             self._epoch = epoch
-            self._order = self._order_of(size, epoch)
+            self._order = self._order_of(len(self._rows), epoch)
         group = self._rows[self._order[index]]
-        group.position = self.position
-        self.position += 1
+        group.position = position
         return group
 
 

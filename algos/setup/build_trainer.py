@@ -28,6 +28,7 @@ from algos.trainer.evaluator import Evaluator
 from algos.trainer.importance_sampling import ImportanceSamplingCorrection
 from algos.trainer.intervals import Intervals
 from algos.trainer.learner import Learner
+from algos.trainer.lookahead import Lookahead
 from algos.trainer.model_set import ModelSet
 from algos.trainer.plug_in_states import PlugInStates
 from algos.trainer.reference import Reference
@@ -92,7 +93,12 @@ def _make_learner(run: Run, inputs: Inputs, plan: Plan, critic: TrainedCritic | 
         reference = Reference(settings.reference, sharder, run.algorithm.temperature, longest, request)
     else:
         log.info("Reference: none.")
-    sampler_has_own_weights = plan.budget.rollout_class.foreign
+    correction = ImportanceSamplingCorrection(
+        settings.importance_sampling,
+        run.ranks,
+        sampler_has_own_weights=plan.budget.rollout_class.foreign,
+        samples_are_stale=settings.rollout.max_staleness > 0,
+    )
     return Learner(
         algorithm=run.algorithm,
         sharder=sharder,
@@ -101,7 +107,7 @@ def _make_learner(run: Run, inputs: Inputs, plan: Plan, critic: TrainedCritic | 
             algorithm=run.algorithm, sharder=sharder, frozen=load_frozen_models(run, inputs), critic=critic
         ),
         reference=reference,
-        correction=ImportanceSamplingCorrection(settings.importance_sampling, run.ranks, sampler_has_own_weights),
+        correction=correction,
         microbatch_tokens=plan.budget.plan.microbatch_tokens,
         router_aux_loss_coef=router_coef,
     )
@@ -168,13 +174,14 @@ def _make_feed(run: Run, inputs: Inputs, models: Models, collector: Collector) -
     data_seed = settings.training.data_seed
     order = None if data_seed is None else TrlOrder(data_seed, samples=run.algorithm.max_completion_length > 0)
     shuffle = settings.data.shuffle_dataset
+    stream = RowStream(models.data.train, settings.sharder.seed, shuffle, order, schedule.epoch_rows)
     return BatchFeed(
         algorithm=run.algorithm,
         schedule=schedule,
-        stream=RowStream(models.data.train, settings.sharder.seed, shuffle, order, schedule.epoch_rows),
+        stream=stream,
         collector=collector,
         learner=models.learner,
-        samples_ahead=settings.rollout.max_staleness > 0,
+        lookahead=Lookahead(settings.rollout.max_staleness, schedule, stream, collector, models.learner),
     )
 
 

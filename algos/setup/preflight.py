@@ -24,7 +24,7 @@ from algos.setup.extra_model_checks import check_declarations, check_extra_model
 from algos.setup.memory_budget import MemoryBudget
 from algos.setup.pass_at_checks import check_pass_at
 from algos.setup.reference_checks import check_reference
-from algos.setup.resumed_run import schedule_for, with_stored_defaults
+from algos.setup.resumed_run import schedule_for, with_stored_defaults, with_stored_mode
 from algos.trainer.batch_sizes import settle_batch_sizes
 from algos.trainer.step_schedule import Schedule
 from rewards import Scorer
@@ -78,6 +78,7 @@ def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: Ex
         settings,
         output=replace(settings.output, output_dir=output_dir),
         training=settle_batch_sizes(with_stored_defaults(settings.training, resume_from, ranks), algorithm, ranks.size),
+        importance_sampling=with_stored_mode(settings, resume_from, ranks),
     )
 
     sources = [settings.run.model_name_or_path, model_config, settings.reference.ref_model]
@@ -205,6 +206,8 @@ def _make_scorer(run: Run, environments: Environments | None) -> Scorer:
         token_budget=run.settings.memory.max_tokens_per_microbatch or RolloutOptions.max_tokens_per_microbatch,
         environment_rewards=environments.reward_names if environments else (),
         has_episodes=environments is not None,
+        per_group=options.reward_per_group or (),
+        concurrent_batches=run.settings.rollout.max_staleness + 1,
     )
 
 

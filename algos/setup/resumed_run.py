@@ -18,7 +18,7 @@ from algos.outputs.checkpoints.manifest import CONFIG, Checkpoint
 from algos.outputs.checkpoints.resume import require_same_run, stored_origin
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.outputs.run_directory import RunDirectory
-from algos.trainer.options import TrainingOptions
+from algos.trainer.options import ImportanceSamplingOptions, TrainingOptions
 from algos.trainer.step_schedule import Origin, Schedule
 from rollout import Group, completions_of
 from sharding import Ranks, UserError
@@ -32,6 +32,13 @@ def with_stored_defaults(options: TrainingOptions, checkpoint: Checkpoint | None
         return options
     stored = ranks.on_first(lambda: read_flags(checkpoint.folder / CONFIG))
     return replace(options, dataloader_drop_last=stored.get("dataloader_drop_last", False))
+
+
+def with_stored_mode(settings: Settings, checkpoint: Checkpoint | None, ranks: Ranks) -> ImportanceSamplingOptions:
+    """A run keeps the importance-sampling mode of `checkpoint`, unless `settings` give one."""
+    stored = ranks.on_first(lambda: read_flags(checkpoint.folder / CONFIG)) if checkpoint else {}
+    mode = stored.get("vllm_importance_sampling_mode")
+    return settings.importance_sampling.with_default_mode(settings.rollout.max_staleness, mode)
 
 
 def prompts_fingerprint(data: DatasetSplits) -> str:
@@ -93,15 +100,16 @@ def without_outdated_samples(
 ) -> TrainerState:
     """The `state` of `checkpoint`, with only the samples that the run can still use under its present flags."""
     changes = FlagChanges(checkpoint.folder / CONFIG, directory.config)
-    if changes.of_the_algorithm:
-        state = replace(state, prefetched=None)
+    if state.in_flight and changes.of_batches_in_flight:
+        log.warning("The checkpoint's batches in flight do not fit the new flags, so their rows are sampled again.")
+        state = replace(state, in_flight=[], rows_reserved=0)
     if not changes.restart_the_batch:
         if changes.warnings:
             _trust_the_sampler(state.groups)
         return state
     if state.groups:
         log.warning("The checkpoint's half-used batch does not fit the new flags. The run goes on with the next rows.")
-    return replace(state, groups=[], prefetched=None, origin=list(schedule.origin))
+    return replace(state, groups=[], origin=list(schedule.origin))
 
 
 def _trust_the_sampler(groups: list[Group]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from algos.base.algorithm import Algorithm
@@ -14,11 +14,12 @@ from algos.outputs.checkpoints.trainer_state import TrainerState
 from algos.trainer.collector import Collector
 from algos.trainer.episode_metrics import describe_episodes
 from algos.trainer.learner import Learner
-from algos.trainer.recording_step import RecordingStep
+from algos.trainer.lookahead import Lookahead
 from algos.trainer.regrouping import narrowed_to, regroup
 from algos.trainer.sample_metrics import describe_samples
 from algos.trainer.step_schedule import Schedule
 from algos.trainer.throughput import count_tokens
+from algos.trainer.training_step import TrainingStep
 from rewards import TrainingProgress
 from rollout import Group, completions_of
 
@@ -40,7 +41,7 @@ class StepData:
     is_finite: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class BatchFeed:
     """Calls the algorithm's `collect` as the schedule says. Every rank makes the same calls.
 
@@ -50,7 +51,7 @@ class BatchFeed:
         stream: The training rows.
         collector: What samples and scores.
         learner: What computes log-probs.
-        samples_ahead: Whether the next batch is sampled while this one trains.
+        lookahead: The batches that are sampled ahead.
     """
 
     algorithm: Algorithm
@@ -58,19 +59,31 @@ class BatchFeed:
     stream: RowStream
     collector: Collector
     learner: Learner
-    samples_ahead: bool
+    lookahead: Lookahead
+    _has_refilled: bool = field(default=False, init=False)  # whether `collect` has ever sampled more than once
 
     def next_step(self, state: TrainerState, progress: TrainingProgress) -> StepData:
         """The data of the step after `state`. Rewards get `progress` as their `trainer_state`."""
         number = state.step + 1
         parts = self.schedule.parts(number)
         batches = {parts[0].batch: state.groups}
-        contexts: dict[int, RecordingStep] = {}
+        contexts: dict[int, TrainingStep] = {}
         for part in parts:
             if part.is_first:
-                step = RecordingStep(number, self.stream, part.rows, self.collector, self.learner, progress)
+                step = TrainingStep(
+                    number,
+                    part,
+                    self.stream,
+                    self.collector,
+                    self.learner,
+                    self.lookahead,
+                    progress,
+                    self._has_refilled,
+                )
                 contexts[part.batch] = step
                 batches[part.batch] = self.algorithm.collect(step)
+                step.end()
+                self._has_refilled |= len(step.asked) > 1
         collected = {batch: batches[batch] for batch in contexts}
         is_finite = parts[0].is_first or state.sampled_finite
         is_finite = is_finite and all(step.sampled_finite for step in contexts.values())
@@ -80,8 +93,6 @@ class BatchFeed:
         if contexts:
             if self.algorithm.needs_columns:
                 require_storable_columns(kept)
-            if self.samples_ahead and contexts[last.batch].asked:
-                self._prefetch_next_batch(contexts[last.batch], batches[last.batch])
             state = self._after_collecting(state, list(contexts.values()), list(collected.values()))
         self.collector.rollout.sleep()
 
@@ -93,13 +104,8 @@ class BatchFeed:
         state = replace(state, step=number, groups=kept)
         return StepData(state=state, groups=groups, collected=collected, is_finite=is_finite)
 
-    def after_update(self, data: StepData) -> None:
-        """A later pass may give a completion to another rank, which then needs the log-probs of the first."""
-        if self.schedule.regroups and self.schedule.num_iterations > 1:
-            self.learner.share_old_logps(data.state.groups)
-
     def _after_collecting(
-        self, state: TrainerState, contexts: Sequence[RecordingStep], batches: Sequence[list[Group]]
+        self, state: TrainerState, contexts: Sequence[TrainingStep], batches: Sequence[list[Group]]
     ) -> TrainerState:
         groups = [group for batch in batches for group in batch]
         logged = _combined([step.reward_metrics for step in contexts]) | describe_samples(groups)
@@ -107,26 +113,11 @@ class BatchFeed:
         logged |= describe_episodes([group for step in contexts for group in step.sampled])
         return replace(
             state,
-            rows_drawn=self.stream.position,
+            rows_drawn=self.lookahead.rows_drawn,
             num_tokens=state.num_tokens + count_tokens(groups),
             group_metrics=logged | _combined([step.metrics for step in contexts]),
             sampled_finite=contexts[-1].sampled_finite,
-            prefetched=self.collector.rollout.prefetched,
         )
-
-    def _prefetch_next_batch(self, step: RecordingStep, groups: list[Group]) -> None:
-        """Start on it, assuming that the algorithm will ask for it as it did for this one."""
-        following = self.schedule.next_batch(step.number)
-        if following is None:
-            return
-        next_step, row_count = following
-        rows = self.stream.peek(row_count)
-        sampling, count, greedy = step.asked[0]
-        with self.collector.ranks.clock.phase("sampling"):
-            # Such a batch differs from the policy by design, so a probe has to show that the weight sync worked.
-            probe = self.collector.probe((groups or rows)[0], sampling)
-            self.learner.check_sampler(probe)
-            self.collector.prefetch(next_step, rows, sampling, count, greedy)
 
     def _score_waiting_samples(self, batch: list[Group], step_groups: list[Group]) -> None:
         """The weights that sampled are about to change, and the rest of `batch` needs their log-probs."""

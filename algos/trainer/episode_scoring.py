@@ -17,12 +17,14 @@ def episode_reward_input(group: Group, runner: EpisodeRunner) -> RewardInput:
     """What the rewards get of `group`: the episodes that have not failed."""
     completions = [completion for completion in group.completions if not completion.failed]
     episodes = [
-        EpisodeInput(episode.prompt, episode.messages, episode.rewards, runner.instance_of(completion), completion.mask)
+        EpisodeInput(
+            episode.prompt, episode.messages, episode.rewards, runner.instance_of(completion), completion.mask_array
+        )
         for completion in completions
         if (episode := completion.episode)
     ]
     texts = [completion.text for completion in completions]
-    ids = [completion.ids for completion in completions]
+    ids = [completion.ids_array for completion in completions]
     return RewardInput(group.prompt, group.columns, texts, ids, group.where, episodes, runner.rank_of(group))
 
 

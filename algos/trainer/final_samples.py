@@ -26,7 +26,7 @@ def log_final_samples(
         return
     rows = [_row_of(sample, index, stream) for index, sample in enumerate(logged)]
     try:
-        groups = collector.generate(0, rows, sampling, SHOWN_SAMPLES, greedy=False)
+        groups = collector.generate(collector.order(0, rows, sampling, SHOWN_SAMPLES, greedy=False))
         directory.logs.add_final_completions(step, groups)
     except Exception as error:
         if not ranks.all_raised(error):

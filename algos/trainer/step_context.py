@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from algos.base.step import Step
 from algos.data.row_stream import RowStream
 from algos.trainer.collector import Collector
 from algos.trainer.learner import Learner, in_chunks
+from algos.trainer.pending_batch import BatchOrder, PendingBatch
 from algos.trainer.sample_metrics import describe_samples
 from rewards import Score, TrainingProgress
 from rollout import Group, Sampling, completions_of
@@ -72,6 +72,7 @@ class StepContext(Step):
         self._progress = progress
         self._evaluation = evaluation
         self._chunk_rows = evaluation.chunk_rows if evaluation else None
+        self._with_tokens = True  # whether every rank gets the tokens of all samples
         self._largest_batch = 0  # in completions
         self._scored: Counter[str] = Counter()  # the completions behind each of `reward_metrics`
 
@@ -82,11 +83,10 @@ class StepContext(Step):
         self.asked.append((sampling, count, greedy))
         groups = []
         for chunk in in_chunks(rows, self._chunk_rows):
-            sampled = self._collector.generate(self.number, chunk, sampling, count, greedy)
-            self._score(sampled, count + 1 if greedy else count)
-            groups += sampled
+            batch = self._start(self._collector.order(self.number, chunk, sampling, count, greedy))
+            groups += self._finish(batch, chunk, count + 1 if greedy else count)
 
-        if not all(math.isfinite(sum(completion.sampling_logps)) for completion in completions_of(groups)):
+        if not all(completion.has_finite_logps for completion in completions_of(groups)):
             self.sampled_finite = False
         for group in groups:
             group.greedy = group.completions.pop() if greedy else None
@@ -103,22 +103,28 @@ class StepContext(Step):
     def describe(self, groups: list[Group]) -> dict[str, float]:
         return describe_samples(groups)
 
-    def _score(self, groups: list[Group], group_size: int) -> None:
-        completions = len(groups) * group_size
+    def _start(self, order: BatchOrder) -> PendingBatch:
+        max_rows = None
+        if self._evaluation and order.requests:
+            max_rows = max(1, self._evaluation.scored_completions // max(1, len(order.requests[0].seeds)))
+        job = self._collector.scorer.begin(self._progress, ahead=False, max_rows=max_rows)
+        return self._collector.start(order, job, policy_version=None)
+
+    def _finish(self, batch: PendingBatch, rows: Sequence[Group], group_size: int) -> list[Group]:
+        completions = len(rows) * group_size
         if self._evaluation:
-            max_rows = max(1, self._evaluation.scored_completions // max(1, group_size))
             # No update depends on these scores, so failures are counted, unless the reward does not work at all.
             max_failures = completions if self.sampled_rows else max(0, completions - 1)
         else:
-            max_rows = None
             # A later round may hold just one row, which is then not most of the step.
             self._largest_batch = max(self._largest_batch, completions)
             max_failures = self._largest_batch // 2
 
-        scores = self._collector.score(groups, self._progress, max_rows, max_failures)
+        groups, scores = self._collector.finish(batch, rows, max_failures, self._with_tokens)
         self._add_reward_metrics(scores.metrics, completions)
         self.sampled_rows += len(groups)
         self.unscored_rows += sum(any(map(_is_incomplete, of_row)) for of_row in scores.by_row)
+        return groups
 
     def _add_reward_metrics(self, logged: dict[str, float], completions: int) -> None:
         """A step may score several times. Failures add up, and other metrics are means over all completions."""

@@ -142,13 +142,19 @@ class Schedule:
             position += stop - start
         return parts
 
-    def next_batch(self, step: int) -> tuple[int, int] | None:
-        """The first step after `step` that collects a batch, and that batch's rows. None if the run ends first."""
-        for later in range(step + 1, self.steps + 1):
-            for part in self.parts(later):
-                if part.is_first:
-                    return later, part.rows
-        return None
+    def batches_after(self, step: int, batch: int, collecting_steps: int) -> list[tuple[int, int]]:
+        """The batches that follow `batch`, in `step` and in the next `collecting_steps` steps that collect any.
+
+        Each is given as the step that collects it, and its number of rows.
+        """
+        batches = [(step, part.rows) for part in self.parts(step) if part.is_first and part.batch > batch]
+        while collecting_steps and step < self.steps:
+            step += 1
+            of_step = [(step, part.rows) for part in self.parts(step) if part.is_first]
+            batches += of_step
+            if of_step:
+                collecting_steps -= 1
+        return batches
 
     def describe(self) -> str:
         """The number and the size of the steps, as a sentence."""

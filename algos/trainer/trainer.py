@@ -29,6 +29,7 @@ from algos.trainer.evaluator import Evaluator
 from algos.trainer.final_samples import log_final_samples
 from algos.trainer.intervals import Intervals
 from algos.trainer.learner import Learner
+from algos.trainer.overlap_metrics import overlap_metrics
 from algos.trainer.plug_in_states import PlugInStates
 from algos.trainer.step_schedule import Schedule
 from algos.trainer.throughput import Throughput
@@ -108,7 +109,7 @@ class Trainer:
             return nullcontext()
 
         def check(*_: object) -> None:
-            if threading.current_thread() is threading.main_thread():  # a checkpoint needs a prefetched batch whole
+            if threading.current_thread() is threading.main_thread():  # a checkpoint needs a background batch whole
                 self.ranks.signals.check()
 
         return self.sharder.policy.lm.register_forward_pre_hook(check)
@@ -137,8 +138,8 @@ class Trainer:
     def _restore(self) -> None:
         """Go on from `state`, and log or evaluate whatever its step had not come to."""
         state = self.state
-        self.feed.stream.position = state.rows_drawn
-        self.collector.rollout.prefetched = state.prefetched
+        self.feed.lookahead.restore(state.step, state.in_flight, max(state.rows_drawn, state.rows_reserved))
+        self.state = replace(state, in_flight=[], rows_reserved=0)
         if state.rng_states:
             set_rng_states(state.rng_states, self.ranks.device)
 
@@ -163,6 +164,7 @@ class Trainer:
 
         row = self._metrics_row(state, data.groups, metrics)
         self.state = self._with_users_state(replace(state, metrics=row))
+        self.feed.lookahead.commit()
         self._weights_are_ahead_of_state = False
         self._last_groups = data.groups
 
@@ -191,7 +193,6 @@ class Trainer:
             return {"loss": math.nan}
         with torch.enable_grad(), self.ranks.clock.phase("forward_backward"):
             metrics = self.learner.run(data.groups)
-            self.feed.after_update(data)
         if not any(completion.sampled_ahead for completion in completions_of(data.groups)):
             self.learner.correction.require_small_difference(metrics)
         return metrics
@@ -239,6 +240,8 @@ class Trainer:
         row["epoch"] = self.schedule.epochs_at(state.rows_drawn)
         row["num_tokens"] = state.num_tokens
         computed = self.learner.without_skipped(groups)
+        if self.algorithm.max_completion_length:
+            row |= overlap_metrics(state.step, groups, times, self.feed.lookahead.max_staleness, self.collector)
         return row | times | self.throughput.metrics(groups, computed, times)
 
     def _progress(self) -> TrainingProgress:
@@ -272,7 +275,12 @@ class Trainer:
         return self.checkpoints.record_evaluation(row)
 
     def _save_checkpoint(self) -> None:
-        self.callbacks.call(Callback.on_save, self.checkpoints.save(self.state))
+        self.callbacks.call(Callback.on_save, self.checkpoints.save(self._state_to_save()))
+
+    def _state_to_save(self) -> TrainerState:
+        """`state` with the batches that are in flight, which this waits for."""
+        in_flight, position = self.feed.lookahead.save()
+        return replace(self.state, in_flight=in_flight, rows_reserved=position if in_flight else 0)
 
     def _save_final_model(self) -> int:
         """Returns the step that the saved model is from."""
@@ -294,7 +302,7 @@ class Trainer:
             return
         try:
             # After a divergence, an older checkpoint may be the only good one.
-            folder = self.checkpoints.save(self.state, prune=not isinstance(error, FloatingPointError))
+            folder = self.checkpoints.save(self._state_to_save(), prune=not isinstance(error, FloatingPointError))
         except RunError as failure:
             log.warning("The run is stopping, and could not be saved. %s", failure)
         else:

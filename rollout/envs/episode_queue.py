@@ -81,8 +81,7 @@ class EpisodeQueue:
             self._scripts[number] = episode.start()
             self._advance(number, None)
         self._receive_while(lambda: bool(self._deadlines), math.inf)
-        for number in list(self._deadlines):
-            self._fail(number, "error", "The run was stopped.")
+        self._stop_waiting_episodes()
 
         self._is_playing = True
         self._began_at = time.monotonic()
@@ -103,6 +102,8 @@ class EpisodeQueue:
         if self._waits_for_replies and self._deadlines:
             self._wait_for_all_replies()
         self._receive_while(lambda: bool(self._deadlines) and not self._events, wait)
+        if self._is_stopping():
+            self._stop_waiting_episodes()
         events = sorted(self._events, key=lambda event: event.episode)
         self._events = []
         return events
@@ -110,6 +111,10 @@ class EpisodeQueue:
     def submit(self, turn: Turn, completion: Completion) -> None:
         self._end_turn(completion)
         self._advance(turn.episode, completion)
+
+    def _stop_waiting_episodes(self) -> None:
+        for number in list(self._deadlines):
+            self._fail(number, "error", "The run was stopped.")
 
     def _wait_for_all_replies(self) -> None:
         now = time.monotonic()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from rollout.envs.environments import Environments
 from rollout.envs.episode_queue import EpisodeQueue
 from rollout.envs.episode_stream import EpisodeLimits, EpisodeStream, EpisodeTask
-from rollout.groups import Completion, Group
+from rollout.groups import ChatContext, Completion, Group
 from rollout.interface import Sampling
 from rollout.manager import RolloutManager
 from rollout.text.encoder import Encoder
@@ -18,17 +18,11 @@ from rollout.turns import TurnQueue, turns_among
 if TYPE_CHECKING:
     from sharding import Ranks
 
-
-class _Played(NamedTuple):
-    """One row's result, as it is sent to all ranks."""
-
-    prompt_ids: list[int]
-    completions: list[Completion]
-    rank: int
+OnEpisodes = Callable[[int, Group], None]  # it gets a row's index, and a copy of the row with its episodes
 
 
 class EpisodeRunner:
-    """Plays episodes with a Rollout. Every rank makes the same calls, and gets all of the results.
+    """Plays episodes with a Rollout. Every rank makes the same calls, and from one thread at a time.
 
     Args:
         environments: The environments and tools.
@@ -70,7 +64,7 @@ class EpisodeRunner:
     def run(
         self, rows: Sequence[Group], seeds: Sequence[list[int | None]], rollout: RolloutManager, sampling: Sampling
     ) -> list[Group]:
-        """Copies of `rows` with their episodes as completions. Call `release` when those have been scored.
+        """Copies of all `rows`, with their episodes as completions. Call `release` when those have been scored.
 
         Args:
             rows: The prompts.
@@ -78,17 +72,48 @@ class EpisodeRunner:
             rollout: What samples the turns.
             sampling: The sampling settings.
         """
+        length = self._limits.max_completion_length
+        costs = [len(row.prompt_ids) + len(of_row) * length for row, of_row in zip(rows, seeds, strict=True)]
+        indices = rollout.own_share(costs)
+        own: dict[int, Group] = {}
+
+        def keep(number: int, group: Group) -> None:
+            own[indices[number]] = group
+
+        own_rows = [rows[index] for index in indices]
+        rollout.run(lambda: self.play(own_rows, [seeds[index] for index in indices], rollout, sampling, keep))
+        groups = {}
+        with_environments = self._ranks.gather([index for index, group in own.items() if group in self._rank_by_group])
+        for rank, of_rank in enumerate(self._ranks.gather(own)):
+            groups.update(own if rank == self._ranks.rank else of_rank)
+            self._rank_by_group.update({groups[index]: rank for index in with_environments[rank]})
+        return [groups[index] for index in range(len(rows))]
+
+    def play(
+        self,
+        rows: Sequence[Group],
+        seeds: Sequence[list[int | None]],
+        rollout: RolloutManager,
+        sampling: Sampling,
+        on_group: OnEpisodes,
+    ) -> None:
+        """As `run`, for this rank's `rows` alone and within `RolloutManager.run`.
+
+        The `seeds`, the `rollout` and `sampling` are as there. `on_group` gets each row's index and its group, as soon
+        as its last episode has ended.
+        """
         self.release()
         tasks = [self._task(row, of_row) for row, of_row in zip(rows, seeds, strict=True)]
-        episodes = {}
+        episodes = [self._new_episodes(task, self._limits, rollout.has_end_token) for task in tasks]
+        queue = self._start(episodes, rollout.end_at_stop_string, rollout.is_stopping, on_group)
+        rollout.sample_turns(queue, sampling)
 
-        def play(indices: Sequence[int], serve: Callable[[TurnQueue], None]) -> list[_Played]:
-            for index in indices:
-                episodes[index] = self._new_episodes(tasks[index], self._limits, rollout.has_end_token)
-            return self._play(list(episodes.values()), rollout.end_at_stop_string, serve)
-
-        costs = [len(task.row.prompt_ids) + len(task.seeds) * self._limits.max_completion_length for task in tasks]
-        return self._groups(tasks, rollout.generate_episodes(costs, play, sampling), episodes)
+    def chat_of(self, row: Group) -> ChatContext:
+        """What the chat template is given for `row`, which is the `chat` of its group."""
+        if row.chat:
+            return row.chat
+        spec = self._environments.spec_for(row.columns, row.where)
+        return self._encoder.with_tools(spec.schemas).chat_context(row.prompt)
 
     def rehearse(self, rows: Sequence[Group], replies: Sequence[Sequence[str]]) -> list[Group]:
         """As `run`, in this rank and without a model. Each of the `rows` gets a one-turn episode for its `replies`."""
@@ -97,15 +122,14 @@ class EpisodeRunner:
         tasks = [self._task(row, [None] * len(texts)) for row, texts in zip(rows, replies, strict=True)]
         episodes = [self._new_episodes(task, limits, lambda _: False) for task in tasks]
         texts = [text for of_row in replies for text in of_row]
-
-        def serve(turns: TurnQueue) -> None:
-            while not turns.is_done:
-                for turn in turns_among(turns.take(1.0)):
-                    ids = self._encoder.tokenizer.encode(texts[turn.episode], add_special_tokens=False)
-                    ids = ids[: turn.max_tokens]
-                    turns.submit(turn, Completion(ids, sampling_logps=[-1.0] * len(ids)))
-
-        return self._groups(tasks, self._play(episodes, lambda _: None, serve), dict(enumerate(episodes)))
+        groups: dict[int, Group] = {}
+        turns = self._start(episodes, lambda _: None, lambda: False, groups.__setitem__)
+        while not turns.is_done:
+            for turn in turns_among(turns.take(1.0)):
+                ids = self._encoder.tokenizer.encode(texts[turn.episode], add_special_tokens=False)
+                ids = ids[: turn.max_tokens]
+                turns.submit(turn, Completion(ids, sampling_logps=[-1.0] * len(ids)))
+        return [groups[index] for index in range(len(rows))]
 
     def instance_of(self, completion: Completion) -> Any:
         """The environment of one of the latest episodes, if this rank has played that `completion`. Otherwise None."""
@@ -123,7 +147,7 @@ class EpisodeRunner:
 
     def _task(self, row: Group, seeds: list[int | None]) -> EpisodeTask:
         spec = self._environments.spec_for(row.columns, row.where)
-        chat = row.chat or self._encoder.with_tools(spec.schemas).chat_context(row.prompt)
+        chat = self.chat_of(row)
         return EpisodeTask(
             row=replace(row, chat=chat),
             seeds=seeds,
@@ -137,38 +161,40 @@ class EpisodeRunner:
     ) -> list[EpisodeStream]:
         return [EpisodeStream(task, seed, self._pool.acquire(task.spec), limits, has_end_token) for seed in task.seeds]
 
-    def _play(
+    def _start(
         self,
         groups: Sequence[list[EpisodeStream]],
         end_turn: Callable[[Completion], None],
-        serve: Callable[[TurnQueue], None],
-    ) -> list[_Played]:
-        self._pool.wait_until_closed()
-        signals = self._ranks.signals
-        options = self._limits.options
-        queue = EpisodeQueue(groups, options, self._pool, end_turn, self._on_end, lambda: bool(signals.received))
-        queue.start()
-        serve(queue)
-        return [
-            _Played(request.prompt_ids, [episode.completion(request.prompt_ids) for episode in group], self._ranks.rank)
-            for request, group in zip(queue.requests, groups, strict=True)
-        ]
+        is_stopping: Callable[[], bool],
+        on_group: OnEpisodes,
+    ) -> TurnQueue:
+        index_of = {episode: index for index, group in enumerate(groups) for episode in group}
+        under_way = [len(group) for group in groups]
 
-    def _on_end(self, episode: EpisodeStream) -> None:
+        def on_end(episode: EpisodeStream) -> None:
+            self._release_unless_rewards_need_it(episode)
+            index = index_of[episode]
+            under_way[index] -= 1
+            if not under_way[index]:
+                on_group(index, self._group_of(groups[index], queue.requests[index].prompt_ids))
+
+        self._pool.wait_until_closed()
+        queue = EpisodeQueue(groups, self._limits.options, self._pool, end_turn, on_end, is_stopping)
+        queue.start()
+        return queue
+
+    def _release_unless_rewards_need_it(self, episode: EpisodeStream) -> None:
         """One of TRL's environments stays open, as the reward functions may ask it how the episode went."""
         spec = episode.task.spec
         if spec.has_step or spec.factory is None or episode.record.failed:
             self._pool.release(episode.worker)
 
-    def _groups(
-        self, tasks: Sequence[EpisodeTask], results: Sequence[_Played], own_episodes: dict[int, list[EpisodeStream]]
-    ) -> list[Group]:
-        groups = []
-        for index, (task, played) in enumerate(zip(tasks, results, strict=True)):
-            group = replace(task.row, prompt_ids=played.prompt_ids, completions=played.completions)
-            groups.append(group)
-            if task.spec.factory is not None:
-                self._rank_by_group[group] = played.rank
-            for completion, episode in zip(group.completions, own_episodes.get(index, []), strict=False):
-                self._instances[completion] = episode.worker.instance
-        return groups
+    def _group_of(self, episodes: Sequence[EpisodeStream], prompt_ids: list[int]) -> Group:
+        task = episodes[0].task
+        completions = [episode.completion(prompt_ids) for episode in episodes]
+        group = replace(task.row, prompt_ids=prompt_ids, completions=completions)
+        if task.spec.factory is not None:
+            self._rank_by_group[group] = self._ranks.rank
+        for completion, episode in zip(completions, episodes, strict=True):
+            self._instances[completion] = episode.worker.instance
+        return group

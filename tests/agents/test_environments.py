@@ -339,7 +339,6 @@ def test_any_callable_may_make_the_instances(play, factory):
         ({"dataset": [{"task": "Hi", "answer": 1}] * 2}, "has no prompt, and `reset` returned no text"),
         ({"dataset": "seeds:5:5"}, "no range of seeds"),
         ({"prompt_format": "plain"}, "need a chat template"),
-        ({"max_staleness": 1}, "Drop --max_staleness"),
     ],
 )
 def test_bad_settings_are_refused(play, settings, message):

@@ -13,7 +13,7 @@ STORED_FIELDS = {
         *state_schema.STATE_KEYS.values(),
         *state_schema.OPTIONAL_STATE_KEYS.values(),
         "groups",
-        "prefetched",
+        "in_flight",
         "rng_states",
     },
     Completion: {

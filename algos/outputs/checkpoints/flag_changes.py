@@ -44,12 +44,17 @@ _CHANGES_THE_RESULT = """
     reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label ref_model_sync_steps
     ref_model_mixup_alpha max_staleness vllm_importance_sampling_correction vllm_importance_sampling_mode
     vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max eos_token ref_model trust_remote_code
+    reward_per_group
 """
 # These decide how a multi-turn episode goes, in training and in an evaluation.
 EPISODE_FLAGS = (
     *("environment", "environment_factory", "tools", "tool_format"),
     *("max_tool_calling_iterations", "max_turns", "max_turn_length", "max_observation_length"),
 )
+# Batches that were sampled and scored ahead depend on these, besides the algorithm's flags and the episodes'.
+_FIXED_WHILE_IN_FLIGHT = """
+    max_staleness eos_token reward_funcs reward_kwargs reward_input_format reward_per_group
+"""
 # The algorithm's flags that change no sample and no update.
 _MAY_CHANGE = """
     precompute_ref_log_probs pass_at pass_reward pass_threshold eval_temperature log_token_accuracy
@@ -58,6 +63,7 @@ _MAY_CHANGE = """
 _FIXED_IN_AN_EVALUATION = """
     seed eval_fraction test_split_size num_generations_eval eval_temperature bf16 model_revision model_init_kwargs
     reward_funcs reward_weights reward_kwargs reward_input_format reward_model_label eos_token trust_remote_code
+    reward_per_group
 """
 
 
@@ -117,9 +123,10 @@ class FlagChanges:
         return bool(self.describe(_CUTS_THE_ROWS)) and not self.describe(_PICKS_THE_ROWS)
 
     @property
-    def of_the_algorithm(self) -> list[str]:
-        """A phrase for each of the algorithm's flags that has changed and may change its samples."""
-        return self.describe(self._algorithm_flags)
+    def of_batches_in_flight(self) -> list[str]:
+        """A phrase for each change after which the batches that were sampled ahead are of no use."""
+        names = [*self._algorithm_flags, *_RESTARTS_THE_BATCH, *_FIXED_WHILE_IN_FLIGHT.split()]
+        return self.describe([*names, *EPISODE_FLAGS])
 
     @property
     def of_an_evaluation(self) -> list[str]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from algos.outputs.checkpoints.sample_schema import (
     Json,
-    completion_from_json,
     completion_to_json,
     dump_keys,
     dump_optional,
@@ -20,8 +19,8 @@ from algos.outputs.checkpoints.sample_schema import (
     load_keys,
     load_optional,
 )
-from algos.outputs.checkpoints.trainer_state import TrainerState
-from rollout import PrefetchedBatch, Request, Sampling
+from algos.outputs.checkpoints.trainer_state import SavedBatch, TrainerState
+from rollout import Request, Sampling
 from sharding import Ranks
 
 # Each table maps a key in the file to the field that holds its value.
@@ -34,9 +33,14 @@ STATE_KEYS = {
     "metrics": "metrics",
     "collected": "group_metrics",
     "sampled_finite": "sampled_finite",
-}  # and "groups", "ahead" and "generators", which are nested
+}  # and "groups", "in_flight" and "generators", which are nested
 # These are written only where they have a value, so a file may lack them.
-OPTIONAL_STATE_KEYS = {"critic_updates": "critic_updates", "origin": "origin", "plug_ins": "plug_ins"}
+OPTIONAL_STATE_KEYS = {
+    "critic_updates": "critic_updates",
+    "origin": "origin",
+    "plug_ins": "plug_ins",
+    "reserved": "rows_reserved",
+}
 REQUEST_KEYS = {"prompt_ids": "prompt_ids", "seeds": "seeds", "max_tokens": "max_tokens"}
 SAMPLING_KEYS = {
     "repetition_penalty": "repetition_penalty",
@@ -48,10 +52,10 @@ SAMPLING_KEYS = {
 
 
 def state_to_json(state: TrainerState, ranks: Ranks, with_columns: bool) -> Json:
-    """The contents of state.json, gathered from all ranks. Every rank calls it at once."""
+    """The contents of state.json, gathered from all ranks, and complete in rank 0. Every rank calls it at once."""
     nested = {
         "groups": groups_to_json(state.groups, ranks, with_columns),
-        "ahead": ranks.on_first(lambda: _prefetched_to_json(state.prefetched)),
+        "in_flight": [_batch_to_json(batch, ranks) for batch in state.in_flight],
         "generators": ranks.gather(state.rng_states),
     }
     plug_ins: dict[str, list[Any]] = {}
@@ -69,26 +73,49 @@ def state_from_json(stored: Json, rank: int) -> TrainerState:
         **load_keys(stored, STATE_KEYS),
         **load_optional(stored, OPTIONAL_STATE_KEYS),
         groups=[group_from_json(group) for group in stored["groups"]],
-        prefetched=_prefetched_from_json(stored["ahead"]),
+        in_flight=[_batch_from_json(batch) for batch in _batches_in_flight(stored)],
         rng_states=rng_states[rank % len(rng_states)],
     )
 
 
-def _prefetched_to_json(batch: PrefetchedBatch | None) -> Json | None:
-    if batch is None or batch.results.exception():  # a batch that failed is sampled again after the resume
-        return None
-    results = [[completion_to_json(completion) for completion in group] for group in batch.results.result()]
+def _batch_to_json(batch: SavedBatch, ranks: Ranks) -> Json:
+    own_rows = {
+        index: {
+            "prompt_ids": group.prompt_ids,
+            "completions": [completion_to_json(completion) for completion in group.completions],
+            "scores": batch.scores.get(index),
+        }
+        for index, group in batch.groups.items()
+    }
+    rows = {index: row for of_rank in ranks.gather_on_first(own_rows) for index, row in of_rank.items()}
     return {
+        "position": batch.position,
         "requests": [dump_keys(request, REQUEST_KEYS) for request in batch.requests],
         "sampling": dump_keys(batch.sampling, SAMPLING_KEYS),
-        "results": results,
+        "rows": [rows[index] for index in sorted(rows)],
     }
 
 
-def _prefetched_from_json(stored: Json | None) -> PrefetchedBatch | None:
-    if stored is None:
-        return None
-    requests = [Request(**load_keys(request, REQUEST_KEYS)) for request in stored["requests"]]
-    sampling = Sampling(**load_keys(stored["sampling"], SAMPLING_KEYS))
-    results = [[completion_from_json(completion) for completion in group] for group in stored["results"]]
-    return PrefetchedBatch.done(requests, sampling, results)
+def _batch_from_json(stored: Json) -> SavedBatch:
+    rows = dict(enumerate(stored["rows"]))
+    return SavedBatch(
+        position=stored["position"],
+        requests=[Request(**load_keys(request, REQUEST_KEYS)) for request in stored["requests"]],
+        sampling=Sampling(**load_keys(stored["sampling"], SAMPLING_KEYS)),
+        groups={index: group_from_json(row) for index, row in rows.items()},
+        scores={index: row["scores"] for index, row in rows.items() if row["scores"] is not None},
+    )
+
+
+def _batches_in_flight(stored: Json) -> list[Json]:
+    """In place of "in_flight", the first release has "ahead": null, or one batch without scores."""
+    if "in_flight" in stored:
+        return stored["in_flight"]
+    ahead = stored["ahead"]
+    if ahead is None:
+        return []
+    rows = [
+        {"prompt_ids": request["prompt_ids"], "completions": completions, "scores": None}
+        for request, completions in zip(ahead["requests"], ahead["results"], strict=True)
+    ]
+    return [ahead | {"position": stored["position"], "rows": rows}]

@@ -5,7 +5,26 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout import Group, PrefetchedBatch
+from rollout import Group, Request, Sampling
+
+
+@dataclass(frozen=True)
+class SavedBatch:
+    """A batch that has been sampled ahead of its step.
+
+    Attributes:
+        position: Where its rows start in the stream of training rows.
+        requests: What was sampled for each row.
+        sampling: With which settings.
+        groups: The samples, by their rows' indices: this rank's, or as they are read from a checkpoint, all.
+        scores: For those rows, the scores that are known, as `ScoringJob.stored` gives them.
+    """
+
+    position: int
+    requests: list[Request]
+    sampling: Sampling
+    groups: dict[int, Group]
+    scores: dict[int, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,13 +36,14 @@ class TrainerState:
         applied_updates: Those of them that changed the weights. A step with NaN or inf does not.
         last_applied_step: The last step that did.
         critic_updates: The steps that changed the critic's weights.
-        rows_drawn: The position in the stream of training rows.
+        rows_drawn: The position in the stream of training rows, before those of any batch that is in flight.
         num_tokens: The tokens so far, as TRL counts them.
         metrics: The last step's row of metrics.jsonl.
         groups: The batch that the next step goes on with, if it has further parts or passes.
         group_metrics: The rewards and lengths of the newest groups.
         sampled_finite: Whether the logits were finite while those groups were sampled.
-        prefetched: The batch that `--max_staleness` is sampling ahead.
+        in_flight: The batches that `--max_staleness` has sampled ahead. During a run, the `Lookahead` has them.
+        rows_reserved: With those, the position in the stream after their rows.
         rng_states: This rank's global random generators, from which only users' code draws.
         origin: After a resume with other batch sizes, the steps and the scheduled rows before those.
         plug_ins: The encoded states of the algorithm, the rewards and the callbacks, by their names. Each has a list
@@ -40,7 +60,8 @@ class TrainerState:
     groups: list[Group] = field(default_factory=list)
     group_metrics: dict[str, float] = field(default_factory=dict)
     sampled_finite: bool = True
-    prefetched: PrefetchedBatch | None = None
+    in_flight: list[SavedBatch] = field(default_factory=list)
+    rows_reserved: int = 0
     rng_states: dict[str, Any] = field(default_factory=dict)
     origin: list[int] = field(default_factory=list)
     plug_ins: dict[str, list[Any]] = field(default_factory=dict)

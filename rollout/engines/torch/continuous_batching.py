@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from rollout.engines.torch.decoders import Decoder
 from rollout.engines.torch.kv_cache import CacheSlot
 from rollout.engines.torch.sequence_sampler import SampledSequence, SequenceSampler, ended
-from rollout.groups import Completion, Group
-from rollout.interface import Request
+from rollout.groups import Group
+from rollout.interface import OnGroup, Request
 from rollout.logprobs.packed import PackedBatch
 from sharding import upload
 
@@ -42,20 +42,28 @@ class ContinuousBatcher:
         self._free_slots = list(range(decoder.capacity.rows))  # a heap
         self._free_prompt_slots = list(range(decoder.capacity.prompts))
         self._prompt_refcounts: Counter[int] = Counter()  # the unfinished sequences of each prompt slot
+        self._group_in_slot: dict[int, list[SampledSequence]] = {}  # by prompt slot
+        self._ended_groups: list[list[SampledSequence]] = []
 
-    def run(self, requests: Sequence[Request], is_stopping: Callable[[], bool]) -> list[list[Completion]]:
-        """Sample until all `requests` are done or `is_stopping()`, and return the completions of each."""
+    def run(self, requests: Sequence[Request], on_group: OnGroup, is_stopping: Callable[[], bool]) -> None:
+        """Sample until all `requests` are done or `is_stopping()`. `on_group` gets each one with seeds as it ends."""
         groups = [[self._new_sequence(request, seed) for seed in request.seeds] for request in requests]
+        index_of = {id(group): index for index, group in enumerate(groups)}
         self._waiting.extend(group for group in groups if group)
         while (self._waiting or self._ready or self._running) and not is_stopping():
-            if self._waiting and self._free_prompt_slots and len(self._ready) < len(self._free_slots):
-                self._prefill()
-                continue
-            if self._decoder.continuous or not self._running:
-                self._admit()
-            if self._running:
-                self._decode()
-        return [[sequence.completion for sequence in group] for group in groups]
+            self._advance()
+            while self._ended_groups:
+                group = self._ended_groups.pop()
+                on_group(index_of[id(group)], [sequence.completion for sequence in group])
+
+    def _advance(self) -> None:
+        if self._waiting and self._free_prompt_slots and len(self._ready) < len(self._free_slots):
+            self._prefill()
+            return
+        if self._decoder.continuous or not self._running:
+            self._admit()
+        if self._running:
+            self._decode()
 
     def _new_sequence(self, request: Request, seed: int | None) -> SampledSequence:
         """A sequence that has no place in the KV cache yet."""
@@ -75,7 +83,8 @@ class ContinuousBatcher:
             if prompts and not fit_in_one_prefill([*prompts.values(), prompt], self._max_prefill_tokens):
                 break
             prompt_slot = self._free_prompt_slots.pop()
-            for sequence in self._waiting.popleft():
+            self._group_in_slot[prompt_slot] = self._waiting.popleft()
+            for sequence in self._group_in_slot[prompt_slot]:
                 sequence.slot.prompt_slot = prompt_slot
                 self._prompt_refcounts[prompt_slot] += 1
                 sequences.append(sequence)
@@ -113,3 +122,4 @@ class ContinuousBatcher:
         self._prompt_refcounts[prompt_slot] -= 1
         if not self._prompt_refcounts[prompt_slot]:
             self._free_prompt_slots.append(prompt_slot)
+            self._ended_groups.append(self._group_in_slot.pop(prompt_slot))

@@ -17,7 +17,7 @@ from rollout.engines.torch.sequence_sampler import SequenceSampler
 from rollout.engines.torch.shared_prompt_decoder import SharedPromptDecoder
 from rollout.engines.torch.turn_scheduling import ContinuousTurnScheduler, SerialTurnScheduler, TurnScheduler
 from rollout.groups import Completion
-from rollout.interface import Request, Rollout, Sampling, Setup
+from rollout.interface import OnGroup, Request, Rollout, Sampling, Setup
 from rollout.turns import POLL_SECONDS, SHORT_POLL_SECONDS, EpisodeEnd, Turn, TurnQueue
 
 log = logging.getLogger("policy_zoo")
@@ -53,21 +53,31 @@ class TorchRollout(Rollout):
         """Do nothing, as there is no copy of the weights to update."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        options = self.setup.options
+        results: list[list[Completion]] = [[] for _ in requests]
+        self._sample_groups(requests, sampling, results.__setitem__)
+        return results
 
-        def sample(lm: Any) -> list[list[Completion]]:
+    def generate_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
+        self._sample_groups(requests, sampling, on_group)
+
+    def _sample_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
+        options = self.setup.options
+        for index, request in enumerate(requests):
+            if not request.seeds:
+                on_group(index, [])
+
+        def sample(lm: Any) -> None:
             # A rank with nothing to sample still enters `run_apart`, which gathers sharded weights with the others.
             if not any(request.seeds for request in requests):
-                return [[] for _ in requests]
+                return
             capacity = CacheCapacity.for_requests(requests, options.max_sequences_in_flight)
             with self.decoding.open_decoder(lm, capacity) as decoder:
                 sampler = SequenceSampler(decoder, sampling, self.setup.end_tokens, self.setup.stop_strings)
                 batcher = ContinuousBatcher(decoder, sampler, options.max_tokens_per_microbatch)
-                results = batcher.run(requests, self._is_stopping)
+                batcher.run(requests, on_group, self._is_stopping)
             self.decode_steps += sampler.decode_steps
-            return results
 
-        return self.model.run_apart(sample)
+        self.model.run_apart(sample)
 
     def generate_turns(self, turns: TurnQueue, sampling: Sampling) -> None:
         decoding = self.turn_decoding
