@@ -97,7 +97,7 @@ class Collector:
         for index in self._own_indices(order):
             stored = saved.groups[index]
             own[index] = replace(rows[index], prompt_ids=stored.prompt_ids, completions=stored.completions)
-            if stored.completions[0].policy_version is None:  # the first release stored neither that nor the text
+            if stored.completions[0].policy_version is None:  # format 1 has neither that nor the text
                 self._decode(own[index])
             job.add(index, self._reward_input(own[index]), saved.scores.get(index))
         job.seal()

@@ -135,7 +135,7 @@ class Lookahead:
             reservation = Reservation(later_step, saved.position, row_count)
             self._queue.append(reservation)
             rows = self._stream.rows_at(saved.position, row_count)
-            self._stream.position = max(self._stream.position, rows[-1].position + 1)  # the first release only peeked
+            self._stream.position = max(self._stream.position, rows[-1].position + 1)  # format 1 reserves no rows
             reservation.batch = self._collector.resume(saved, rows, self._job_for(reservation))
         if len(batches) > len(upcoming):  # the run has been shortened
             self._stream.position = batches[len(upcoming)].position

@@ -1,4 +1,4 @@
-"""The schema of a checkpoint's state.json, in format 1.
+"""The schema of a checkpoint's state.json.
 
 Every key is spelled out here, so renaming a field changes no file. A new field is stored only once it is listed here.
 Changing or removing a key needs a new format version, and a migration that reads the old one.
@@ -108,7 +108,7 @@ def _batch_from_json(stored: Json) -> SavedBatch:
 
 
 def _batches_in_flight(stored: Json) -> list[Json]:
-    """In place of "in_flight", the first release has "ahead": null, or one batch without scores."""
+    """In place of "in_flight", format 1 has "ahead": null, or one batch without scores."""
     if "in_flight" in stored:
         return stored["in_flight"]
     ahead = stored["ahead"]
