@@ -25,7 +25,7 @@ SchedulerType = Literal[
 _SCHEDULES_THAT_FOLLOW_A_METRIC = ("reduce_lr_on_plateau", "greedy")
 CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 _TRLS_MODE: CorrectionMode = "sequence_mask"
-STALE_MODE: CorrectionMode = "token_truncate"  # on long stale samples, a sequence's weight is nearly always near 0
+_STALE_MODE: CorrectionMode = "token_truncate"  # on long stale samples, a sequence's weight is nearly always near 0
 
 DEFAULT_PROMPTS_PER_STEP = 8
 TRL_BATCH_SIZE_FLAGS = frozenset({"per_device_train_batch_size", "gradient_accumulation_steps"})
@@ -157,7 +157,9 @@ class ImportanceSamplingOptions(FlagGroup):
         True, "Weight samples by the trainer's probability / the sampler's"
     )
     vllm_importance_sampling_mode: CorrectionMode | None = flag(
-        "sequence_mask", "A weight for each token or each sequence; one out of bounds is truncated or masked"
+        None,
+        "A weight for each token or each sequence; one out of bounds is truncated or masked. By default "
+        f"{_TRLS_MODE}, or {_STALE_MODE} with max_staleness",
     )
     vllm_importance_sampling_clip_min: float | None = flag(None, "The weights' lower bound", minimum=0, maximum=1)
     vllm_importance_sampling_clip_max: float | None = flag(
@@ -169,7 +171,7 @@ class ImportanceSamplingOptions(FlagGroup):
 
     def with_default_mode(self, max_staleness: int, stored: CorrectionMode | None = None) -> Self:
         """These options with a mode: the user's, or else the one `stored` in a checkpoint, or else the default."""
-        default = STALE_MODE if max_staleness else _TRLS_MODE
+        default = _STALE_MODE if max_staleness else _TRLS_MODE
         return replace(self, vllm_importance_sampling_mode=self.vllm_importance_sampling_mode or stored or default)
 
 

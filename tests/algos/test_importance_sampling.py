@@ -1,17 +1,25 @@
 """Training on a Rollout that has its own weights: syncs, the gap, its correction, and sampling ahead."""
 
+import math
 import threading
 
 import pytest
 import torch
+import yaml
 
 from algos import GRPO, ReMax, RunError, train
+from algos.trainer.importance_sampling import ImportanceSamplingCorrection
+from algos.trainer.options import ImportanceSamplingOptions
 from examples.engine import SecondCopy
+from rollout import Completion
+from sharding import Ranks
 from sharding.backends.replicated import Replicated
 from tests import plain, tiny
 
 OUTSIDE = {"rollout": "examples.engine:SecondCopy"}
 MEAN, MAX = (f"sampling/sampling_logp_difference/{name}" for name in ("mean", "max"))
+REMOVED = "sampling/frac_removed_tokens"
+MODE = "vllm_importance_sampling_mode"
 
 
 @pytest.fixture
@@ -50,7 +58,7 @@ def test_the_correction_equals_plain_torchs(run, monkeypatch, algorithm, mode):
     settings = {f"vllm_importance_sampling_{name}": value for name, value in settings.items()}
     found, model = run(algorithm, max_sampling_logp_difference=0, **settings, **OUTSIDE), tiny.make_model()
 
-    terms, gaps = [], []
+    terms, gaps, weights = [], [], []
     for sample in found.samples:
         ours, theirs = (
             plain.logps(m, sample["prompt_ids"], sample["completion_ids"], 0.8) for m in (model, shifted_model())
@@ -60,10 +68,69 @@ def test_the_correction_equals_plain_torchs(run, monkeypatch, algorithm, mode):
         weight = ratio.clamp(low, high) if str(mode).endswith("truncate") else ratio * (ratio >= low) * (ratio <= high)
         terms.append(-sample["advantage"] * (weight if mode else 1) * ours)
         gaps += gap.abs().tolist() if sample["advantage"] else []
+        weights += weight.expand_as(gap).tolist() if sample["advantage"] else []
     found.assert_update(lambda _: torch.cat(terms).mean(), model)
     [row] = found.metrics
     assert (row[MEAN], row[MAX]) == pytest.approx((sum(gaps) / len(gaps), max(gaps)), abs=1e-4)
     assert not mode or 0.1 < row["sampling/frac_modified_importance_sampling_ratio"] < 0.9
+    removed = sum(weight < 0.1 for weight in weights) / len(weights)
+    assert row.get(REMOVED) == (pytest.approx(removed) if mode else None)
+
+
+def metrics_of(samples, ranks, mode):
+    """Each of `samples` has the log-prob gaps of a completion, with None for a token outside the mask."""
+    completions = []
+    for gaps in samples:
+        mask = [gap is not None for gap in gaps]
+        completions.append(Completion([3] * len(gaps), mask, gap=torch.tensor([9.0 if x is None else x for x in gaps])))
+    options = ImportanceSamplingOptions(vllm_importance_sampling_mode=mode)
+    return ImportanceSamplingCorrection(options, ranks, sampler_has_own_weights=True).metrics(completions)
+
+
+# The first sample's weight is e^-3, the second's e^2 and so over the bound, and the third's 1.
+GAPS = [[-0.5] * 6, [2.0, None, 0.0], [0.0, 0.0], [None]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "removed"),
+    [("sequence_mask", 0.8), ("sequence_truncate", 0.6), ("token_mask", 0.1), ("token_truncate", 0)],
+)
+def test_tokens_count_as_removed_if_they_are_masked_or_weigh_almost_nothing(mode, removed):
+    assert metrics_of(GAPS, Ranks(use_cpu=True), mode)[REMOVED] == pytest.approx(removed)
+
+
+@pytest.mark.parametrize("in_first_rank", [0, 1])
+@pytest.mark.parametrize("last", [0.25, math.nan])
+def test_the_metrics_do_not_depend_on_which_rank_has_a_sample(two_ranks, in_first_rank, last):
+    samples = [*GAPS, [last]]
+
+    def work():
+        with Ranks(use_cpu=True) as ranks:
+            own = samples[in_first_rank:] if ranks.rank else samples[:in_first_rank]
+            return metrics_of(own, ranks, "sequence_mask")
+
+    expected = pytest.approx(metrics_of(samples, Ranks(use_cpu=True), "sequence_mask"), nan_ok=True)
+    assert list(two_ranks(work)) == [expected, expected]
+
+
+def stored_mode(found):
+    return yaml.safe_load((found.output_dir / "config.yaml").read_text())[MODE]
+
+
+def test_stale_samples_have_their_own_default_mode_also_under_trls_config(run):
+    trl = pytest.importorskip("trl")
+    assert stored_mode(run(GRPO())) == "sequence_mask"
+    assert stored_mode(run(GRPO(), max_staleness=1)) == "token_truncate"
+    assert stored_mode(run(GRPO(), max_staleness=1, **{MODE: "sequence_mask"})) == "sequence_mask"
+    assert stored_mode(run(GRPO(), max_staleness=1, args=trl.GRPOConfig(use_cpu=True, bf16=False))) == "token_truncate"
+
+
+def test_a_resume_keeps_the_checkpoints_mode_unless_one_is_given(run, model_dir, tmp_path):
+    settings = {"model": model_dir, "output_dir": tmp_path / "run", "save_steps": 1, "resume_from_checkpoint": True}
+    settings |= {"max_staleness": 1, "learning_rate": 0.01}
+    run(GRPO(), **settings, **{MODE: "sequence_mask"})
+    assert stored_mode(run(GRPO(), max_steps=2, **settings)) == "sequence_mask"
+    assert stored_mode(run(GRPO(), max_steps=3, **settings, **{MODE: "token_mask"})) == "token_mask"
 
 
 def test_log_probs_at_temperature_one_are_compared_with_their_like(run, monkeypatch):
@@ -125,7 +192,7 @@ def test_the_next_batch_is_sampled_during_the_update_and_corrected(run, monkeypa
     monkeypatch.setattr(SecondCopy, "generate", meet_and_generate)
     monkeypatch.setattr(Replicated, "step", meet_and_step)
     found = run(GRPO(), max_steps=2, max_staleness=1, **settings)
-    assert found.samples == unchanged.samples
+    assert found.samples == [sample | {"policy_version": 0} for sample in unchanged.samples]
     assert found.metrics[0][MAX] < 1e-4 < 0.1 < found.metrics[1][MAX]
 
     terms = []
