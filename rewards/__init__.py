@@ -7,6 +7,7 @@ from rewards.builtin.open_r1_rewards import OPEN_R1_PARAMETERS
 from rewards.function_lookup import check_reward_name, name_for_config
 from rewards.inputs import TRAINED_PROMPT_FORMAT, EpisodeInput, RewardInput, TrainingProgress
 from rewards.options import RewardOptions
+from rewards.runners.reward_signature import per_group
 from rewards.runners.reward_state import has_state
 from rewards.scorer import Scorer
 from rewards.scores import Score, Scores
@@ -32,6 +33,7 @@ __all__ = [
     "length_penalty",
     "name_for_config",
     "overlong_penalty",
+    "per_group",
     "regex_format",
     "think_format",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def is_model(source: Any) -> bool:
 
 def reward_traceback(error: BaseException) -> str:
     """The traceback of an `error` in a reward, without the frames that imported or called it."""
-    return users_traceback(error, __file__, str(Path(__file__).parent / "runners" / "in_process.py"))
+    runners = str(Path(__file__).parent / "runners")
+    return users_traceback(error, __file__, runners, str(Path(futures.__file__).parent))
 
 
 def check_reward_name(source: Any) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Literal
 
+from numpy.typing import NDArray
+
 from rewards.message_text import Messages, content_of
 
 InputFormat = Literal["auto", "text", "messages"]
@@ -28,14 +30,14 @@ class EpisodeInput:
         messages: The assistant's turns, and the observations between them. They are the function's completion.
         rewards: What its environment gave it, by the names in the Scorer's `environment_rewards`.
         environment: The live instance, which a function gets in `environments`. Only the row's `rank` has it.
-        mask: For each of its token ids, whether the policy sampled it. By default it sampled all.
+        mask: For each of its token ids, whether the policy sampled it, as a list or an array. By default all were.
     """
 
     prompt: Messages
     messages: Messages
     rewards: dict[str, float]
     environment: Any = None
-    mask: list[bool] | None = None
+    mask: Sequence[bool] | NDArray[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,13 @@ class RewardInput:
         where: The row's location for error messages, such as `rows.csv, line 2`.
         episodes: If the completions are multi-turn, the conversation of each, in the order of `texts`.
         rank: The rank that has to score this row, as it has the episodes' environments. With None, any may.
+            Only `Scorer.score` reads it: a `ScoringJob` scores a row in the rank that adds it.
     """
 
     prompt: str | list[dict[str, Any]]
     columns: dict[str, Any]
     texts: list[str]
-    ids: Sequence[Any]
+    ids: Sequence[Sequence[int] | NDArray[Any]]
     where: str = "a row"
     episodes: list[EpisodeInput] | None = None
     rank: int | None = None
@@ -92,6 +95,7 @@ def trl_keywords(
     columns: Collection[str],
     progress: TrainingProgress,
     input_format: InputFormat = "auto",
+    with_ids: bool = True,
 ) -> dict[str, Any]:
     """The keyword arguments with which TRL would call a reward function on `batch`.
 
@@ -104,6 +108,7 @@ def trl_keywords(
         progress: What to pass as `trainer_state`.
         input_format: The form of `prompts` and `completions`. With `auto`, it is that of each row's prompt, and
             an episode is messages.
+        with_ids: Whether to pass token ids, which are costly to turn into lists.
     """
     row_of_completion = [row for row in batch for _ in row.texts]
     names = set(columns).union(*(row.columns for row in batch)) - {"prompt"}
@@ -114,13 +119,14 @@ def trl_keywords(
     pairs = [pair for row in batch for pair in _prompts_and_completions(row, input_format)]
     keywords["prompts"] = [copy.deepcopy(prompt) for prompt, _ in pairs]
     keywords["completions"] = [completion for _, completion in pairs]
-    keywords["completion_ids"] = [_as_list(ids) for row in batch for ids in row.ids]
+    if with_ids:
+        keywords["completion_ids"] = [_as_list(ids) for row in batch for ids in row.ids]
     keywords["trainer_state"] = progress
 
     episodes: list[EpisodeInput | None] = []
     for row in batch:
         episodes += row.episodes if row.episodes else [None for _ in row.texts]
-    if any(episodes):
+    if with_ids and any(episodes):
         keywords["sampled_ids"] = list(map(_sampled_ids, keywords["completion_ids"], episodes))
     if any(row.has_environments for row in batch):
         keywords["environments"] = [episode.environment if episode else None for episode in episodes]
@@ -162,8 +168,9 @@ def _prompt_as(input_format: InputFormat, prompt: str | Messages) -> str | Messa
 def _sampled_ids(ids: list[int], episode: EpisodeInput | None) -> list[int]:
     if episode is None or episode.mask is None:
         return list(ids)
-    return list(compress(ids, episode.mask))
+    return list(compress(ids, _as_list(episode.mask)))
 
 
-def _as_list(ids: Any) -> list[int]:
-    return ids.tolist() if hasattr(ids, "tolist") else list(ids)
+def _as_list(values: Any) -> list[Any]:
+    """A new list of Python's own numbers, which `list(array)` would not give."""
+    return values.tolist() if hasattr(values, "tolist") else list(values)

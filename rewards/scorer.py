@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import threading
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from rewards.builtin.golds import gold_objection
 from rewards.failure_monitor import RewardFailureMonitor
 from rewards.function_lookup import is_model
-from rewards.inputs import EPISODE_KEYWORDS, InputFormat, RewardInput, TrainingProgress, trl_keywords
+from rewards.gathering import GatheredResults, gather_results, own_row_indices
+from rewards.inputs import EPISODE_KEYWORDS, InputFormat, RewardInput, TrainingProgress
 from rewards.options import DEFAULT_RETRY_SECONDS
-from rewards.runners.function_pool import FunctionPool, LoadedFunction
-from rewards.runners.results import RewardResults
+from rewards.runners.function_calls import CallContext
+from rewards.runners.function_pool import FunctionPool
+from rewards.runners.loaded_function import LoadedFunction
 from rewards.scores import Scores, mean_metrics, row_scores
 from rewards.scoring_job import ScoringJob
 from sharding import UserError
@@ -24,13 +28,15 @@ if TYPE_CHECKING:
     from rewards.runners.classifier_reward import ClassifierReward
     from sharding import Ranks, Sharder
 
+log = logging.getLogger("policy_zoo")
+
 
 class Scorer:
     """Scores completions with reward functions and reward models, and sums the scores by weight.
 
     Functions are called with TRL's keyword arguments. With neither `workers` nor `timeout`, those that are given by
     name run in one worker process, and function objects run in this process. Use it in a `with` block, or call
-    `close`, to end the workers.
+    `close`, to end the workers. `score` takes a whole batch. `begin` and `finish` score one as it is sampled.
 
     Args:
         functions: The rewards, as for `--reward_funcs`. Each is a function, a sequence classifier, a built-in name,
@@ -51,8 +57,8 @@ class Scorer:
             `EpisodeInput.rewards`. Each has the weight 1.
         has_episodes: Whether the rows come with episodes, so that a function may require `environments` or
             `sampled_ids`. Any `environment_rewards` imply it.
-        concurrent_batches: The most jobs from `begin` that are open at a time.
-        per_group: The names of further functions to call on each group as it ends.
+        concurrent_batches: The most jobs from `begin` that are open at a time. Their calls overlap.
+        per_group: Functions to treat as if they had `rewards.per_group`, each as in `names` or in `functions`.
 
     Attributes:
         names: The name of each reward, in the order of `functions` and then `environment_rewards`. A repeated name
@@ -81,18 +87,21 @@ class Scorer:
         per_group: Sequence[str] = (),
     ) -> None:
         _check_arguments(functions, weights, timeout, workers)
+        if concurrent_batches < 1:
+            raise UserError(f"concurrent_batches must be at least 1, not {concurrent_batches}.")
         if input_format not in get_args(InputFormat):
             raise UserError(f"input_format must be one of {', '.join(get_args(InputFormat))}, not {input_format!r}.")
         self._settings = {"max_completion_length": max_completion_length} if max_completion_length else {}
         self._settings |= kwargs or {}
         self._input_format = input_format
         self._has_episodes = has_episodes or bool(environment_rewards)
+        self._overlaps = concurrent_batches > 1
         self._columns: set[str] = set()
         self._ranks: Ranks | None = None
         self._failure_monitor = RewardFailureMonitor()
 
         self.stopping = threading.Event()
-        self._pool = FunctionPool(workers, timeout, retry_seconds, self.stopping)
+        self._pool = FunctionPool(workers, timeout, retry_seconds, concurrent_batches, self.stopping)
         try:
             loaded = self._load(functions, model_label, token_budget)
             self.names = _unique_names([*(reward.name for reward in loaded), *environment_rewards])
@@ -100,17 +109,20 @@ class Scorer:
             self._functions = {name: reward for name, reward in rewards.items() if isinstance(reward, LoadedFunction)}
             self._models = {name: reward for name, reward in rewards.items() if not isinstance(reward, LoadedFunction)}
             self._check_kwargs_are_used(kwargs or {})
+            self._mark_per_group(per_group, dict(zip(rewards, functions, strict=True)))
             if self._has_episodes:
                 for function in self._functions.values():
-                    function.require_environments_in_reach()
+                    function.require_environments_in_reach(self._overlaps)
         except BaseException:
             self.close()
             raise
         self._environment_rewards = dict(zip(self.names[len(loaded) :], environment_rewards, strict=True))
         self.weights = dict(zip(rewards, weights or [1.0] * len(functions), strict=True))
         self.weights |= dict.fromkeys(self._environment_rewards, 1.0)
-        self.stateful_copies = {name: len(f.runners) for name, f in self._functions.items() if f.signature.has_state}
+        self.stateful_copies = {name: len(f.shards) for name, f in self._functions.items() if f.signature.has_state}
         self._needs_gold = [name for name, function in self._functions.items() if function.signature.needs_gold]
+        if self._overlaps:
+            self._log_what_waits()
 
     def __enter__(self) -> Self:
         return self
@@ -179,58 +191,58 @@ class Scorer:
             max_rows: The most rows that are scored at a time, and so share a time limit. By default all are.
             max_failures: The most completions for which one reward may fail. By default it is half of them.
         """
-        if max_failures is None:
-            max_failures = sum(len(row.texts) for row in batch) // 2
         rows = [row for row in batch if row.texts]  # all of a row's episodes may have failed
-        results = self._call_in_turns(rows, progress or TrainingProgress(), max_rows or max(1, len(rows)))
-        for name, reward_results in results.items():
-            error = self._failure_monitor.record(name, reward_results, max_failures)
-            if error is not None:
-                raise self._ranks.shared(error) if self._ranks else error
-        metrics = mean_metrics(results)
-        for name, key in self._environment_rewards.items():
-            scores = [score for row in rows for score in row.environment_scores(key)]
-            results[name] = RewardResults(scores=scores, extras=[{} for _ in scores])
-
-        by_row = []
-        start = 0
-        for row in batch:
-            end = start + len(row.texts)
-            by_row.append(row_scores(results, self.weights, range(start, end)))
-            start = end
-        return Scores(by_row, metrics)
+        rows_per_turn = max_rows or max(1, len(rows))
+        turns = []
+        for start in range(0, max(1, len(rows)), rows_per_turn):
+            turn = rows[start : start + rows_per_turn]
+            own_indices = own_row_indices(turn, self._ranks)
+            columns = self._columns.union(*(turn[index].columns for index in own_indices))
+            job = self._open_job(progress or TrainingProgress(), columns, ahead=False, rows_per_call=None)
+            for index in own_indices:
+                job.add(index, turn[index])
+            turns.append(self._gather(job))
+            if turns[-1].has_outage:
+                break
+        gathered = replace(GatheredResults.concatenate(turns), sizes=[len(row.texts) for row in batch])
+        return self._combine(gathered, max_failures, job)
 
     def begin(self, progress: TrainingProgress, *, ahead: bool = False, max_rows: int | None = None) -> ScoringJob:
-        """Open a job for this rank's rows of a batch, `ahead` of its step or not. See `score` for the other two."""
-        return ScoringJob(progress, max_rows, ahead)
+        """Open a job, to which this rank adds its rows of one batch. It involves no other rank.
+
+        Args:
+            progress: What the functions get as `trainer_state`.
+            ahead: Whether the batch is for a later step. Its whole-batch rewards then run in the background too.
+            max_rows: The most rows of all ranks together that are scored at a time. By default all are.
+        """
+        rank_count = self._ranks.size if self._ranks else 1
+        rows_per_call = math.ceil(max_rows / rank_count) if max_rows else None
+        return self._open_job(progress, self._columns, ahead, rows_per_call)
 
     def finish(self, job: ScoringJob, max_failures: int | None = None) -> Scores:
-        """The scores of all ranks' rows of `job`. Every rank calls it at once. `max_failures` is as for `score`."""
-        rows = dict(job._rows)
-        if self._ranks:
-            rank = self._ranks.rank
-            blanks = {index: RewardInput("", {}, [""] * len(row.texts), []) for index, row in rows.items()}
-            own = {index: replace(row, rank=rank) for index, row in rows.items()}
-            for index, row in own.items():
-                episodes = [replace(one, prompt=[], messages=[], environment=None) for one in row.episodes or []]
-                blanks[index] = replace(blanks[index], rank=rank, episodes=episodes or None)
-            rows = {index: row for part in self._ranks.gather(blanks) for index, row in part.items()} | own
-        batch = [rows[index] for index in sorted(rows)]
-        return self.score(batch, job._progress, max_rows=job._max_rows, max_failures=max_failures)
+        """Run the rewards that had to wait, and return the scores of all ranks' rows, in the order of their indices.
+
+        Every rank calls it at once, in its main thread. It raises as `score` does, also for a background call.
+
+        Args:
+            job: This rank's job for the batch.
+            max_failures: The most completions for which one reward may fail. By default it is half of them.
+        """
+        return self._combine(self._gather(job), max_failures, job)
 
     def states_of(self, name: str) -> list[Any]:
         """What `state_dict` returns in each of this rank's copies of the reward `name`."""
         function = self._functions[name]
-        return [runner.state_dict(function.index) for runner in function.runners]
+        return [copies.first.state_dict(function.index) for copies in function.shards]
 
     def load_states(self, name: str, states: Sequence[Any]) -> None:
         """Give each of this rank's copies of the reward `name` one of `states`, through its `load_state_dict`."""
         function = self._functions[name]
-        for runner, state in zip(function.runners, states, strict=True):
-            runner.load_state_dict(function.index, state)
+        for copies, state in zip(function.shards, states, strict=True):
+            copies.first.load_state_dict(function.index, state)
 
     def close(self) -> None:
-        """End the worker processes, and everything that they have started."""
+        """End the background calls, the worker processes, and everything that those have started."""
         self._pool.close()
 
     def _load(
@@ -256,58 +268,47 @@ class Scorer:
         if unused:
             raise UserError(f"No reward has a parameter {min(unused)!r}. Check --reward_kwargs.")
 
-    def _call_in_turns(
-        self, batch: Sequence[RewardInput], progress: TrainingProgress, rows_per_turn: int
-    ) -> dict[str, RewardResults]:
-        """Each reward's results for `batch`. They end early if a reward is down, which `score` then raises."""
-        turns = []
-        for start in range(0, max(1, len(batch)), rows_per_turn):
-            turns.append(self._call_rewards(batch[start : start + rows_per_turn], progress))
-            if any(results.outage for results in turns[-1].values()):
-                break
-        return {name: RewardResults.concatenate([turn[name] for turn in turns]) for name in turns[0]}
+    def _mark_per_group(self, requested: Sequence[str], sources: Mapping[str, Any]) -> None:
+        for given in requested:
+            names = [name for name in self._functions if given in (name, sources[name])]
+            if not names:
+                choices = ", ".join(self._functions) or "there is none"
+                raise UserError(f"--reward_per_group has {given!r}. Name one of the reward functions: {choices}.")
+            for name in names:
+                self._functions[name] = self._functions[name].as_per_group()
 
-    def _call_rewards(self, batch: Sequence[RewardInput], progress: TrainingProgress) -> dict[str, RewardResults]:
-        """Each reward's results for `batch`. Every rank scores a shard of it, and the shards are gathered."""
-        ranks = self._ranks
-        own_indices = _own_row_indices(batch, ranks) if ranks else list(range(len(batch)))
-        own_rows = [batch[index] for index in own_indices]
+    def _log_what_waits(self) -> None:
+        reasons = {name: function.why_it_waits for name, function in self._functions.items()}
+        reasons |= dict.fromkeys(self._models, "is a model, which all ranks run together. Serve it, and call that.")
+        for name, reason in reasons.items():
+            if reason:
+                log.info("The reward %s does not overlap with training, as it %s", name, reason)
 
-        # A sharded model runs collectives, which the work given to `ranks.together` must not do.
-        model_results = {name: model.score(own_rows) for name, model in self._models.items() if model.is_loaded}
+    def _open_job(
+        self, progress: TrainingProgress, columns: Collection[str], ahead: bool, rows_per_call: int | None
+    ) -> ScoringJob:
+        context = CallContext(progress, frozenset(columns), self._input_format, self._settings, ahead, rows_per_call)
+        return ScoringJob(self._functions, context)
 
-        def own_results() -> tuple[list[int], dict[str, RewardResults]]:
-            results = dict(model_results)
-            for name, function in self._functions.items():
-                keywords_for = partial(self._keywords, function, progress)
-                results[name] = self._pool.call(function, own_rows, keywords_for, self._settings)
-            return own_indices, results
+    def _gather(self, job: ScoringJob) -> GatheredResults:
+        models = {name: model for name, model in self._models.items() if model.is_loaded}
+        names = [name for name in self.names if name in models or name not in self._models]
+        return gather_results(job, names, models, self._environment_rewards, self._ranks)
 
-        by_rank = ranks.together(own_results) if ranks else [own_results()]
-        row_of_result = [index for indices, _ in by_rank for index in indices for _ in batch[index].texts]
-        shards = [results for _, results in by_rank]
-        return {
-            name: RewardResults.concatenate([results[name] for results in shards]).sorted_by(row_of_result)
-            for name in self.names
-            if name in shards[0]
-        }
-
-    def _keywords(
-        self, function: LoadedFunction, progress: TrainingProgress, rows: Sequence[RewardInput]
-    ) -> dict[str, Any]:
-        # In an episode's text, a built-in reward could not tell the policy's answer from a tool's.
-        needs_roles = function.signature.is_built_in and any(row.episodes for row in rows)
-        return trl_keywords(rows, self._columns, progress, "messages" if needs_roles else self._input_format)
-
-
-def _own_row_indices(batch: Sequence[RewardInput], ranks: Ranks) -> list[int]:
-    """The rows that name this rank, and its share of those that name none."""
-    for row in batch:
-        if row.rank is not None and not 0 <= row.rank < ranks.size:
-            raise UserError(f"{row.where} is to be scored in rank {row.rank}. Give a rank below {ranks.size}, or None.")
-    pinned = [index for index, row in enumerate(batch) if row.rank == ranks.rank]
-    free = [index for index, row in enumerate(batch) if row.rank is None]
-    return sorted(pinned + ranks.share(free, [len(batch[index].texts) for index in free]))
+    def _combine(self, gathered: GatheredResults, max_failures: int | None, job: ScoringJob) -> Scores:
+        """The scores, unless a reward has failed too often. The `job` then keeps none of that reward's results."""
+        if max_failures is None:
+            max_failures = sum(gathered.sizes) // 2
+        results = gathered.by_reward
+        called = {name: results[name] for name in results if name not in self._environment_rewards}
+        for name, reward_results in called.items():
+            error = self._failure_monitor.record(name, reward_results, max_failures)
+            if error is not None:
+                job._discard(name)
+                raise self._ranks.shared(error) if self._ranks else error
+        bounds = pairwise(accumulate(gathered.sizes, initial=0))
+        by_row = [row_scores(results, self.weights, range(start, end)) for start, end in bounds]
+        return Scores(by_row, mean_metrics(called))
 
 
 def _check_arguments(

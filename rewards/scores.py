@@ -31,7 +31,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Scores:
-    """What `Scorer.score` returns for a batch.
+    """What `Scorer.score` and `Scorer.finish` return for a batch.
 
     Attributes:
         by_row: For each row of the batch, a `Score` for each of its completions.
@@ -48,8 +48,10 @@ def row_scores(results: Mapping[str, RewardResults], weights: Mapping[str, float
     # A missing score counts as the row's mean, so that it neither helps nor hurts its completion.
     row_means = {}
     for name, reward_results in results.items():
-        given = [score for score in reward_results.scores[indices.start : indices.stop] if score is not None]
-        row_means[name] = mean(given) if given else 0.0
+        of_row = reward_results.scores[indices.start : indices.stop]
+        if None in of_row:  # an exact mean is slow, and few rows need one
+            given = [score for score in of_row if score is not None]
+            row_means[name] = mean(given) if given else 0.0
 
     scores = []
     for index in indices:
@@ -66,10 +68,9 @@ def row_scores(results: Mapping[str, RewardResults], weights: Mapping[str, float
 def _weighted_sum(
     by_function: dict[str, float | None], weights: Mapping[str, float], defaults: dict[str, float]
 ) -> float | None:
-    given = {name: score for name, score in by_function.items() if score is not None}
-    if not given:
+    if all(score is None for score in by_function.values()):
         return None
-    return sum(weights[name] * score for name, score in (defaults | given).items())
+    return sum(weights[name] * (defaults[name] if score is None else score) for name, score in by_function.items())
 
 
 def mean_metrics(results: Mapping[str, RewardResults]) -> dict[str, float]:

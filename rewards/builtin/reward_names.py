@@ -39,6 +39,7 @@ READS_SOLUTION = (
     trl_rewards.cosine_scaled_reward,
     open_r1_rewards.cosine,
 )
+USES_MATH_VERIFY = (accuracy, *READS_SOLUTION)
 
 _RUNS_CODE = "runs the completion's code in a sandbox service. Give a function that calls yours, as file.py:function."
 _NOT_BUILT_IN = {

@@ -7,103 +7,24 @@ import inspect
 import math
 import os
 import reprlib
-import sys
+import threading
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rewards.builtin.reward_names import BUILT_IN, NEEDS_GOLD, READS_SOLUTION
-from rewards.builtin.trl_rewards import solution_columns
 from rewards.function_lookup import find_function, reward_traceback
 from rewards.inputs import input_format_advice
 from rewards.runners.outages import looks_like_outage
+from rewards.runners.reward_signature import RewardSignature
 from rewards.runners.reward_state import state_owner
+from rewards.runners.reward_threads import current_gpu, in_thread, raise_if_closed, use_gpu
+from rewards.runners.working_folder import WorkingFolder
 from sharding import UserError, importing_files_once
 
 Source = str | Callable[..., Any]  # a reward function, or its name
-# The keyword arguments that a reward function can ask for, whatever columns the data has.
-_ALWAYS_GIVEN = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"})
-
-
-@dataclass(frozen=True)
-class RewardSignature:
-    """A reward function's name and parameters, in a form that a worker process can send back.
-
-    Attributes:
-        name: The function's name, or its class's name if it is a callable object.
-        named: Its parameters, without `*args` and `**kwargs`.
-        required: Those of `named` that have no default.
-        takes_kwargs: Whether it has `**kwargs`.
-        is_built_in: Whether it is one of the built-in rewards.
-        needs_gold: Whether it is a built-in reward that needs a gold answer in every row.
-        reads_solution: Whether it is a built-in reward that finds the gold as TRL's do.
-        has_state: Whether it has `state_dict` and `load_state_dict`, or is a method of an object that has.
-    """
-
-    name: str
-    named: frozenset[str]
-    required: frozenset[str]
-    takes_kwargs: bool
-    is_built_in: bool
-    needs_gold: bool
-    reads_solution: bool
-    has_state: bool
-
-    @classmethod
-    def of(cls, function: Callable[..., Any]) -> RewardSignature:
-        """The signature of `function`."""
-        unwrapped = getattr(function, "func", function)  # the function inside a functools.partial
-        parameters = inspect.signature(function).parameters.values()
-        variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
-        named = [parameter for parameter in parameters if parameter.kind not in variadic]
-        return cls(
-            name=getattr(unwrapped, "__name__", type(unwrapped).__name__),
-            named=frozenset(parameter.name for parameter in named),
-            required=frozenset(parameter.name for parameter in named if parameter.default is parameter.empty),
-            has_state=state_owner(function) is not None,
-            takes_kwargs=any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters),
-            is_built_in=unwrapped in BUILT_IN.values(),
-            needs_gold=unwrapped in NEEDS_GOLD,
-            reads_solution=unwrapped in READS_SOLUTION,
-        )
-
-    def column_for(self, parameter: str, columns: Collection[str]) -> str | None:
-        """Which of `columns` supplies `parameter`, or None.
-
-        It is the column of that name, or else the only one that differs from it just in case or by spaces for
-        underscores: `gold_answer` finds `Gold Answer`.
-        """
-        if parameter in columns:
-            return parameter
-        similar = [column for column in columns if "_".join(column.lower().split()) == parameter.lower()]
-        return similar[0] if len(similar) == 1 else None
-
-    def check_columns(self, name: str, columns: Collection[str], settings: Collection[str]) -> None:
-        """Raise `UserError` if the reward `name` needs something that neither `columns` nor `settings` give."""
-        given = _ALWAYS_GIVEN | (set(columns) - {"prompt"})
-        for parameter in sorted(self.required.difference(settings)):
-            if self.column_for(parameter, given) is None:
-                raise UserError(
-                    f"The reward {name} needs {parameter!r}, which is not among the keywords that this data gives: "
-                    f"{', '.join(sorted(given))}. Rename the parameter or the column, or give --reward_kwargs."
-                )
-        if self.reads_solution and not solution_columns(columns):
-            raise UserError(f"The reward {name} needs a column `solution` or `answer`. Name one with --answer_column.")
-
-    def arguments(self, keywords: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-        """What to call the function with: the `keywords` and `settings` that it names. `**kwargs` gets all keywords."""
-        arguments = dict(keywords) if self.takes_kwargs else {}
-        for parameter in self.named:
-            column = self.column_for(parameter, keywords)
-            if column is not None:
-                arguments[parameter] = keywords[column]
-            elif parameter in settings:
-                arguments[parameter] = settings[parameter]
-        return arguments
 
 
 @dataclass
@@ -130,14 +51,17 @@ class CallOutcome:
 class InProcessRunner:
     """Loads the reward functions in `sources`, and calls them in this process with no time limit.
 
+    Several threads may call it at once. A plain function runs in the caller's thread, and all async ones on one loop.
+
     Attributes:
+        has_own_folder: Whether a function changed the working directory as it was imported.
         signatures: The signature of each function, in the order of `sources`.
     """
 
     def __init__(self, sources: Sequence[Source]) -> None:
         # A reward's `chdir` must not move the run's relative paths. One at its import still holds during its calls.
         run_folder = Path.cwd()
-        self._folder = run_folder
+        folder = run_folder
         self._functions = []
         with importing_files_once():
             for source in sources:
@@ -145,18 +69,25 @@ class InProcessRunner:
                     function = _call_users_code(find_function, source) if isinstance(source, str) else source
                     self._functions.append(function)
                     if Path.cwd() != run_folder:
-                        self._folder = Path.cwd()
+                        folder = Path.cwd()
+        self.has_own_folder = folder != run_folder
+        self._folder = WorkingFolder(folder)
         self.signatures = [RewardSignature.of(function) for function in self._functions]
-        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._event_loop = _EventLoopThread()
+        self._is_closed = False
 
-    def call(self, index: int, keywords: dict[str, Any], settings: dict[str, Any]) -> CallOutcome:
+    def call(
+        self, index: int, keywords: dict[str, Any], settings: dict[str, Any], *, beside_training: bool = False
+    ) -> CallOutcome:
         """Call one function. An exception in it becomes the outcome's `failure`, but a malformed result raises.
 
         Args:
             index: The function's index in `sources`.
             keywords: TRL's keyword arguments, to which this adds `log_metric` and `log_extra`.
             settings: More keyword arguments, which the function gets only if it names them.
+            beside_training: Whether training goes on in another thread, whose working directory must stay as it is.
         """
+        raise_if_closed(self._is_closed)
         signature = self.signatures[index]
         count = len(keywords["completions"])
         outcome = CallOutcome(scores=[])
@@ -169,13 +100,14 @@ class InProcessRunner:
 
         arguments = signature.arguments(keywords | {"log_metric": log_metric, "log_extra": log_extra}, settings)
         try:
-            with chdir(self._folder):
+            with self._folder_context(signature, beside_training):
                 result = _call_users_code(self._functions[index], **arguments)
                 if inspect.isawaitable(result):
-                    result = self._await(result)
+                    result = self._event_loop.run(result)
         except UserError:
             raise
         except (Exception, SystemExit) as error:
+            raise_if_closed(self._is_closed)
             failure = reward_traceback(error) + input_format_advice(error, keywords["completions"])
             return CallOutcome([None] * count, failure=failure, is_outage=looks_like_outage(error))
 
@@ -196,13 +128,20 @@ class InProcessRunner:
         self._call_state_method(index, "load_state_dict", state)
 
     def close(self) -> None:
-        """Close the event loop of the async functions, if there is one."""
-        if self._event_loop and not self._event_loop.is_running():
-            self._event_loop.close()
+        """Cancel the async calls, and refuse any further call."""
+        self._is_closed = True
+        self._event_loop.close()
+
+    def _folder_context(self, signature: RewardSignature, beside_training: bool) -> AbstractContextManager[None]:
+        if signature.is_built_in:
+            return nullcontext()
+        if beside_training and not self.has_own_folder:
+            return self._folder.unchanged(signature.name)
+        return self._folder.entered()
 
     def _call_state_method(self, index: int, method: str, *arguments: Any) -> Any:
         try:
-            with chdir(self._folder):
+            with self._folder.entered():
                 return _call_users_code(getattr(state_owner(self._functions[index]), method), *arguments)
         except (Exception, SystemExit) as error:
             name = self.signatures[index].name
@@ -210,27 +149,72 @@ class InProcessRunner:
                 f"The {method} of the reward {name} failed. Fix this:\n{reward_traceback(error)}"
             ) from error
 
-    def _await(self, result: Awaitable[Any]) -> Any:
-        # One loop serves the full run, because async clients bind to the loop on which they are first used.
-        if self._event_loop is None:
-            self._event_loop = asyncio.new_event_loop()
-        # It runs in another thread, because in a notebook this thread already runs a loop.
-        with ThreadPoolExecutor(1) as thread:
-            torch = sys.modules.get("torch")
-            if torch and torch.cuda.is_initialized():  # a new thread starts on GPU 0
-                thread.submit(torch.cuda.set_device, torch.cuda.current_device())
-            return thread.submit(_call_users_code, self._event_loop.run_until_complete, result).result()
+
+class _EventLoopThread:
+    """One loop serves the full run, because async clients bind to the loop on which they are first used.
+
+    It has a thread of its own, so that calls can overlap, and because in a notebook the main thread has a loop already.
+    """
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def run(self, awaitable: Awaitable[Any]) -> Any:
+        """Block until the loop has the result of `awaitable`."""
+        gpu = current_gpu()
+
+        async def result() -> Any:
+            use_gpu(gpu)
+            with _ending_forks():
+                return await awaitable
+
+        with self._lock:
+            raise_if_closed(self._is_closed)
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                in_thread(self._serve, self._loop)
+            future = asyncio.run_coroutine_threadsafe(result(), self._loop)
+        return future.result()
+
+    def close(self) -> None:
+        """Have the loop cancel its tasks and end."""
+        with self._lock:
+            if self._loop and not self._is_closed:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+            self._is_closed = True
+
+    @staticmethod
+    def _serve(loop: asyncio.AbstractEventLoop) -> None:
+        while True:
+            # A task's `sys.exit` leaves the loop. The task has that error too, so its caller gets it.
+            with suppress(SystemExit, KeyboardInterrupt):
+                _call_users_code(loop.run_forever)
+                break
+        tasks = asyncio.all_tasks(loop)
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            loop.run_until_complete(asyncio.wait(tasks))
+        loop.close()
 
 
 def _call_users_code(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """Call `function`, and end any process that it has forked when that process leaves the call.
+    with _ending_forks():
+        return function(*arguments, **keywords)
+
+
+@contextmanager
+def _ending_forks() -> Iterator[None]:
+    """A context that ends any process that was forked within it, when that process leaves it.
 
     The copy would otherwise go on as a second worker or trainer: it would answer requests, or write to the logs.
     """
     caller = os.getpid()
     status = 0
     try:
-        return function(*arguments, **keywords)
+        yield
     except BaseException as error:
         if os.getpid() != caller:
             status = _report_exit(error)

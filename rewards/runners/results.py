@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from rewards.runners.in_process import CallOutcome
@@ -47,7 +48,7 @@ class RewardResults:
 
     @classmethod
     def concatenate(cls, shards: Sequence[RewardResults]) -> RewardResults:
-        """The results for a batch, from those for its consecutive `shards`: one from each rank, or each worker."""
+        """The results for a batch, from those for its consecutive `shards`, such as its rows."""
         joined = cls()
         for shard in shards:
             joined.failures |= {len(joined.scores) + index: failure for index, failure in shard.failures.items()}
@@ -58,12 +59,38 @@ class RewardResults:
             joined.outage = joined.outage or shard.outage
         return joined
 
-    def sorted_by(self, keys: Sequence[int]) -> RewardResults:
-        """The same results in the order of `keys`, which has one for each completion. Equal keys keep their order."""
-        order = sorted(range(len(self.scores)), key=keys.__getitem__)
-        return replace(
-            self,
-            scores=[self.scores[old] for old in order],
-            extras=[self.extras[old] for old in order],
-            failures={new: self.failures[old] for new, old in enumerate(order) if old in self.failures},
+    def split(self, sizes: Sequence[int]) -> list[RewardResults]:
+        """The results of consecutive rows with these `sizes`. The first keeps what belongs to no single row."""
+        parts = []
+        for start, end in pairwise(accumulate(sizes, initial=0)):
+            failures = {index - start: self.failures[index] for index in range(start, end) if index in self.failures}
+            parts.append(RewardResults(self.scores[start:end], self.extras[start:end], failures))
+        if parts:
+            parts[0] = replace(parts[0], metrics=self.metrics, batch_failure=self.batch_failure, outage=self.outage)
+        return parts
+
+    @classmethod
+    def of_scores(cls, scores: list[float | None]) -> RewardResults:
+        """Results that are nothing but `scores`."""
+        return cls(scores, [{} for _ in scores])
+
+    def to_json(self) -> dict[str, Any]:
+        """As plain data, for a checkpoint. Results with an `outage` are never stored."""
+        return {
+            "scores": list(self.scores),
+            "extras": [dict(extras) for extras in self.extras],
+            "failures": [[index, failure.where, failure.reason] for index, failure in self.failures.items()],
+            "metrics": [list(metric) for metric in self.metrics],
+            "batch_failure": self.batch_failure,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> RewardResults:
+        """The results for which `to_json` gave `data`."""
+        return cls(
+            scores=list(data["scores"]),
+            extras=[dict(extras) for extras in data["extras"]],
+            failures={index: Failure(where, reason) for index, where, reason in data["failures"]},
+            metrics=[(name, value, completions) for name, value, completions in data["metrics"]],
+            batch_failure=data["batch_failure"],
         )

@@ -12,12 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 
 from rewards.inputs import RewardInput
 from rewards.runners.in_process import CallOutcome
 from rewards.runners.results import Failure, RewardResults
-from rewards.runners.worker_process import POLL_SECONDS, raise_if_stopping
+from rewards.runners.reward_threads import POLL_SECONDS, raise_if_stopping
 
 log = logging.getLogger("policy_zoo")
 
@@ -46,31 +47,32 @@ class RetryingCaller:
     stopping: threading.Event
     known_good: RewardInput | None = None
 
-    def score(self, call: RewardCall, batch: Sequence[RewardInput]) -> RewardResults:
-        """Score `batch` with one `call`. If that fails, retry each row, and each completion of a row that fails."""
-        results = RewardResults()
-        if not batch:
-            return results
-
-        def remembering_call(rows: Sequence[RewardInput]) -> CallOutcome:
+    def attempt(self, call: RewardCall, rows: Sequence[RewardInput], *, stops: bool = True) -> CallOutcome:
+        """Make one `call` on `rows`. Unless `stops` is False, it is not made once the run is stopping."""
+        if stops:
             raise_if_stopping(self.stopping)
-            outcome = call(rows)
-            if not outcome.failure and rows[0].texts:
-                self.known_good = rows[0]
-            return outcome
+        outcome = call(rows)
+        if not outcome.failure:
+            self.known_good = rows[0]
+        return outcome
 
-        batch_outcome = remembering_call(batch)
-        if not batch_outcome.failure:
-            results.add(batch_outcome, batch[0].where)
-            return results
+    def retry(
+        self, call: RewardCall, rows: Sequence[RewardInput], failed: CallOutcome, *, each_row: bool = True
+    ) -> list[RewardResults]:
+        """The results for each of `rows`, which a `failed` call has left without scores. They share one wait.
 
-        retries = _BatchRetries(self, remembering_call, batch, batch_outcome)
-        for row in batch:
-            # If the batch is one row, then that row's call is the one that has just failed.
-            outcomes = retries.retry_row(row) if len(batch) > 1 else retries.retry_completions(row)
-            for outcome in outcomes:
+        It makes a `call` on each row, unless `each_row` is False, and then on each completion of a row that fails.
+        """
+        retries = _BatchRetries(self, partial(self.attempt, call), rows, failed)
+        by_row = []
+        for row in rows:
+            results = RewardResults()
+            for outcome in retries.retry_row(row) if each_row else retries.retry_completions(row):
                 results.add(outcome, row.where)
-        return replace(results, batch_failure=batch_outcome.failure, outage=retries.outage)
+            by_row.append(results)
+        by_row[0].batch_failure = failed.failure
+        by_row[0].outage = retries.outage
+        return by_row
 
 
 class _BatchRetries:

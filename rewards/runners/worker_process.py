@@ -1,255 +1,201 @@
-"""Calling reward functions in a process of their own, which can be killed whatever it is doing.
-
-The trainer and the worker talk over a pipe. The trainer sends its `sys.path`, and then one numbered request at a time:
-first the functions, and then a method of `InProcessRunner` with its arguments. A reply repeats its request's number.
-It holds the functions' signatures, a `CallOutcome`, a pickled state, or a string, which is a `UserError`'s message.
-"""
+"""Calling reward functions in a process of their own, which can be killed whatever it is doing."""
 
 from __future__ import annotations
 
 import logging
 import os
 import pickle
-import signal
-import subprocess
-import sys
 import threading
-import time
-from collections.abc import Sequence
-from contextlib import suppress
-from itertools import count
-from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
 import cloudpickle
 
-from rewards.runners.in_process import CallOutcome, InProcessRunner, RewardSignature, Source
-from rewards.runners.supervisor import fork_worker
-from sharding import RunError, UserError, escape_python_output
+from rewards.runners.in_process import CallOutcome, Source
+from rewards.runners.reward_signature import RewardSignature
+from rewards.runners.reward_threads import raise_if_closed, raise_if_stopping
+from rewards.runners.worker_connection import WorkerConnection, WrongReply
+from sharding import RunError, UserError
 
 log = logging.getLogger("policy_zoo")
 
 START_SECONDS = 1800  # for a worker to import the functions, which may load a model
-POLL_SECONDS = 0.1  # between checks of whether the run is stopping
-_CLEANUP_SECONDS = 10  # for the supervisor to end the worker and its processes
 _REMEDY = "Give it by name, or score in the training process with --reward_workers 0."
-
-_LAUNCHER_PREFIXES = ("MASTER_", "ACCELERATE_", "TORCHELASTIC_")
-_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
-
-# The worker is not started with multiprocessing, which would run the user's script again. This library's folder goes
-# first on the path, so that a rewards.py of the user's does not shadow this package.
-_WORKER_PROGRAM = (
-    "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from rewards.runners.worker_process import serve; serve(*map(int, sys.argv[2:]))"
-)
-
-
-def raise_if_stopping(stopping: threading.Event) -> None:
-    """Give scoring up with a `RunError`, if the event `stopping` is set."""
-    if stopping.is_set():
-        raise RunError("Scoring was given up, as the run is stopping.")
-
-
-def _worker_environment() -> dict[str, str]:
-    """This process's environment, changed so that the worker is not taken for a rank and sees only this rank's GPU."""
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in _RANK_VARIABLES and not name.startswith(_LAUNCHER_PREFIXES)
-    }
-    local_rank = os.environ.get("LOCAL_RANK")
-    if local_rank is None:
-        return variables
-    if "CUDA_VISIBLE_DEVICES" in variables:
-        devices = variables["CUDA_VISIBLE_DEVICES"].split(",")
-        index = int(local_rank)
-        variables["CUDA_VISIBLE_DEVICES"] = devices[index] if index < len(devices) else ""
-    else:
-        variables["CUDA_VISIBLE_DEVICES"] = local_rank
-    return variables
-
-
-class _WrongReply(ConnectionError):
-    """A worker's reply is not to the request that is open, so its scores are for other completions."""
 
 
 class WorkerProcess:
     """An `InProcessRunner` in a child process, with a time limit. After a kill or a crash, the next call restarts it.
 
+    Several threads may call it at once, but only one of them a plain function, as waiting counts towards the limit.
+
     Args:
-        sources: The reward functions, or their names.
+        pickled_sources: The reward functions, or their names.
+        folder: The working directory, in which a restarted worker finds the same files.
         timeout: The seconds that one call may take.
         stopping: Once this is set, a call raises `RunError` instead of waiting for the worker.
 
     Attributes:
-        signatures: The signature of each function, in the order of `sources`.
+        signatures: The signature of each function, once the worker has started.
     """
 
-    def __init__(self, sources: Sequence[Source], timeout: float, stopping: threading.Event) -> None:
-        try:
-            self._pickled_sources = cloudpickle.dumps(list(sources))
-        except (pickle.PicklingError, TypeError, RuntimeError) as error:
-            raise UserError(f"A reward cannot be sent to a worker process: {error}. {_REMEDY}") from error
+    def __init__(self, pickled_sources: bytes, folder: str, timeout: float, stopping: threading.Event) -> None:
+        self.signatures: list[RewardSignature] = []
+        self._pickled_sources = pickled_sources
+        self._folder = folder
         self._timeout = timeout
         self._stopping = stopping
-        self._folder = os.getcwd()  # a restarted worker has to find the same files
-        self._request_numbers = count()
-        self._process: subprocess.Popen[bytes] | None = None  # the worker's supervisor
+        self._connection: WorkerConnection | None = None
         self._states: dict[int, bytes] = {}  # the last known, pickled, by the function's index
-        self.signatures = self._start()
+        self._gate = _CallGate()
+        self._start_lock = threading.Lock()
+        self._is_closed = False
 
-    def call(self, index: int, keywords: dict[str, Any], settings: dict[str, Any]) -> CallOutcome:
-        """Run `InProcessRunner.call` in the worker. A timeout or a crash becomes the outcome's `failure`."""
-        if self._process is None:
-            self._start()
+    @classmethod
+    def start(cls, sources: Sequence[Source], timeout: float, stopping: threading.Event) -> Self:
+        """A worker that has loaded the functions in `sources`."""
         try:
-            return self._request(cloudpickle.dumps(("call", index, keywords, settings)), self._timeout)
-        except TimeoutError:
-            self.close()
-            failure = f"It ran past --reward_timeout of {self._timeout:g} s."
-        except _WrongReply:
-            self.close()
-            failure = "Its process replied to another request."
-        except (EOFError, OSError):
-            status = self.close(grace=1)
-            failure = f"Its process ended with status {status}."
-        except (RunError, KeyboardInterrupt):
-            self.close()  # it is still busy with this call, whose reply nobody will read
-            raise
-        return CallOutcome([None] * len(keywords["completions"]), failure, timed_out=True)
+            pickled_sources = cloudpickle.dumps(list(sources))
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise UserError(f"A reward cannot be sent to a worker process: {error}. {_REMEDY}") from error
+        worker = cls(pickled_sources, os.getcwd(), timeout, stopping)
+        worker._connected()
+        return worker
+
+    def another(self) -> WorkerProcess:
+        """A further worker with the same functions, which its first call starts."""
+        return WorkerProcess(self._pickled_sources, self._folder, self._timeout, self._stopping)
+
+    def call(
+        self, index: int, keywords: dict[str, Any], settings: dict[str, Any], *, repeats: bool = True
+    ) -> CallOutcome:
+        """Run `InProcessRunner.call` in the worker. A timeout or a crash becomes the outcome's `failure`.
+
+        Either ends all calls in the worker, and any of those may have caused it. So unless `repeats` is False, a call
+        that was not alone is repeated with the worker to itself.
+        """
+        message = cloudpickle.dumps(("call", index, keywords, settings))
+        count = len(keywords["completions"])
+        with self._gate.admitted(alone=False) as admission:
+            outcome = self._call_once(message, count)
+        if outcome.timed_out and admission.had_company and repeats:
+            with self._gate.admitted(alone=True):
+                return self._call_once(message, count)
+        return outcome
 
     def state_dict(self, index: int) -> Any:
         """The state of the function at `index`. If the worker is gone, it is the last known, for the next one."""
-        if self._process is not None:
-            try:
+        with self._gate.admitted(alone=True):
+            if self._connection and not self._connection.is_closed:
                 # A run that is stopping needs this answer for its checkpoint.
-                self._states[index] = self._request(pickle.dumps(("state_dict", index)), self._timeout, stops=False)
-            except (EOFError, OSError) as error:
-                self.close()
-                name = self.signatures[index].name
-                raise RunError(f"The reward {name} hung or ended its process in state_dict. Fix it.") from error
+                message = pickle.dumps(("state_dict", index))
+                with self._state_method(self._connection, index, "state_dict"):
+                    self._states[index] = self._connection.request(message, self._timeout, stopping=None)
         return pickle.loads(self._states[index])
 
     def load_state_dict(self, index: int, state: Any) -> None:
         """Give the function at `index` its `state`."""
-        self._states[index] = cloudpickle.dumps(state)
-        if self._process is not None:
-            try:
-                self._send_state(index)
-            except (EOFError, OSError) as error:
-                self.close()
-                name = self.signatures[index].name
-                raise RunError(f"The reward {name} hung or ended its process in load_state_dict. Fix it.") from error
+        with self._gate.admitted(alone=True):
+            self._states[index] = cloudpickle.dumps(state)
+            if self._connection and not self._connection.is_closed:
+                with self._state_method(self._connection, index, "load_state_dict"):
+                    self._send_state(self._connection, index)
 
-    def close(self, grace: float = 0) -> int | None:
-        """Kill the worker and all that it has started, after `grace` seconds for it to exit by itself.
+    def close(self) -> None:
+        """End the worker for good, with all that it has started. It gets a second to exit by itself."""
+        self._is_closed = True
+        if self._connection:
+            self._connection.close(grace=1)
 
-        Returns its exit status, or None if no worker was running.
-        """
-        process = self._process
-        if process is None:
-            return None
-        self._process = None
-        self._pipe.close()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(grace)
-        with suppress(subprocess.TimeoutExpired):
-            process.communicate(b"stop", _CLEANUP_SECONDS)
-        with suppress(ProcessLookupError, PermissionError):  # in case the supervisor itself was killed
-            os.killpg(process.pid, signal.SIGKILL)
-        return process.wait()
-
-    def _start(self) -> list[RewardSignature]:
-        """Start a worker, and wait until it has loaded the functions."""
-        self._pipe, workers_end = Pipe()
-        library_folder = Path(__file__).parents[2]
-        arguments = [library_folder, os.getpid(), workers_end.fileno()]
-        with workers_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _WORKER_PROGRAM, *map(str, arguments)],
-                stdin=subprocess.PIPE,
-                cwd=self._folder,
-                pass_fds=[workers_end.fileno()],
-                start_new_session=True,  # so that it outlasts a signal to the trainer's process group
-                env=_worker_environment(),
-            )
+    def _call_once(self, message: bytes, count: int) -> CallOutcome:
+        raise_if_stopping(self._stopping)
+        connection = self._connected()
         try:
-            self._pipe.send(sys.path)
-            signatures = self._request(self._pickled_sources, START_SECONDS)
-            for index in self._states:
-                self._send_state(index)
-                log.warning("The reward %s was restarted with its state of the last step.", signatures[index].name)
-            return signatures
-        except (EOFError, OSError) as error:
-            status = self.close(grace=1)
-            raise UserError(f"The rewards' process ended with {status} as it loaded them. {_REMEDY}") from error
-        except BaseException:
-            self.close()
+            return connection.request(message, self._timeout, self._stopping)
+        except TimeoutError:
+            connection.close()
+            failure = f"It ran past --reward_timeout of {self._timeout:g} s."
+        except WrongReply:
+            connection.close()
+            failure = "Its process replied to another request."
+        except (EOFError, OSError):
+            failure = f"Its process ended with status {connection.close(grace=1)}."
+        except (RunError, KeyboardInterrupt):
+            connection.close()  # it is still busy with this call, whose reply nobody will read
             raise
+        raise_if_closed(self._is_closed)
+        raise_if_stopping(self._stopping)  # another call may have ended the worker for that reason
+        return CallOutcome([None] * count, failure, timed_out=True)
 
-    def _send_state(self, index: int) -> None:
-        state = pickle.loads(self._states[index])
-        self._request(cloudpickle.dumps(("load_state_dict", index, state)), START_SECONDS)
+    @contextmanager
+    def _state_method(self, connection: WorkerConnection, index: int, method: str) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError) as error:
+            connection.close()
+            name = self.signatures[index].name
+            raise RunError(f"The reward {name} hung or ended its process in {method}. Fix it.") from error
 
-    def _request(self, message: bytes, seconds: float, stops: bool = True) -> Any:
-        """Send a pickled `message`, and return the worker's answer or raise `TimeoutError` after `seconds`.
-
-        Unless `stops` is False, it gives up once the run is stopping.
-        """
-        number = next(self._request_numbers)
-        self._pipe.send((number, message))
-        deadline = time.monotonic() + seconds
-        while not self._pipe.poll(min(seconds, POLL_SECONDS)):
-            if stops:
-                raise_if_stopping(self._stopping)
-            if time.monotonic() >= deadline:
-                raise TimeoutError
-        answered, answer = self._pipe.recv()
-        if answered != number:
-            raise _WrongReply
-        if isinstance(answer, str):
-            raise UserError(answer)
-        return answer
-
-
-def _answer(runner: InProcessRunner, method: str, index: int, *arguments: Any) -> Any:
-    result = getattr(runner, method)(index, *arguments)
-    if method != "state_dict":
-        return result
-    try:
-        return cloudpickle.dumps(result)
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        name = runner.signatures[index].name
-        raise UserError(f"The state of the reward {name} cannot be saved: {error}. Return only plain data.") from error
-
-
-def serve(trainer: int, descriptor: int) -> None:
-    """The worker's main loop. It answers the process `trainer` on the pipe with this `descriptor` until that closes."""
-    fork_worker(trainer, descriptor)
-    escape_python_output()  # a function's warnings go straight to the terminal
-    pipe = Connection(descriptor)
-    os.set_inheritable(descriptor, False)
-    os.register_at_fork(after_in_child=pipe.close)
-    # A job scheduler sends SIGTERM to every process, and the trainer needs this one to finish its step.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    # A reward's own processes must not inherit that, as `Pool.terminate` would wait for them forever.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    del sys.argv[1:]  # the user's code may parse the command line
-
-    runner = None
-    with suppress(EOFError, ConnectionError):
-        sys.path[:] = pipe.recv()
-        while True:
-            number, message = pipe.recv()
-            answer: object
+    def _connected(self) -> WorkerConnection:
+        """The worker that is running, or else a new one, once it has loaded the functions."""
+        with self._start_lock:
+            raise_if_closed(self._is_closed)
+            if self._connection and not self._connection.is_closed:
+                return self._connection
+            if self._connection:
+                self._connection.close()  # it waits for a thread that is still ending the old one
+            connection = WorkerConnection(self._folder)
+            self._connection = connection
             try:
-                if runner is None:
-                    runner = InProcessRunner(pickle.loads(message))
-                    answer = runner.signatures
-                else:
-                    answer = _answer(runner, *pickle.loads(message))
-            except UserError as error:
-                answer = str(error)
-            pipe.send((number, answer))
+                raise_if_closed(self._is_closed)  # `close` may have just missed it
+                self.signatures = connection.request(self._pickled_sources, START_SECONDS, self._stopping)
+                for index in self._states:
+                    self._send_state(connection, index)
+                    name = self.signatures[index].name
+                    log.warning("The reward %s was restarted with its state of the last step.", name)
+            except (EOFError, OSError) as error:
+                status = connection.close(grace=1)
+                raise UserError(f"The rewards' process ended with {status} as it loaded them. {_REMEDY}") from error
+            except BaseException:
+                connection.close()
+                raise
+            return connection
+
+    def _send_state(self, connection: WorkerConnection, index: int) -> None:
+        state = pickle.loads(self._states[index])
+        connection.request(cloudpickle.dumps(("load_state_dict", index, state)), START_SECONDS, self._stopping)
+
+
+@dataclass(eq=False)
+class _Admission:
+    had_company: bool = False
+
+
+class _CallGate:
+    """Lets calls into a worker together, or one alone. Those that want to be alone go first."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: list[_Admission] = []
+        self._wanting_to_be_alone = 0  # waiting or inside
+
+    @contextmanager
+    def admitted(self, alone: bool) -> Iterator[_Admission]:
+        admission = _Admission()
+        try:
+            with self._changed:
+                if alone:
+                    self._wanting_to_be_alone += 1
+                self._changed.wait_for(lambda: not (self._inside if alone else self._wanting_to_be_alone))
+                if self._inside:  # if there are more, they have had company already
+                    admission.had_company = self._inside[0].had_company = True
+                self._inside.append(admission)
+            yield admission
+        finally:
+            with self._changed:
+                if alone:
+                    self._wanting_to_be_alone -= 1
+                if admission in self._inside:
+                    self._inside.remove(admission)
+                self._changed.notify_all()
