@@ -24,10 +24,13 @@ class ScoringJob:
     Args:
         functions: The Scorer's reward functions, by name.
         context: What all of their calls for this batch have in common.
+
+    Attributes:
+        ahead: Whether the batch is for a later step.
     """
 
     def __init__(self, functions: Mapping[str, LoadedFunction], context: CallContext) -> None:
-        self._ahead = context.ahead
+        self.ahead = context.ahead
         self._gpu = current_gpu()
         self._calls = {name: FunctionCalls(function, context) for name, function in functions.items()}
         self._group_calls = {
@@ -74,7 +77,7 @@ class ScoringJob:
             return
         self._is_sealed = True
         tasks = {name: self._start(calls.retry_the_rest) for name, calls in self._group_calls.items()}
-        if not self._ahead:
+        if not self.ahead:
             return
 
         is_live = any(row.has_environments for row in self._rows.values())
