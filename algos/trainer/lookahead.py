@@ -31,12 +31,14 @@ class Reservation:
         step: The step that collects the batch.
         position: Where its rows start in the stream.
         row_count: How many they are.
+        step_position: Where the rows of that step's first batch start.
         batch: Their samples, once those have been started.
     """
 
     step: int
     position: int
     row_count: int
+    step_position: int
     batch: PendingBatch | None = None
 
 
@@ -63,6 +65,7 @@ class Lookahead:
         self._collector = collector
         self._learner = learner
         self._queue: deque[Reservation] = deque()
+        self._newest: Reservation | None = None
         self._misses = 0
         self.commit()
 
@@ -127,27 +130,29 @@ class Lookahead:
 
     def restore(self, step: int, batches: Sequence[SavedBatch], position: int) -> None:
         """Go on after `step`, with the `batches` and the `position` that `save` has returned."""
-        self._stream.position = position
         upcoming = []
         if batches:
             upcoming = self._schedule.batches_after(step, self._schedule.parts(step)[-1].batch, self.max_staleness)
         for (later_step, row_count), saved in zip(upcoming, batches, strict=False):
-            reservation = Reservation(later_step, saved.position, row_count)
-            self._queue.append(reservation)
+            self._stream.position = saved.position
+            reservation = self._reserve(later_step, row_count)
             rows = self._stream.rows_at(saved.position, row_count)
-            self._stream.position = max(self._stream.position, rows[-1].position + 1)  # format 1 reserves no rows
             reservation.batch = self._collector.resume(saved, rows, self._job_for(reservation))
+            self._queue.append(reservation)
         if len(batches) > len(upcoming):  # the run has been shortened
-            self._stream.position = batches[len(upcoming)].position
+            position = batches[len(upcoming)].position
+        self._stream.position = max(self._stream.position, position)  # format 1 has the position before its batch
         self.commit()
 
     def _reserve(self, step: int, row_count: int) -> Reservation:
-        reservation = Reservation(step, self._stream.position, row_count)
+        position = self._stream.position
+        step_position = self._newest.step_position if self._newest and self._newest.step == step else position
+        self._newest = Reservation(step, position, row_count, step_position)
         self._stream.skip(row_count)
-        return reservation
+        return self._newest
 
     def _job_for(self, reservation: Reservation) -> ScoringJob:
         """The rewards get the `trainer_state` of the step that collects the batch, as they would without staleness."""
-        position = next(other.position for other in self._queue if other.step == reservation.step)
-        progress = TrainingProgress(reservation.step - 1, self._schedule.steps, self._schedule.epochs_at(position))
+        epoch = self._schedule.epochs_at(reservation.step_position)
+        progress = TrainingProgress(reservation.step - 1, self._schedule.steps, epoch)
         return self._collector.scorer.begin(progress, ahead=True)

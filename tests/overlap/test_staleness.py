@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-import rewards
 from algos import GRPO, PPO, RLOO, Callback, Distill, ReMax
+from rewards import per_group
 from rollout.engines.torch.sequence_sampler import SequenceSampler
 from sharding import RunError
 from tests import plain, tiny
@@ -163,7 +163,7 @@ def test_a_group_is_scored_while_the_next_is_sampled(run, monkeypatch):
         prefills.append(scored.wait(30) if len(prefills) == 2 else None)
         return sample_first_tokens(self, *args)
 
-    @rewards.per_group
+    @per_group
     def early(completion_ids):
         scored.set()
         return [sum(ids) % 5 for ids in completion_ids]
