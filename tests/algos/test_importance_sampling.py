@@ -1,6 +1,7 @@
 """Training on a Rollout that has its own weights: syncs, the gap, its correction, and sampling ahead."""
 
 import math
+import sys
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ import yaml
 from algos import GRPO, ReMax, RunError, train
 from algos.trainer.importance_sampling import ImportanceSamplingCorrection
 from algos.trainer.options import ImportanceSamplingOptions
+from benchmarks import staleness as benchmark
 from examples.engine import SecondCopy
 from rollout import Completion
 from sharding import Ranks
@@ -221,3 +223,13 @@ def test_sampling_ahead_goes_with_reuse_evaluation_epochs_and_ranks(two_ranks, m
         tmp_path / "alone/completions.jsonl"
     )
     assert "did not ask" not in caplog.text
+
+
+def test_the_benchmark_has_a_row_for_each_mode(monkeypatch, capsys):
+    monkeypatch.setattr(
+        benchmark, "LONG_SETTINGS", {"max_completion_length": 16, "max_steps": 2, "write_report": False}
+    )
+    monkeypatch.setattr(sys, "argv", ["staleness", "long", "--modes", "fresh", "token_mask", "--seeds", "1"])
+    benchmark.main()
+    _, fresh, stale = (line.split("|") for line in capsys.readouterr().out.splitlines() if line.startswith("|"))
+    assert [cell.strip() for cell in (fresh[1], fresh[3], stale[1], stale[3])] == ["fresh", "", "token_mask", "0.000"]
