@@ -36,7 +36,7 @@ def translate_use_vllm(translation: Translation) -> None:
         translation.ignore(f"vllm_mode {mode}", "as in TRL, it needs use_vllm")
 
     source = ", ".join(f"{name} {shown(value)}" for name, value in address.items())
-    if translation.values.get("rollout") == "vllm-server":
+    if translation.values.get("rollout") in ("vllm-server", "sglang-server"):
         if address or (uses_vllm and not has_url):
             url = _server_url(address.get("vllm_server_host"), address.get("vllm_server_port"))
             translation.translate(source or "TRL's default server", {"vllm_server_base_url": url})

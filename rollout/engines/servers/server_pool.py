@@ -81,6 +81,7 @@ class ServerPool:
         self._has_synced = False
         self._closed = threading.Event()
         self._locks = {url: threading.Lock() for url in urls}  # held while a server's weights or status change
+        self._loss_lock = threading.Lock()  # for `close`, which cannot wait for those
         self._silent: set[str] = set()  # out of use, and not seen to answer since
         self._unfit: set[str] = set()  # back, but its update has failed, so it waits for a sync or another restart
 
@@ -105,7 +106,7 @@ class ServerPool:
             return
         with suppress(RuntimeError):  # the ranks' store may have gone with a failed rank
             for url in self.roster.urls:
-                self._take_in_loss(url)  # for the warning
+                self._take_in_loss(url)  # for its warning
         with ExitStack() as connections:
             urls = [url for url in self.roster.urls if url not in self._silent]
             self._transfer.close([connections.enter_context(closing(self._connect(url))) for url in urls])
@@ -194,10 +195,11 @@ class ServerPool:
         self.roster.set_status(url, ServerStatus(cause=str(error), attempts=status.attempts))
 
     def _take_in_loss(self, url: str) -> None:
-        version = self.roster.status(url).version
-        cause = self.roster.loss(version) if version else None
-        if cause is not None:
-            self._drop(url, ServerLost(cause))
+        with self._loss_lock:
+            version = self.roster.status(url).version
+            cause = self.roster.loss(version) if version else None
+            if cause is not None:
+                self._drop(url, ServerLost(cause))
 
     def _watch(self, url: str) -> None:
         while not self._closed.wait(WATCH_SECONDS):

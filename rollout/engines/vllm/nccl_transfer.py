@@ -32,12 +32,13 @@ class NcclTransfer(WeightTransfer):
     description = "by NCCL"
     _group: Any = None  # the NCCL communicator of rank 0 and the servers' workers
     _members: frozenset[str] = frozenset()  # those servers' URLs
+    _ever_members: frozenset[str] = frozenset()  # one that was out of reach may still be in an earlier group
 
     def send(self, update: WeightUpdate) -> None:
         self.ranks.read_on_first(self._unsharded_weights(), lambda weights: self._update_servers(update, weights))
 
     def close(self, servers: list[InferenceServer]) -> None:
-        self._leave_group([server for server in servers if server.url in self._members])
+        self._leave_group([server for server in servers if server.url in self._ever_members])
 
     def _update_servers(self, update: WeightUpdate, weights: Iterator[tuple[str, Tensor]]) -> None:
         servers = list(update.versions)
@@ -46,6 +47,7 @@ class NcclTransfer(WeightTransfer):
             if update.returning or urls != self._members:
                 self.close(servers)
                 self._members = urls
+                self._ever_members |= urls
                 self._create_group(servers)
             wait_for_all(post_to_all(servers, "/pause"))
             wait_for_all(post_to_all(servers, "/start_weight_update"))
