@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from sharding import Ranks
 
 _EPISODE_TEXTS = ("prompt", "messages")
+_TOKENS_IN_A_GATHER = 2**24  # from all ranks together. Their pickles take about 250 MB beside the samples themselves
 
 
 class _SampleContent(NamedTuple):
@@ -38,10 +40,20 @@ def share_samples(own: Mapping[int, list[Completion]], ranks: Ranks, with_tokens
             completion.compact()
             assert completion._summary is not None
             completion._summary = completion._summary._replace(sampled_in=ranks.rank, is_everywhere=is_everywhere)
-    sent = dict(own)
-    if not is_everywhere:
-        sent = {index: [_without_content(completion) for completion in row] for index, row in own.items()}
-    by_row = {index: row for of_rank in ranks.gather(sent) for index, row in of_rank.items()} | dict(own)
+    if is_everywhere:
+        messages = _in_messages(own, _TOKENS_IN_A_GATHER // ranks.size)
+    else:
+        messages = [{index: [_without_content(completion) for completion in row] for index, row in own.items()}]
+
+    by_row: dict[int, list[Completion]] = {}
+    is_done = False
+    while not is_done:
+        message = messages.pop() if messages else {}
+        by_rank = ranks.gather((message, len(messages)))
+        for rows, _ in by_rank:
+            by_row |= rows
+        is_done = not any(remaining for _, remaining in by_rank)
+    by_row |= own
     return [by_row[index] for index in sorted(by_row)]
 
 
@@ -64,6 +76,16 @@ def fetch_tokens(completions: Sequence[Completion], wanted: Sequence[Completion]
     indices = [index for index, completion in enumerate(completions) if completion in lacking]
     for index, content in ranks.fetch(indices, own_content).items():
         _add_content(completions[index], content)
+
+
+def _in_messages(rows: Mapping[int, list[Completion]], tokens: int) -> list[dict[int, list[Completion]]]:
+    """Split `rows` into parts of about so many `tokens`."""
+    messages: dict[int, dict[int, list[Completion]]] = defaultdict(dict)
+    total = 0
+    for index, row in rows.items():
+        messages[total // tokens][index] = row
+        total += sum(completion.length for completion in row)
+    return list(messages.values())
 
 
 def _without_content(completion: Completion) -> Completion:

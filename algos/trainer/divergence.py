@@ -69,5 +69,5 @@ class DivergenceCheck:
 
 def _longest_sequence(group: Group) -> Group:
     """The prompt with its longest completion. A row with none gets one token, whose logits depend on all the prompt."""
-    ids = max((completion.ids for completion in group.completions), key=len, default=[])
-    return Group(group.prompt_ids, [Completion(ids or group.prompt_ids[-1:])])
+    longest = max(group.completions, key=lambda completion: completion.length, default=Completion([]))
+    return Group(group.prompt_ids, [Completion(longest.ids_array.tolist() or group.prompt_ids[-1:])])

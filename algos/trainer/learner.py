@@ -120,11 +120,6 @@ class Learner:
                         completion.old_logps = logps
             move_scores_to_host(completions_of(microbatches))
 
-    def share_old_logps(self, groups: Sequence[Group]) -> None:
-        """Give every rank the old and the reference log-probs, and the sampler's gaps, that any has for `groups`."""
-        for name in ("old_logps", "ref_logps", "gap"):
-            share_scores(completions_of(groups), name, self.sharder.ranks)
-
     def microbatches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         """This rank's share of `groups`, with the log-probs that an earlier pass has left in any rank."""
         whole_groups = self.algorithm.whole_groups
