@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -59,10 +60,14 @@ class StockServer:
             )
 
     def kill(self):
-        if self._process.returncode is None:
+        if not self.is_killed:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+
+    @property
+    def is_killed(self):
+        return self._process.returncode is not None
 
     @property
     def answered(self):
@@ -91,6 +96,42 @@ def serving(tmp_path_factory):
                 print(server.log.read_text()[-3000:])
 
     return serving
+
+
+@pytest.fixture(scope="session")
+def shared_servers(serving, model_dir):
+    """With sampling defaults of their own, which must have no effect."""
+    defaults = '--override-generation-config {"top_k":1,"min_p":0.9,"repetition_penalty":3.0}'
+    with serving(model_dir, f"{ON_CPU} --enable-lora --enable-prompt-tokens-details {defaults}", count=2) as servers:
+        yield servers
+
+
+@pytest.fixture
+def servers(shared_servers):
+    """Two running servers. One that an earlier test has killed is started again."""
+    for server in shared_servers:
+        if server.is_killed:
+            server.start()
+    for server in shared_servers:
+        server.client.wait(400)
+    return shared_servers
+
+
+@pytest.fixture
+def server(servers):
+    return servers[0]
+
+
+@pytest.fixture
+def urls(servers):
+    return [server.url for server in servers]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 @pytest.fixture

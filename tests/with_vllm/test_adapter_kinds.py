@@ -5,7 +5,6 @@ from transformers import dynamic_module_utils
 
 from algos import GRPO
 from tests.algos.test_model_sources import with_own_code
-from tests.with_vllm.conftest import ON_CPU
 
 MAX = "sampling/sampling_logp_difference/max"
 SETTINGS = {"learning_rate": 0.05, "max_steps": 3}
@@ -34,8 +33,7 @@ def test_an_engine_starts_on_remote_code(run, model_dir, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_server_that_loads_adapters_gets_the_others_merged(run, serving, model_dir):
-    with serving(model_dir, f"{ON_CPU} --enable-lora") as (url, _):
-        for fields in reversed(ADAPTERS):  # the plain one first, as merged weights replace the server's base
-            result = run(GRPO(), model=model_dir, vllm_server_base_url=url, peft_config=fields, **SETTINGS)
-            assert_follows_the_policy(result)
+def test_a_server_that_loads_adapters_gets_the_others_merged(run, server, model_dir):
+    for fields in reversed(ADAPTERS):  # the plain one first, as merged weights replace the server's base
+        result = run(GRPO(), model=model_dir, vllm_server_base_url=server.url, peft_config=fields, **SETTINGS)
+        assert_follows_the_policy(result)

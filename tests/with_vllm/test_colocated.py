@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,12 +12,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from algos import GRPO, PPO, Distill, ReMax, RunError
+from rollout import Request, Sampling, make_rollout
 from rollout.conformance import check
 from rollout.engines.vllm import engine_stepper
 from rollout.engines.vllm.colocated_rollout import ColocatedVllmRollout
 from rollout.options import RolloutOptions
 from rollout.scripted_turns import ScriptedTurns
-from sharding import Sharder, UserError
+from sharding import Ranks, Sharder, UserError, make_sharder
 from sharding.options import Lora, SharderOptions
 from tests import tiny
 from tests.agents.replay import EPISODE_SETTINGS, Chatter
@@ -44,6 +46,21 @@ def test_vllm_conforms_on_sharded_ranks(two_ranks, model_dir, tmp_path, sharding
 
 def test_vllm_conforms_with_tensor_parallelism(two_ranks, model_dir):
     assert two_ranks(passed(model_dir, RolloutOptions(vllm_tensor_parallel_size=2), filters=True)) == [3, 3]
+
+
+def test_a_group_is_handed_over_while_another_is_sampled(model_dir, tokenizer, monkeypatch):
+    monkeypatch.setattr("rollout.manager.end_tokens", lambda *_: frozenset())
+    requests = [Request([5, 6], [1, 2], 20), Request([7], [3, None], 2)]
+    handed_over = []
+    with Ranks(use_cpu=True) as ranks, closing(make_sharder(SharderOptions(), ranks)) as sharder:
+        sharder.load_policy(str(model_dir))
+        with make_rollout(sharder, tokenizer, 64, options=RolloutOptions(rollout="vllm")) as rollout:
+
+            def on_group(index, completions):
+                handed_over.append((index, len(completions), rollout._rollout.llm.llm_engine.has_unfinished_requests()))
+
+            rollout.run(lambda: rollout.sample_groups(requests, Sampling(), on_group))
+    assert handed_over == [(1, 2, True), (0, 2, False)]
 
 
 def test_vllm_ends_samples_at_stop_strings(assert_stops_as_torch_does):

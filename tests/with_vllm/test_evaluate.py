@@ -4,7 +4,6 @@ import pytest
 
 from algos import DPO, GRPO, Evaluate, train
 from tests import plain, tiny
-from tests.with_vllm.conftest import ON_CPU
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +58,7 @@ def test_sharded_ranks_stream_a_frozen_adapter(two_ranks, checkpoints, tmp_path)
     assert two_ranks(job) == [expected] * 2
 
 
-def test_a_server_gets_an_adapter_and_a_full_model(serving, checkpoints, model_dir, tmp_path):
-    with serving(model_dir, f"{ON_CPU} --enable-lora") as (url, _):
-        for kind in ("lora", "full"):
-            expected = greedy(checkpoints[kind], tmp_path / f"{kind}-torch", rollout="torch")()
-            assert greedy(checkpoints[kind], tmp_path / kind, vllm_server_base_url=url)() == expected
+def test_a_server_gets_an_adapter_and_a_full_model(server, checkpoints, model_dir, tmp_path):
+    for kind in ("lora", "full"):
+        expected = greedy(checkpoints[kind], tmp_path / f"{kind}-torch", rollout="torch")()
+        assert greedy(checkpoints[kind], tmp_path / kind, vllm_server_base_url=server.url)() == expected

@@ -26,7 +26,6 @@ def test_use_vllm_starts_an_engine_in_the_process(model_dir, tmp_path):
     assert_two_steps_with("vllm", model_dir, tmp_path)
 
 
-def test_vllm_mode_server_reaches_the_host_and_port(serving, model_dir, tmp_path):
-    with serving(model_dir) as (url, _):
-        address = f"--vllm_server_host 127.0.0.1 --vllm_server_port {urlsplit(url).port}"
-        assert_two_steps_with("vllm-server", model_dir, tmp_path, f"--vllm_mode server {address}")
+def test_vllm_mode_server_reaches_the_host_and_port(server, model_dir, tmp_path):
+    address = f"--vllm_server_host 127.0.0.1 --vllm_server_port {urlsplit(server.url).port}"
+    assert_two_steps_with("vllm-server", model_dir, tmp_path, f"--vllm_mode server {address}")
