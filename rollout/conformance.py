@@ -12,8 +12,7 @@ import random
 import re
 import sys
 import tempfile
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
@@ -22,12 +21,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import logits_process
 from transformers.utils.logging import disable_progress_bar
 
 from rollout.engines.registry import ROLLOUTS, find_rollout
+from rollout.expected_samples import (
+    TOLERANCE,
+    are_drawn_from,
+    expected_probs,
+    logprob_error,
+    require,
+    require_possible_tokens,
+    require_proper_end,
+    require_same,
+    texts_so_far,
+)
 from rollout.groups import Completion
-from rollout.interface import Request, Sampling, Setup, sample_seed
+from rollout.interface import Request, Rollout, Sampling, Setup, sample_seed
 from rollout.logprobs.path_selection import choose_logprob_path
 from rollout.options import RolloutOptions
 from rollout.text.stop_strings import StopStrings
@@ -44,42 +53,26 @@ from sharding import (
     report_error,
 )
 
-TOLERANCE = 1e-3  # the largest error allowed in a log-prob
 _FILTERED_SAMPLINGS = (
     Sampling(temperature=2, top_k=3),
     Sampling(temperature=0.7, top_p=0.3),
     Sampling(min_p=0.4),
     Sampling(repetition_penalty=5, temperature=1.5, min_p=0.2, top_k=20, top_p=0.6),
 )
+_TURN_SAMPLING = Sampling(repetition_penalty=1.5)
 
 _Sample = tuple[list[int], Completion]  # a prompt's ids, and one completion of it
 
 
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
-
-
-def _expected_probs(logits: Tensor, context: list[int], sampling: Sampling) -> Tensor:
-    """The probabilities [vocabulary] of the token after `context`, according to transformers' logits processors."""
-    processors = logits_process.LogitsProcessorList(
-        [
-            logits_process.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)),
-            logits_process.TemperatureLogitsWarper(float(sampling.temperature)),
-            logits_process.MinPLogitsWarper(sampling.min_p),
-            logits_process.TopKLogitsWarper(sampling.top_k or len(logits)),
-            logits_process.TopPLogitsWarper(sampling.top_p),
-        ]
-    )
-    processed = processors(torch.tensor([context]), logits[None].clone())
-    return processed[0].softmax(-1)
-
-
 class _ConformanceChecks:
-    """The checks of one Rollout. Each `check_` method returns a description of what has passed."""
+    """The checks of one Rollout. Each `check_` method returns a description of what has passed.
 
-    def __init__(self, manager: TurnCheckingManager, setup: Setup) -> None:
+    Without `has_seeds`, only greedy samples are compared with each other. All are still compared with the policy.
+    """
+
+    def __init__(self, manager: TurnCheckingManager, setup: Setup, has_seeds: bool) -> None:
         self._manager = manager
+        self._has_seeds = has_seeds
         self._policy = setup.sharder.policy
         self._end_tokens = setup.end_tokens
         rng = random.Random(0)
@@ -95,7 +88,7 @@ class _ConformanceChecks:
             self._perturb_weights()
             logps_after = self._logits(prompt, completion.ids).log_softmax(-1)
             change = (logps_after - logps_before).abs().mean()
-            _require(change > 20 * TOLERANCE, "The check's update hardly changes this model. Give another.")
+            require(change > 20 * TOLERANCE, "The check's update hardly changes this model. Give another.")
             samples, error = self._sample_and_check(sampling)
             max_error = max(max_error, error)
         return f"log-probs within {max_error:.1g} through 3 updates"
@@ -109,43 +102,56 @@ class _ConformanceChecks:
 
         requests = self._requests(seeds_per_prompt=3)
         full_batch = sampled_ids(requests)
-        other_batch = sampled_ids(requests[:0:-1])  # in reverse, and without the first
-        _require(other_batch == full_batch[:0:-1], "A sample depends on what else is sampled with it.")
         distinct = {tuple(ids) for group in full_batch for ids in group}
-        _require(len(distinct) > 6, "Different seeds give the same samples.")
+        require(len(distinct) > 6, "Different seeds give the same samples.")
+        if not self._has_seeds:
+            return "but not seeds, which were left out"
+        other_batch = sampled_ids(requests[:0:-1])  # in reverse, and without the first
+        require(other_batch == full_batch[:0:-1], "A sample depends on what else is sampled with it, or on no seed.")
         return "seeds"
+
+    def check_groups(self, sampling: Sampling) -> str:
+        """Check that `generate_groups` hands over each group once, whole, and as `generate` gives it."""
+        requests = self._requests(seeds_per_prompt=1)
+        handed_over = self._manager.call_generate_groups(requests, sampling)
+        returned = self._manager.call_generate(requests, sampling)
+        for request, found, expected in zip(requests, handed_over, returned, strict=True):
+            require(len(found) == len(request.seeds), "`generate_groups` hands over a group that is not whole.")
+            for seed, one, other in zip(request.seeds, found, expected, strict=True):
+                if self._is_repeatable(seed):
+                    require_same(one, other, "A group from `generate_groups`")
+                else:
+                    self._check_sample(request, seed, other, sampling)
+        return "groups"
 
     def check_turns(self, sampling: Sampling) -> str:
         """Check the turns of episodes, before and after an update."""
         requests = self._requests(seeds_per_prompt=2)
-        self._manager.check_turns(requests, sampling, TOLERANCE)
+        self._check_episodes(requests, sampling)
         self._perturb_weights()
-        self._manager.check_turns(requests[:1], sampling, TOLERANCE)
+        self._check_episodes(requests[:1], sampling)
         return "episodes"
 
-    def check_sampling_settings(self) -> str:
+    def check_sampling_settings(self, samplings: Sequence[Sampling]) -> str:
         """Check that the first token has the right distribution under top-k, top-p, min-p and a repetition penalty."""
         prompt = self._prompts[-1]
-        draws = 300
-        for sampling in _FILTERED_SAMPLINGS:
+        request = Request(prompt, [sample_seed(1, 0, 0, index) for index in range(300)], max_tokens=1)
+        max_z_score = 4 if self._has_seeds else 5  # without seeds, each run is another chance of a false alarm
+        for sampling in samplings:
             self._sample_and_check(sampling)
-            request = Request(prompt, [sample_seed(1, 0, 0, index) for index in range(draws)], max_tokens=1)
-            completions = self._manager.generate([request], sampling)[0]
-            drawn = Counter(completion.ids[0] for completion in completions)
-
-            first_logits = self._logits(prompt, [0])[0]
-            expected_counts = _expected_probs(first_logits, prompt, sampling) * draws  # [vocabulary]
-            counts = torch.tensor([drawn[token] for token in range(len(expected_counts))])
-            z_scores = ((counts - expected_counts).abs() - 1) / expected_counts.clamp(min=1e-9).sqrt()
-            drew_excluded_token = counts[expected_counts == 0].any()
-            _require(z_scores.max() < 4 and not drew_excluded_token, f"Tokens are not drawn as in {sampling}.")
+            tokens = [completion.ids[0] for completion in self._manager.generate([request], sampling)[0]]
+            probs = expected_probs(self._logits(prompt, [0])[0], prompt, sampling)
+            require(are_drawn_from(tokens, probs, max_z_score), f"Tokens are not drawn as in {sampling}.")
         return "sampling settings"
 
     def check_stop_strings(self, tokenizer: Any) -> str:
         """Check that a sample with stop strings is the start of the same sample without, up to the first of them."""
-        requests = [replace(request, max_tokens=24) for request in self._requests(seeds_per_prompt=4)]
+        if self._has_seeds:
+            requests = [replace(request, max_tokens=24) for request in self._requests(seeds_per_prompt=4)]
+        else:
+            requests = [Request(self._prompts[0][:length], [None], max_tokens=24) for length in range(2, 17)]
         whole = list(chain.from_iterable(self._manager.generate(requests, Sampling())))
-        texts = [_texts_so_far(tokenizer, completion.ids) for completion in whole]
+        texts = [texts_so_far(tokenizer, completion.ids) for completion in whole]
         # Taken from the samples, so that they occur. They may span tokens, or end inside one.
         candidates = [re.findall(r"[!-~]{2}", so_far[-1]) for so_far in texts]
         strings = list(dict.fromkeys(found[0] for found in candidates if found))[:6]
@@ -158,9 +164,9 @@ class _ConformanceChecks:
         for original, so_far, completion in zip(whole, texts, stopped, strict=True):
             ends = (count for count, text in enumerate(so_far, 1) if any(string in text for string in strings))
             end = next(ends, None)
-            _require(completion.ids == original.ids[:end], f"A sample does not end at the first of {strings}.")
-            _require(len(completion.sampling_logps) == len(completion.ids), "A stopped sample lacks log-probs.")
-            _require(completion.finished == bool(end or original.finished), "A stopped sample is not `finished`.")
+            require(completion.ids == original.ids[:end], f"A sample does not end at the first of {strings}.")
+            require(len(completion.sampling_logps) == len(completion.ids), "A stopped sample lacks log-probs.")
+            require(completion.finished == bool(end or original.finished), "A stopped sample is not `finished`.")
         return "stop strings"
 
     def _requests(self, seeds_per_prompt: int) -> list[Request]:
@@ -188,6 +194,20 @@ class _ConformanceChecks:
             shard.add_(torch.randn_like(shard), alpha=0.03)
         self._manager.weights_changed()
 
+    def _is_repeatable(self, seed: int | None) -> bool:
+        return self._has_seeds or seed is None
+
+    def _check_episodes(self, requests: list[Request], sampling: Sampling) -> None:
+        """A turn has to be what `generate` gives for its prompt, history and seed."""
+        turns = self._manager.play_episodes(requests, sampling)
+        generated = self._manager.generate([request for request, _ in turns], sampling)
+        for (request, found), [expected] in zip(turns, generated, strict=True):
+            [seed] = request.seeds
+            if self._is_repeatable(seed):
+                require_same(found, expected, "A turn")
+            else:
+                self._check_sample(request, seed, found, sampling)
+
     def _sample_and_check(self, sampling: Sampling) -> tuple[list[_Sample], float]:
         """Sample, and check each completion. Returns those that are not greedy, and the largest log-prob error."""
         requests = self._requests(seeds_per_prompt=2)
@@ -195,34 +215,23 @@ class _ConformanceChecks:
         samples = []
         max_error = 0.0
         for request, completions in zip(requests, results, strict=True):
-            prompt = request.prompt_ids
             for seed, completion in zip(request.seeds, completions, strict=True):
-                self._require_proper_end(completion, request.max_tokens)
-                logits = self._logits(prompt, completion.ids)
-                if seed is None:
-                    _require_possible_tokens(prompt, completion.ids, logits, replace(sampling, top_k=1))
-                    continue
-                _require_possible_tokens(prompt, completion.ids, logits, sampling)
-                error = _logprob_error(completion, logits, sampling)
-                _require(error < TOLERANCE, f"Log-probs are off by {error:.2g}: are the weights stale?")
-                samples.append((prompt, completion))
-                max_error = max(max_error, float(error))
+                max_error = max(max_error, self._check_sample(request, seed, completion, sampling))
+                if seed is not None:
+                    samples.append((request.prompt_ids, completion))
         return samples, max_error
 
-    def _require_proper_end(self, completion: Completion, max_tokens: int) -> None:
-        is_end = [token in self._end_tokens for token in completion.ids]
-        _require(not any(is_end[:-1]), "A sample continues after an end token.")
-        _require(completion.finished == is_end[-1], "`finished` does not say whether the last token is an end token.")
-        _require(len(completion.ids) == max_tokens or is_end[-1], "A sample has the wrong length.")
-
-
-def _texts_so_far(tokenizer: Any, ids: list[int]) -> list[str]:
-    """The text after each of `ids`. It stays as it was while its last character is incomplete."""
-    texts = [""]
-    for count in range(1, len(ids) + 1):
-        text = tokenizer.decode(ids[:count], clean_up_tokenization_spaces=False)
-        texts.append(texts[-1] if text.endswith("\N{REPLACEMENT CHARACTER}") else text)
-    return texts[1:]
+    def _check_sample(self, request: Request, seed: int | None, completion: Completion, sampling: Sampling) -> float:
+        """Check a completion against the policy. Returns its largest log-prob error, or 0 if it is greedy."""
+        require_proper_end(completion, request.max_tokens, self._end_tokens)
+        logits = self._logits(request.prompt_ids, completion.ids)
+        if seed is None:
+            require_possible_tokens(request.prompt_ids, completion.ids, logits, replace(sampling, top_k=1))
+            return 0.0
+        require_possible_tokens(request.prompt_ids, completion.ids, logits, sampling)
+        error = logprob_error(completion, logits, sampling)
+        require(error < TOLERANCE, f"Log-probs are off by {error:.2g}: are the weights stale?")
+        return error
 
 
 def _check_stop_strings(checks: _ConformanceChecks, model: str) -> str:
@@ -234,18 +243,13 @@ def _check_stop_strings(checks: _ConformanceChecks, model: str) -> str:
     return checks.check_stop_strings(tokenizer)
 
 
-def _require_possible_tokens(prompt: list[int], ids: list[int], logits: Tensor, sampling: Sampling) -> None:
-    for index, token in enumerate(ids):
-        probs = _expected_probs(logits[index], prompt + ids[:index], sampling)
-        _require(probs[token] > 0, f"A token was drawn that {sampling} rules out: are the weights stale?")
-
-
-def _logprob_error(completion: Completion, logits: Tensor, sampling: Sampling) -> Tensor:
-    """The largest difference between the Rollout's log-probs and those from the policy's `logits`."""
-    temperature = 1 if completion.untempered else sampling.temperature
-    logps = (logits / temperature).log_softmax(-1)  # [completion tokens, vocabulary]
-    expected = logps[range(len(completion.ids)), completion.ids]
-    return (expected - torch.tensor(completion.sampling_logps)).abs().max()
+def _refusal(rollout_class: type[Rollout], setup: Setup, sampling: Sampling) -> str:
+    """Why the Rollout refuses `sampling`, or nothing. It may refuse a setting, but never apply it differently."""
+    try:
+        rollout_class.check(replace(setup, sampling=sampling))
+    except UserError as error:
+        return f"; but not {sampling}, which it refuses: {error}"
+    return ""
 
 
 def check(
@@ -256,6 +260,7 @@ def check(
     sharder_options: SharderOptions | None = None,
     filters: bool = True,
     logprob_path: str = "auto",
+    seeds: bool = True,
 ) -> Iterator[str]:
     """Run the checks, and yield a description of each once it has passed. A failure raises AssertionError.
 
@@ -267,6 +272,7 @@ def check(
         sharder_options: That Sharder's options. The checks always run in float32.
         filters: Whether to check top-k, top-p, min-p, the repetition penalty and stop strings too.
         logprob_path: As `--logprob_path` takes it. The built-in Rollout's decoder depends on it.
+        seeds: Whether to check that a seed fixes its sample. If not, the descriptions say so.
     """
     options = options or RolloutOptions()
     sharder_options = replace(sharder_options or SharderOptions(seed=0), bf16=False)
@@ -284,6 +290,9 @@ def check(
             end_tokens=frozenset(range(3, 30)),
         )
         rollout_class.check(setup)
+        samplings = (*_FILTERED_SAMPLINGS, _TURN_SAMPLING) if filters else ()
+        refusals = {sampling: _refusal(rollout_class, setup, sampling) for sampling in samplings}
+        accepted = [sampling for sampling in samplings if not refusals[sampling]]
         sharder.load_policy(model)
         # As in training, this sets the policy's attention implementation, by which a decoder is chosen.
         cleanup.enter_context(
@@ -291,12 +300,15 @@ def check(
         )
         manager = cleanup.enter_context(TurnCheckingManager(rollout_class, setup))
 
-        checks = _ConformanceChecks(manager, setup)
+        checks = _ConformanceChecks(manager, setup, seeds)
         yield checks.check_weight_updates(Sampling(temperature=0.7))
-        turn_sampling = Sampling(repetition_penalty=1.5) if filters else Sampling()
-        yield f"{checks.check_seeds(Sampling())}, {checks.check_turns(turn_sampling)}"
+        seeds_passed = checks.check_seeds(Sampling())
+        groups_passed = checks.check_groups(Sampling())
+        turns_passed = checks.check_turns(_TURN_SAMPLING if _TURN_SAMPLING in accepted else Sampling())
+        yield f"{groups_passed}, {turns_passed}, {seeds_passed}"
         if filters:
-            yield f"{checks.check_sampling_settings()}, {_check_stop_strings(checks, model)}"
+            settings_passed = checks.check_sampling_settings([one for one in _FILTERED_SAMPLINGS if one in accepted])
+            yield f"{settings_passed}, {_check_stop_strings(checks, model)}{''.join(refusals.values())}"
 
 
 def main() -> None:
@@ -307,7 +319,8 @@ def main() -> None:
     parser.add_argument("--sharding", default="auto")
     parser.add_argument("--use_peft", action="store_true")
     parser.add_argument("--logprob_path", default="auto", choices=["auto", "packed", "plain"])
-    parser.add_argument("--vllm_server_base_url")
+    parser.add_argument("--vllm_server_base_url", "--server_urls")
+    parser.add_argument("--skip_seeds", action="store_true", help="for an engine that ignores seeds")
     arguments = parser.parse_args()
 
     disable_progress_bar()
@@ -323,6 +336,7 @@ def main() -> None:
             arguments.sharding,
             sharder_options,
             logprob_path=arguments.logprob_path,
+            seeds=not arguments.skip_seeds,
         ):
             print(f"Passed: {description}", flush=True)
     except (UserError, RunError) as error:

@@ -9,6 +9,7 @@ from examples.engine import SecondCopy
 from rollout.conformance import check
 from rollout.engines.registry import find_rollout
 from rollout.options import RolloutOptions
+from rollout.turn_conformance import TurnCheckingManager
 from sharding import UserError
 from sharding.options import SharderOptions
 
@@ -69,3 +70,22 @@ def test_a_rollout_that_stops_too_early_fails(model_dir, monkeypatch):
     monkeypatch.setattr(SecondCopy, "complete", shorter)
     with pytest.raises(AssertionError, match="does not end at the first of"):
         list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU))
+
+
+@pytest.mark.parametrize("indices", [[0, 1], [0, 1, 2, 2]], ids=["left out", "twice"])
+def test_a_rollout_that_does_not_hand_over_each_group_once_fails(model_dir, monkeypatch, indices):
+    def generate_groups(self, requests, sampling, on_group):
+        results = self.generate(requests, sampling)
+        for index in indices:
+            on_group(index, results[index])
+
+    monkeypatch.setattr(SecondCopy, "generate_groups", generate_groups)
+    monkeypatch.setattr(TurnCheckingManager, "generate", TurnCheckingManager.call_generate)
+    with pytest.raises(AssertionError, match="does not hand over each group once"):
+        list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU, filters=False))
+
+
+def test_without_seeds_a_rollout_that_forgets_an_episodes_history_still_fails(model_dir, monkeypatch):
+    monkeypatch.setattr("rollout.interface.context_of", lambda turn, turns: turns.requests[turn.request].prompt_ids)
+    with pytest.raises(AssertionError, match="Log-probs are off"):
+        list(check(OUTSIDE, str(model_dir), sharder_options=ON_CPU, filters=False, seeds=False))
