@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 PYTHON_AT_HAND := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: demo docs test test-gpu test-install test-vllm lint bench gpu-check gpu-wheels
+.PHONY: demo docs test test-gpu test-install test-sglang test-vllm lint bench gpu-check gpu-wheels
 
 # Train a small model on sums, or to use a tool. For example: make demo ARGS="--task calculator --seed 1"
 demo: .venv/.runtime
@@ -40,6 +40,10 @@ test-install:
 test-vllm: .venv-vllm/.tests
 	. .ci/vllm/env.sh && .venv-vllm/bin/python -m pytest tests/with_vllm $(ARGS)
 
+# The trainer runs in .venv, and only the server in .venv-sglang.
+test-sglang: .venv-sglang/.built
+	$(BIN)/python -m pytest tests/with_sglang $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -65,4 +69,8 @@ $(BIN)/python:
 
 .venv-vllm/.tests: pyproject.toml .ci/vllm/constraints.txt | .venv-vllm/.built
 	.venv-vllm/bin/python -m pip install --constraint .ci/vllm/constraints.txt --editable '.[deepspeed]' hypothesis pytest trl==1.20.0
+	touch $@
+
+.venv-sglang/.built: .ci/sglang/install.sh .ci/sglang/requirements.txt .ci/sglang/sgl_kernel.py | .venv/.dev
+	.ci/sglang/install.sh .venv .venv-sglang
 	touch $@

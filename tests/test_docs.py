@@ -66,7 +66,7 @@ def test_the_commands_run_with_the_files_that_the_pages_give(saved_model, tmp_pa
     for module, script, flags in commands:
         arguments = shlex.split(flags.replace("--sharding fsdp2", ""))
         monkeypatch.setattr(sys, "argv", [module or script, *arguments])
-        if "vllm" in flags:
+        if "vllm" in flags or "sglang" in flags:
             assert parse(GRPO, arguments)
         elif script:
             runpy.run_path(script, run_name="__main__")
