@@ -154,6 +154,7 @@ class Trainer:
             self._save_checkpoint()
 
     def _step(self) -> None:
+        self._last_groups = []  # so that two steps' samples are not held at once
         self.ranks.clock.start()
         data = self.feed.next_step(self.state, self._progress())
         self.ranks.signals.check()
