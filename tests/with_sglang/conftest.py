@@ -42,7 +42,7 @@ def server(url):
 
 @pytest.fixture
 def on_sglang(url):
-    return {"rollout": "sglang-server", "vllm_server_base_url": url}
+    return {"rollout": "sglang-server", "vllm_server_base_url": url, "vllm_server_timeout": 5}
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from rollout import Request, Sampling
 from rollout.conformance import check
 from rollout.engines.sglang.sglang_server import SglangServer
 from rollout.options import RolloutOptions
+from sharding import UserError
 from sharding.options import Lora, SharderOptions
 from tests import plain
 from tests.agents.replay import EPISODE_SETTINGS, Chatter, FlakyChatter, grpo_loss
@@ -22,7 +23,7 @@ WITH_ENVIRONMENT = {"environment": Chatter, "reward_funcs": [], **EPISODE_SETTIN
 
 
 def passed(url, model, sharding="auto", lora=None, **flags):
-    options = RolloutOptions(vllm_server_base_url=url, **flags)
+    options = RolloutOptions(vllm_server_base_url=url, vllm_server_timeout=5, **flags)
     arguments = ("sglang-server", str(model), options, sharding, SharderOptions(use_cpu=True, lora=lora))
     return lambda: len(list(check(*arguments, filters=False, seeds=False)))
 
@@ -94,7 +95,10 @@ def test_the_check_fails_without(url, model_dir, monkeypatch, removed):
     ("flags", "transfer"),
     [
         ({"use_rslora": True}, "as a LoRA adapter"),
-        ({"lora_target_modules": ["k_proj", "up_proj"]}, "as a LoRA adapter"),  # parts of its fused matrices
+        (
+            {"lora_target_modules": ["q_proj", "v_proj", "gate_proj"]},
+            "as a LoRA adapter",
+        ),  # parts of its fused matrices
         ({"use_dora": True}, "through a shared folder"),
     ],
 )
@@ -107,6 +111,15 @@ def test_an_adapter_goes_by_itself_or_merged(run, on_sglang, server, model_dir, 
     adapter = load_file(found.output_dir / "adapter_model.safetensors")
     assert max(weight.abs().max() for name, weight in adapter.items() if "lora_B" in name) > 1e-3
     assert len(server.client.get("/v1/models")["data"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [(["q_proj"], "without one on v_proj"), (["up_proj"], "without one on gate_proj"), ([".*o_proj"], "no regex")],
+)
+def test_an_adapter_that_sglang_cannot_run_is_refused(run, on_sglang, model_dir, targets, message):
+    with pytest.raises(UserError, match=message):
+        run(GRPO(), model=model_dir, lora_target_modules=targets, **on_sglang)
 
 
 def test_sglang_conforms_on_sharded_ranks_with_an_adapter(two_ranks, url, model_dir):

@@ -7,8 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from rollout.engines.servers.base_rollout import ServerRollout
-from rollout.engines.servers.weight_transfers import FolderTransfer, WeightTransfer
+from rollout.engines.servers.weight_transfers import AdapterTransfer, FolderTransfer, WeightTransfer
 from rollout.engines.sglang.broadcast_transfer import SglangBroadcast
+from rollout.engines.sglang.lora_adapters import check_adapter
 from rollout.engines.sglang.sglang_server import SglangServer
 from rollout.interface import Setup
 from sharding import UserError
@@ -29,6 +30,9 @@ class SglangServerRollout(ServerRollout):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        layout = setup.sharder.policy.adapter_layout
+        if layout and isinstance(self.transfer, AdapterTransfer):
+            check_adapter(layout)
         self.ranks.on_first(self._warn_of_ignored_seeds)
 
     def full_transfer_class(self) -> type[WeightTransfer]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import secrets
 import threading
@@ -16,6 +15,7 @@ from rollout.engines.sample_requests import SampleRequest
 from rollout.engines.servers.inference_server import InferenceServer, ServerSample, ServerTraits
 from rollout.engines.servers.server_client import RequestRefused, in_background
 from rollout.engines.sglang.generate_request import check_sglang_sampling, generate_body, is_greedy
+from rollout.engines.sglang.lora_adapters import fold_rslora_into_alpha
 from rollout.interface import Sampling, Setup
 from sharding import RunError, UserError
 
@@ -116,7 +116,7 @@ class SglangServer(InferenceServer):
         self._reload(self.info["model_path"], self.info["load_format"])
 
     def load_adapter(self, folder: Path, name: str) -> None:
-        _fold_rslora_into_alpha(folder / "adapter_config.json")
+        fold_rslora_into_alpha(folder / "adapter_config.json")
         self.client.post("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
 
     def unload_adapter(self, name: str) -> None:
@@ -169,13 +169,3 @@ class SglangServer(InferenceServer):
                 "not of a router. For a vLLM server, give --rollout vllm-server."
             )
         return info
-
-
-def _fold_rslora_into_alpha(path: Path) -> None:
-    """SGLang ignores `use_rslora`, and always scales by alpha / r. Several threads may call this on one file."""
-    config = json.loads(path.read_text())
-    if config.get("use_rslora"):
-        config |= {"use_rslora": False, "lora_alpha": config["lora_alpha"] * math.sqrt(config["r"])}
-        draft = path.with_suffix(f".{secrets.token_hex(8)}")
-        draft.write_text(json.dumps(config))
-        draft.replace(path)
