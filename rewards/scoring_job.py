@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -39,7 +39,6 @@ class ScoringJob:
             if function.signature.is_per_group and not function.why_it_waits
         }
         self._rows: dict[int, RewardInput] = {}
-        self._rows_with_environments: set[int] = set()  # now, or before a checkpoint
         self._started: set[str] = set(self._group_calls)  # the functions that do not wait for `finish`
         self._tasks: list[Future[None]] = []
         self._discarded: set[str] = set()
@@ -56,8 +55,6 @@ class ScoringJob:
         if self._is_sealed or index in self._rows:
             raise UserError(f"Row {index} is added twice, or to a sealed job. Add each row once, before `seal`.")
         self._rows[index] = reward_input
-        if reward_input.has_environments or (stored and stored["had_environments"]):
-            self._rows_with_environments.add(index)
         if not reward_input.texts:
             return
         for name, calls in self._calls.items():
@@ -71,7 +68,7 @@ class ScoringJob:
     def seal(self) -> None:
         """Declare that no more rows will come. In a job that is ahead, this starts the whole-batch rewards.
 
-        Such a job's rows may have live environments. It then returns only when no reward needs those any more.
+        If its rows are episodes, it then returns only when no reward needs their environments or tools any more.
         """
         if self._is_sealed:
             return
@@ -80,7 +77,7 @@ class ScoringJob:
         if not self.ahead:
             return
 
-        is_live = any(row.has_environments for row in self._rows.values())
+        is_live = any(row.episodes for row in self._rows.values())
         urgent = [name for name, calls in self._calls.items() if is_live and calls.function.may_use_environments]
         in_workers = []
         in_this_thread = []
@@ -108,23 +105,34 @@ class ScoringJob:
             calls.wait()
         wait(self._tasks)
 
-    def stored(self) -> dict[int, dict[str, Any]] | None:
+    def failures(self) -> dict[str, int]:
+        """After `wait`, the number of this rank's completions for which each reward has failed, by its name."""
+        return {
+            name: sum(len(results.failures) for results in calls.results.values())
+            for name, calls in self._calls.items()
+        }
+
+    def stored(self, failed_rewards: Collection[str] | None = None) -> dict[int, dict[str, Any]] | None:
         """After `wait`, what a checkpoint should keep for each row's index, as plain JSON, to give to `add` later.
 
-        That leaves out a reward that runs in `Scorer.finish`, and one that was stopped, was down, raised `UserError`,
-        or failed for most completions. It is None if such a reward may need the rows' environments, which are gone
-        after a resume. The batch then has to be sampled again.
+        That leaves out a reward that runs in `Scorer.finish`, and one that was stopped, was down or raised `UserError`.
+        It is None if such a reward may need the episodes' environments or tools, whose state is gone after a resume.
+        The batch then has to be sampled again.
+
+        Args:
+            failed_rewards: Further rewards to leave out. By default those that have failed for most of this job's
+                completions. On several ranks, add up their `failures`, and name those.
         """
-        kept = {name: self._worth_keeping(name) for name in self._calls}
-        live_rows = {index for index in self._rows_with_environments if self._rows[index].texts}
+        if failed_rewards is None:
+            completions = sum(len(row.texts) for row in self._rows.values())
+            failed_rewards = [name for name, count in self.failures().items() if count > completions // 2]
+        kept = {name: self._worth_keeping(name, name in failed_rewards) for name in self._calls}
+        episode_rows = {index for index, row in self._rows.items() if row.episodes}
         for name, calls in self._calls.items():
-            if calls.function.may_use_environments and not live_rows <= kept[name].keys():
+            if calls.function.may_use_environments and not episode_rows <= kept[name].keys():
                 return None
         return {
-            index: {
-                "results": {name: results[index].to_json() for name, results in kept.items() if index in results},
-                "had_environments": index in self._rows_with_environments,
-            }
+            index: {"results": {name: results[index].to_json() for name, results in kept.items() if index in results}}
             for index in sorted(self._rows)
         }
 
@@ -151,13 +159,11 @@ class ScoringJob:
         self._tasks.append(in_thread(work, *arguments, gpu=self._gpu))
         return self._tasks[-1]
 
-    def _worth_keeping(self, name: str) -> dict[int, RewardResults]:
+    def _worth_keeping(self, name: str, has_failed: bool) -> dict[int, RewardResults]:
         calls = self._calls[name]
         if name in self._discarded:
             return {}
-        failures = sum(len(results.failures) for results in calls.results.values())
-        completions = sum(len(row.texts) for row in self._rows.values())
-        is_sound = not (calls.error or calls.unscored or calls.is_down) and failures <= completions // 2
+        is_sound = not (has_failed or calls.error or calls.unscored or calls.is_down)
         # What ran in `finish` has changed a state or drawn random numbers, and a resume has to repeat that.
         return calls.restored | calls.results if name in self._started and is_sound else calls.restored
 

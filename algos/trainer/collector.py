@@ -95,11 +95,11 @@ class Collector:
         order = BatchOrder(list(rows), saved.requests, saved.sampling)
         own = {}
         for index in self._own_indices(order):
-            stored = saved.groups[index]
-            own[index] = replace(rows[index], prompt_ids=stored.prompt_ids, completions=stored.completions)
-            if stored.completions[0].policy_version is None:  # format 1 has neither that nor the text
+            row = saved.rows[index]
+            own[index] = replace(rows[index], prompt_ids=row.group.prompt_ids, completions=row.group.completions)
+            if row.scores is None:  # format 1, which has no texts either
                 self._decode(own[index])
-            job.add(index, self._reward_input(own[index]), saved.scores.get(index))
+            job.add(index, self._reward_input(own[index]), row.scores)
         job.seal()
         sampled: Future[None] = Future()
         sampled.set_result(None)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pickle
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from algos.outputs.checkpoints.trainer_state import SavedBatch
+from algos.outputs.checkpoints.trainer_state import SavedBatch, SavedRow
 from rewards import ScoringJob
 from rollout import Group, Request, Sampling, completions_of
 from sharding import Ranks
@@ -65,14 +66,17 @@ class PendingBatch:
 
         It is None if a resume has to sample it again: if that has failed, or most of its episodes have.
         """
-        scores = None
-        completions = []
-        if not self.sampled.exception():
-            self.job.wait()
-            scores = self.job.stored()
-            completions = completions_of(list(self.own_groups.values()))
-        failed = sum(ranks.gather(sum(completion.failed for completion in completions)))
-        total = sum(len(request.seeds) for request in self.order.requests)
-        if ranks.any(scores is None) or failed > total // 2:
+        if ranks.any(self.sampled.exception() is not None):
             return None
-        return SavedBatch(position, self.order.requests, self.order.sampling, self.own_groups, scores or {})
+        most_failures = sum(len(request.seeds) for request in self.order.requests) // 2  # as the step allows
+        completions = completions_of(list(self.own_groups.values()))
+        if sum(ranks.gather(sum(completion.failed for completion in completions))) > most_failures:
+            return None
+
+        self.job.wait()
+        failures = sum(map(Counter, ranks.gather(self.job.failures())), Counter[str]())
+        scores = self.job.stored(failed_rewards=[name for name, count in failures.items() if count > most_failures])
+        if ranks.any(scores is None):
+            return None
+        rows = {index: SavedRow(self.own_groups[index], of_row) for index, of_row in (scores or {}).items()}
+        return SavedBatch(position, self.order.requests, self.order.sampling, rows)

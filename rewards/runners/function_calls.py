@@ -89,9 +89,7 @@ class FunctionCalls:
             repeats: As for `WorkerProcess.call`.
         """
         rows = [self.rows[index] for index in indices]
-        # A run that is stopping saves this batch, and the environments will not be there after the resume.
-        is_last_chance = early and self.context.ahead and self.function.may_use_environments
-        stops = not (is_last_chance and any(row.has_environments for row in rows))
+        stops = not (early and self._is_last_chance(rows))
         outcome = caller.attempt(partial(self._call, runner, early, repeats), rows, stops=stops)
         if not outcome.failure:
             results = RewardResults()
@@ -139,6 +137,10 @@ class FunctionCalls:
 
         self.in_shards(indices, score_shard)
 
+    def _is_last_chance(self, rows: Sequence[RewardInput]) -> bool:
+        """A run that is stopping saves a batch that is ahead, but not the state of its environments and tools."""
+        return self.context.ahead and self.function.may_use_environments and any(row.episodes for row in rows)
+
     def _call(self, runner: RunnerSource, early: bool, repeats: bool, rows: Sequence[RewardInput]) -> CallOutcome:
         function = self.function
         context = self.context
@@ -151,7 +153,8 @@ class FunctionCalls:
             keywords["environments"] = stand_in
         with runner() as lent:
             if isinstance(lent, InProcessRunner):
-                return lent.call(function.index, keywords, context.settings, beside_training=early)
+                stopping = function.callers[0].stopping if early and not self._is_last_chance(rows) else None
+                return lent.call(function.index, keywords, context.settings, beside_training=early, stopping=stopping)
             return lent.call(function.index, keywords, context.settings, repeats=repeats)
 
 

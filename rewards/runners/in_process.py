@@ -10,6 +10,7 @@ import reprlib
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,14 @@ from rewards.inputs import input_format_advice
 from rewards.runners.outages import looks_like_outage
 from rewards.runners.reward_signature import RewardSignature
 from rewards.runners.reward_state import state_owner
-from rewards.runners.reward_threads import current_gpu, in_thread, raise_if_closed, use_gpu
+from rewards.runners.reward_threads import (
+    POLL_SECONDS,
+    current_gpu,
+    in_thread,
+    raise_if_closed,
+    raise_if_stopping,
+    use_gpu,
+)
 from rewards.runners.working_folder import WorkingFolder
 from sharding import UserError, importing_files_once
 
@@ -77,7 +85,13 @@ class InProcessRunner:
         self._is_closed = False
 
     def call(
-        self, index: int, keywords: dict[str, Any], settings: dict[str, Any], *, beside_training: bool = False
+        self,
+        index: int,
+        keywords: dict[str, Any],
+        settings: dict[str, Any],
+        *,
+        beside_training: bool = False,
+        stopping: threading.Event | None = None,
     ) -> CallOutcome:
         """Call one function. An exception in it becomes the outcome's `failure`, but a malformed result raises.
 
@@ -86,6 +100,7 @@ class InProcessRunner:
             keywords: TRL's keyword arguments, to which this adds `log_metric` and `log_extra`.
             settings: More keyword arguments, which the function gets only if it names them.
             beside_training: Whether training goes on in another thread, whose working directory must stay as it is.
+            stopping: Once this is set, an async call is cancelled, and this raises `RunError`.
         """
         raise_if_closed(self._is_closed)
         signature = self.signatures[index]
@@ -103,11 +118,13 @@ class InProcessRunner:
             with self._folder_context(signature, beside_training):
                 result = _call_users_code(self._functions[index], **arguments)
                 if inspect.isawaitable(result):
-                    result = self._event_loop.run(result)
+                    result = self._event_loop.run(result, stopping)
         except UserError:
             raise
         except (Exception, SystemExit) as error:
             raise_if_closed(self._is_closed)
+            if stopping:
+                raise_if_stopping(stopping)
             failure = reward_traceback(error) + input_format_advice(error, keywords["completions"])
             return CallOutcome([None] * count, failure=failure, is_outage=looks_like_outage(error))
 
@@ -161,8 +178,8 @@ class _EventLoopThread:
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def run(self, awaitable: Awaitable[Any]) -> Any:
-        """Block until the loop has the result of `awaitable`."""
+    def run(self, awaitable: Awaitable[Any], stopping: threading.Event | None) -> Any:
+        """Block until the loop has the result of `awaitable`, or cancel that once `stopping` is set."""
         gpu = current_gpu()
 
         async def result() -> Any:
@@ -176,6 +193,10 @@ class _EventLoopThread:
                 self._loop = asyncio.new_event_loop()
                 in_thread(self._serve, self._loop)
             future = asyncio.run_coroutine_threadsafe(result(), self._loop)
+        while stopping and not future.done():
+            wait([future], POLL_SECONDS)
+            if stopping.is_set():
+                future.cancel()
         return future.result()
 
     def close(self) -> None:

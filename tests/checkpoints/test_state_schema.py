@@ -4,7 +4,7 @@ from dataclasses import fields
 
 import pytest
 
-from algos.outputs.checkpoints import sample_schema, state_schema
+from algos.outputs.checkpoints import in_flight_schema, sample_schema, state_schema
 from algos.outputs.checkpoints.trainer_state import TrainerState
 from rollout import Completion, Episode, Request, Sampling
 
@@ -22,8 +22,8 @@ STORED_FIELDS = {
         *sample_schema.OPTIONAL_COMPLETION_KEYS.values(),
     },
     Episode: set(sample_schema.EPISODE_KEYS.values()),
-    Request: set(state_schema.REQUEST_KEYS.values()),
-    Sampling: set(state_schema.SAMPLING_KEYS.values()),
+    Request: set(in_flight_schema.REQUEST_KEYS.values()),
+    Sampling: set(in_flight_schema.SAMPLING_KEYS.values()),
 }
 
 

@@ -1,5 +1,6 @@
 """A checkpoint holds the batches that are in flight, however the run has stopped."""
 
+import asyncio
 import itertools
 import os
 import signal
@@ -141,6 +142,45 @@ def test_a_signal_waits_for_the_batch_in_the_background(train_in, tmp_path, monk
         train_in("stopped", callbacks=[Interrupts()], **settings)
     assert steps_kept(tmp_path / "stopped") == [2]
     assert train_in("stopped", resume_from_checkpoint=True, **settings) == whole
+
+
+def test_a_signal_does_not_wait_for_a_hung_judge(train_in, tmp_path):
+    hangs = [False]
+
+    async def judge(completion_ids, trainer_state):
+        if hangs[0] and trainer_state.global_step == 3:
+            await asyncio.sleep(1e6)
+        return [sum(ids) % 7 for ids in completion_ids]
+
+    class Interrupts(Callback):
+        def on_step(self, metrics):
+            if metrics["step"] == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    whole = train_in("whole", reward_funcs=[judge])
+    hangs[0] = True
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        train_in("stopped", reward_funcs=[judge], callbacks=[Interrupts()])
+    hangs[0] = False
+    assert train_in("stopped", resume_from_checkpoint=True, reward_funcs=[judge]) == whole
+
+
+def test_a_reward_that_fails_for_all_of_one_ranks_rows_costs_no_batch(two_ranks, model_dir, tmp_path):
+    def fails_for_one_row(completion_ids, answer):
+        if 0 in map(int, answer):
+            raise ValueError("No zeros.")
+        return [sum(ids) % 5 for ids in completion_ids]
+
+    def work(folder, **settings):
+        settings |= SETTINGS | EPISODES | {"environment": Chatter, "reward_funcs": [fails_for_one_row]}
+        settings |= {"eval_fraction": 0, "eval_steps": None, "save_steps": 2, "max_steps": 5, "shuffle_dataset": False}
+        settings["dataset"] = [{"prompt": f"Say {n}.", "answer": n} for n in (1, 2, 3, 4, 5, 0, 6, 7, 8, 9)]
+        return lambda: trained(replace(ALGORITHM), model_dir, tmp_path / folder, **settings) and None
+
+    two_ranks(work("whole"))
+    two_ranks(work("resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-2"))
+    assert outcome(tmp_path / "whole")["metrics"][2]["rewards/fails_for_one_row/failures"] == 4
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
 
 
 def test_samples_outlast_a_broken_judge(train_in, tmp_path):

@@ -14,6 +14,7 @@ from rollout.engines.torch.sequence_sampler import SequenceSampler
 from sharding import RunError
 from tests import plain, tiny
 from tests.agents.replay import EPISODE_SETTINGS, Chatter, FlakyChatter
+from tests.agents.scripted import Scripted
 from tests.overlap.engines import EVERY_RANK, LOCAL, REMOTE
 from tests.sharding.layouts import Outcome, job
 
@@ -151,6 +152,24 @@ def test_a_judge_scores_all_batches_in_flight_at_once(run):
 
     result = run(GRPO(), reward_funcs=[judge], max_steps=5, max_staleness=3, **SMALL)
     assert [row["rewards/judge/failures"] for row in result.metrics] == [0] * 5
+
+
+def test_a_reward_sees_the_state_that_its_own_batch_left_in_the_tools(run, monkeypatch):
+    calls = []
+
+    def ping() -> str:
+        """Count a call."""
+        calls.append(None)
+        return "pong"
+
+    def calls_so_far(completions):
+        return [len(calls)] * len(completions)
+
+    monkeypatch.setattr(Scripted, "script", ('<tool_call>\n{"name": "ping", "arguments": {}}\n</tool_call>', "Done."))
+    settings = {"model": tiny.make_model(max_position_embeddings=2048), "max_completion_length": 600, **SMALL}
+    settings |= {"rollout": "tests.agents.scripted:Scripted", "tools": [ping], "tool_format": "text"}
+    result = run(GRPO(), reward_funcs=[calls_so_far], max_steps=3, max_staleness=2, **settings)
+    assert [row["reward"] for row in result.metrics] == [6, 12, 18]
 
 
 def test_a_group_is_scored_while_the_next_is_sampled(run, monkeypatch):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from algos.outputs.atomic_writes import fsync, remove_folder
 from algos.outputs.checkpoints.best_model import best_of, evaluation_metric
+from algos.outputs.checkpoints.in_flight_schema import write_batches
 from algos.outputs.checkpoints.manifest import (
     CONFIG,
     STATE,
@@ -87,7 +88,8 @@ class CheckpointManager:
         if self._last_saved_step != state.step:
             state_json = state_to_json(state, self._ranks, self._stores_columns)
             with self._directory.staging() as staged:
-                own_files = self._tensors.save(staged)
+                state_json["in_flight"], own_files = write_batches(state.in_flight, staged, self._ranks)
+                own_files += self._tensors.save(staged)
                 by_rank = self._ranks.together(lambda: {path.name: _WrittenFile.flush(path) for path in own_files})
                 files = {name: file for of_rank in by_rank for name, file in of_rank.items()}
                 self._ranks.on_first(lambda: self._publish(staged, state.step, state_json, files))
@@ -162,7 +164,7 @@ class CheckpointManager:
         def read() -> None:  # it returns nothing, as `together` would send that to every rank
             try:
                 stored = json.loads((checkpoint.folder / STATE).read_bytes())
-                states.append(state_from_json(stored, self._ranks.rank))
+                states.append(state_from_json(stored, checkpoint.folder, self._ranks.rank))
             except (OSError, ValueError, KeyError, TypeError) as error:
                 raise DamagedCheckpoint(checkpoint.folder, f"its {STATE} cannot be read on every node") from error
 
@@ -170,15 +172,15 @@ class CheckpointManager:
         return states[0]
 
     def _publish(
-        self, staged: Path, step: int, state_json: dict[str, Any], tensor_files: dict[str, _WrittenFile]
+        self, staged: Path, step: int, state_json: dict[str, Any], ranks_files: dict[str, _WrittenFile]
     ) -> None:
         """In rank 0: add the small files and the manifest, flush everything, and give the folder its name."""
         self._directory.save_tokenizer(self._tokenizer, staged)
         shutil.copy(self._directory.folder / CONFIG, staged)
         (staged / STATE).write_text(json.dumps(state_json, default=float))
-        files = dict(tensor_files)
+        files = dict(ranks_files)
         for path in sorted(staged.rglob("*")):
-            if path.is_file() and path.name not in tensor_files:
+            if path.is_file() and path.name not in ranks_files:
                 files[str(path.relative_to(staged))] = _WrittenFile.flush(path)
         Checkpoint(
             folder=staged,

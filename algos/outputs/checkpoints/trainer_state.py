@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollout import Group, Request, Sampling
+
+
+@dataclass(frozen=True)
+class SavedRow:
+    """A row's samples as a `group`, and those of its `scores` that are known, as `ScoringJob.stored` gives them."""
+
+    group: Group
+    scores: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -16,15 +25,13 @@ class SavedBatch:
         position: Where its rows start in the stream of training rows.
         requests: What was sampled for each row.
         sampling: With which settings.
-        groups: The samples, by their rows' indices: this rank's, or as they are read from a checkpoint, all.
-        scores: For those rows, the scores that are known, as `ScoringJob.stored` gives them.
+        rows: By their indices, this rank's rows, or as they are read from a checkpoint, all.
     """
 
     position: int
     requests: list[Request]
     sampling: Sampling
-    groups: dict[int, Group]
-    scores: dict[int, Any]
+    rows: Mapping[int, SavedRow]
 
 
 @dataclass(frozen=True, kw_only=True)
