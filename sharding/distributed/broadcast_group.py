@@ -27,7 +27,7 @@ class Rendezvous:
         self.port = port
         self.timeout = timedelta(seconds=timeout)
         listener = socket.create_server((host, port), family=family)
-        self.store = dist.TCPStore(
+        self.store: Any = dist.TCPStore(  # its annotations lack `clone`
             host, port, is_master=True, timeout=self.timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 
