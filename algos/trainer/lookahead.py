@@ -116,7 +116,7 @@ class Lookahead:
 
     def save(self) -> tuple[list[SavedBatch], int]:
         """Wait for the committed batches. Returns those that a resume can use, and the stream's position after them."""
-        saved = []
+        saved: list[SavedBatch] = []
         for reservation in self._committed:
             batch = reservation.batch.saved(reservation.position, self._collector.ranks) if reservation.batch else None
             if batch is None:

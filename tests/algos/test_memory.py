@@ -140,7 +140,11 @@ def test_a_run_follows_its_plan(run, monkeypatch, caplog):
     ("where", "first", "second"),
     [
         ((Learner, "run"), "--max_tokens_per_microbatch 60 (it was 120)", "--gradient_checkpointing true"),
-        ((TorchRollout, "generate_groups"), "--max_sequences_in_flight 12 (it was 128)", "--sharding fsdp2, on several ranks"),
+        (
+            (TorchRollout, "generate_groups"),
+            "--max_sequences_in_flight 12 (it was 128)",
+            "--sharding fsdp2, on several ranks",
+        ),
     ],
 )
 def test_running_out_of_memory_says_which_flag_to_change_to_what(run, monkeypatch, where, first, second):
