@@ -1,6 +1,7 @@
 """examples/own_loop.py: the stack trains without the library's loop, and gives one result on every layout."""
 
 import copy
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -8,7 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from examples import own_loop
+from rollout import Encoder, EnvironmentOptions, Environments, EpisodeRunner, Group, Sampling, make_rollout
+from sharding import Ranks, SharderOptions, make_sharder
 from tests import plain, tiny
+from tests.agents.replay import Chatter
 from tests.sharding.layouts import watched
 
 STEPS = 3
@@ -77,3 +81,21 @@ def test_the_loop_makes_plain_torchs_updates(sharding, share, model_dir, tmp_pat
     found = torch.cat([saved[name].flatten() for name, _ in expected.named_parameters()])
     start = plain.weights(tiny.make_model())
     assert plain.relative_error(found - start, plain.weights(expected) - start) < 1e-3
+
+
+def test_an_own_loop_gets_all_ranks_episodes_and_its_own_environments(two_ranks, model_dir, tokenizer):
+    def play():
+        options = EnvironmentOptions(environment=Chatter, max_turns=2, max_turn_length=4)
+        rows = [Group([1], prompt="Count.", columns={"answer": answer}) for answer in (3, 5)]
+        limits = {"max_prompt_length": 64, "max_completion_length": 60, "context_length": 128}
+        with Ranks(use_cpu=True) as ranks, make_sharder(SharderOptions(), ranks) as sharder:
+            sharder.load_policy(str(model_dir))
+            with closing(Environments(options)) as environments, make_rollout(sharder, tokenizer, 128) as rollout:
+                runner = EpisodeRunner(environments, Encoder(tokenizer), ranks, **limits)
+                groups = runner.run(rows, [[1, 2], [3, 4]], rollout, Sampling())
+                ids = [[episode.ids for episode in group.completions] for group in groups]
+                is_here = [runner.instance_of(group.completions[0]) is not None for group in groups]
+                return ids, [runner.rank_of(group) for group in groups], is_here
+
+    ids, _, _ = play()
+    assert two_ranks(play) == [(ids, [0, 1], [True, False]), (ids, [0, 1], [False, True])]

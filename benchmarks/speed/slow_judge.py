@@ -25,11 +25,11 @@ async def judge(completion_ids: list[list[int]], seconds: float) -> list[float]:
     return [sum(ids) % 100 / 100 for ids in completion_ids]
 
 
-def time_steps(folder: Path, **settings: Any) -> float:
-    """The seconds of all of a run's steps. The first counts too, as that is where the pipeline fills."""
+def time_steps(folder: Path, **settings: Any) -> tuple[float, float]:
+    """The seconds of all of a run's steps, and how many of them it waited for the judge."""
     algorithm = GRPO(num_generations=4, max_completion_length=8)
-    result = train(algorithm, dataset=sums(), output_dir=folder, **SETTINGS, **settings)
-    return sum(row["step_time"] for row in result.metrics)
+    rows = train(algorithm, dataset=sums(), output_dir=folder, **SETTINGS, **settings).metrics
+    return sum(row["step_time"] for row in rows), sum(row["wait/rewards_time"] for row in rows)
 
 
 def main() -> None:
@@ -38,24 +38,28 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seconds", type=float, default=2.0, help="of each call of the judge")
     parser.add_argument("--max_staleness", type=int, default=3)
+    parser.add_argument("--pairs", type=int, default=3, help="of a serial and an overlapped run")
     args = parser.parse_args()
-    if args.steps < 2:
-        parser.error("--steps must be at least 2")
+    if args.steps < 2 or args.pairs < 1:
+        parser.error("--steps must be at least 2, and --pairs at least 1")
     serial_run = {"model": args.model, "max_steps": args.steps, "reward_kwargs": {"seconds": args.seconds}}
     stale_run = serial_run | {"max_staleness": args.max_staleness}
     middle = args.steps // 2
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        serial = time_steps(folder / "serial", **serial_run)
-        overlapped = time_steps(folder / "overlapped", **stale_run)
-        # A run of its own, as a save waits for the judge outside any step's time.
+        # This run also warms up. It is not the timed one, as a save waits for the judge outside any step's time.
         time_steps(folder / "saved", save_steps=middle, **stale_run)
         time_steps(folder / "resumed", resume_from_checkpoint=folder / f"saved/checkpoint-{middle}", **stale_run)
-        weights = {(folder / run / "model.safetensors").read_bytes() for run in ("overlapped", "saved", "resumed")}
+        for pair in range(args.pairs):
+            serial, serial_wait = time_steps(folder / f"serial-{pair}", **serial_run)
+            overlapped, wait = time_steps(folder / f"overlapped-{pair}", **stale_run)
+            print(
+                f"Serial: {serial:.1f} s, waiting {serial_wait:.1f} s. With --max_staleness {args.max_staleness}: "
+                f"{overlapped:.1f} s, waiting {wait:.1f} s. Ratio: {overlapped / serial:.2f}."
+            )
+        weights = {(folder / run / "model.safetensors").read_bytes() for run in ("saved", "resumed", "overlapped-0")}
 
-    print(f"Serial: {serial:.1f} s, of which {serial - args.steps * args.seconds:.1f} s are not the judge's.")
-    print(f"With --max_staleness {args.max_staleness}: {overlapped:.1f} s, or {overlapped / serial:.2f} of that.")
     print(f"A repeat and a resume from step {middle} end with {'the same' if len(weights) == 1 else 'OTHER'} weights.")
 
 

@@ -223,7 +223,7 @@ def test_a_batch_whose_episodes_failed_is_played_again(train_in, tmp_path, caplo
     assert positions(resumed) == positions(train_in("whole", **settings))
 
 
-@pytest.mark.parametrize("change", [{"max_staleness": 0}, {"temperature": 0.7}, {"reward_funcs": [judge]}], ids=str)
+@pytest.mark.parametrize("change", [{"max_staleness": 0}, {"temperature": 0.7}, {"reward_funcs": [judge]}], ids=min)
 def test_other_flags_lose_no_rows(train_in, tmp_path, caplog, change):
     whole = train_in("whole")
     resumed = train_in("resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-3", **change)
