@@ -123,10 +123,10 @@ def test_a_step_logs_its_time_by_phase(run, monkeypatch):
         return tiny.spread_reward(completion_ids)
 
     monkeypatch.setattr(PhaseTimer, "_timestamp", lambda _: now[0])
-    others = ("sampling", "reference", "forward_backward", "optimizer", "sync")
+    others = ("sampling", "reference", "forward_backward", "optimizer", "sync", "wait/sampling", "wait/sync")
     for row in run(GRPO(beta=0.1), reward_funcs=[slow], max_steps=2, learning_rate=0.01).metrics:
         times = {name.removesuffix("_time"): x for name, x in row.items() if name.endswith("_time")}
-        assert times == {"step": 5, "rewards": 5} | dict.fromkeys(others, 0)
+        assert times == {"step": 5, "rewards": 5, "wait/rewards": 5} | dict.fromkeys(others, 0)
 
 
 def test_a_phase_within_another_counts_once(monkeypatch):
