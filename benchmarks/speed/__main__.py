@@ -27,7 +27,7 @@ def report(label: str, job: Job, run: Run, rate: float, known_work: dict[tuple[i
         known_work[timed_tokens] = alone(matrix_work, job, tokens)
     work = known_work[timed_tokens]
     seconds = [step["step_time"] for step in run.steps[1:]]
-    names = [name for name in run.steps[0] if name.endswith("_time") and name != "step_time"]
+    names = [name for name in run.steps[0] if name.endswith("_time") and not name.startswith(("step_", "wait/"))]
     phases = {name.removesuffix("_time"): median(step[name] for step in run.steps[1:]) for name in names}
     print(
         f"  {label}: {median(seconds):.1f} s a step ({min(seconds):.1f} to {max(seconds):.1f}), "
