@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rollout.engines.sample_requests import in_order_of_requests
 from rollout.engines.torch.continuous_batching import ContinuousBatcher
 from rollout.engines.torch.decoder_selection import DecoderConfig, choose_decoder_config, choose_turn_config
 from rollout.engines.torch.decoders import Decoder
@@ -53,9 +54,7 @@ class TorchRollout(Rollout):
         """Do nothing, as there is no copy of the weights to update."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        results: list[list[Completion]] = [[] for _ in requests]
-        self._sample_groups(requests, sampling, results.__setitem__)
-        return results
+        return in_order_of_requests(self._sample_groups, requests, sampling)
 
     def generate_groups(self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup) -> None:
         self._sample_groups(requests, sampling, on_group)
