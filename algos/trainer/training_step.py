@@ -64,8 +64,9 @@ class TrainingStep(RecordingStep):
             return self._sample_now(order)
 
         batch = self._reservation.batch
-        is_predictable = self._is_for_own_rows(order)
-        if not is_predictable or (batch and not batch.order.is_same_as(order)):
+        is_in_flight = batch is not None and batch.order.is_same_as(order)
+        is_predictable = is_in_flight or self._is_for_own_rows(order)
+        if not is_predictable or (batch and not is_in_flight):
             self._lookahead.warn_of_miss(self.number)
             batch = None
         batch = batch or self._sample_now(order)
