@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from sharding import RunError
+from sharding.daemon_threads import in_background
 
 T = TypeVar("T")
 
@@ -17,17 +18,12 @@ POLL_SECONDS = 0.1  # between checks of whether the run is stopping
 
 def in_thread(work: Callable[..., T], *arguments: Any, gpu: int | None = None) -> Future[T]:
     """Call `work` in a new thread that uses this `gpu`. Unlike an executor's, it lets Python exit if a reward hangs."""
-    future: Future[T] = Future()
 
-    def run() -> None:
-        try:
-            use_gpu(gpu)
-            future.set_result(work(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
+    def run() -> T:
+        use_gpu(gpu)
+        return work(*arguments)
 
-    threading.Thread(target=run, name="rewards", daemon=True).start()
-    return future
+    return in_background(run)
 
 
 def current_gpu() -> int | None:

@@ -12,10 +12,11 @@ import pytest
 from algos import GRPO, RunError
 from rollout import Request, Sampling, conformance
 from rollout.engines.sample_requests import SampleRequest
-from rollout.engines.servers.server_client import ServerClient, in_background
+from rollout.engines.servers.server_client import ServerClient
 from rollout.engines.sglang.sglang_server import SglangServer
 from rollout.options import RolloutOptions
 from sharding import UserError
+from sharding.daemon_threads import in_background
 from tests import plain, tiny
 
 LONG = SampleRequest(prompt_ids=[5, 6], seed=1, max_tokens=200, sampling=Sampling(), end_tokens=())

@@ -16,11 +16,12 @@ from rollout import Sampling
 from rollout.conformance import check
 from rollout.engines.sample_requests import SampleRequest
 from rollout.engines.servers import weight_transfers
-from rollout.engines.servers.server_client import ServerClient, ServerLost, in_background
+from rollout.engines.servers.server_client import ServerClient, ServerLost
 from rollout.engines.vllm.vllm_server import VllmServer
 from rollout.options import RolloutOptions
 from rollout.scripted_turns import ScriptedTurns
 from sharding import UserError
+from sharding.daemon_threads import in_background
 from sharding.options import Lora, SharderOptions
 from tests import plain, tiny
 from tests.ranks import free_port

@@ -8,7 +8,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 from rollout.engines.servers.inference_server import InferenceServer
-from rollout.engines.servers.server_client import in_background
+from sharding.daemon_threads import in_background
 
 BUCKET_BYTES = 256 << 20  # of weights in one update request
 

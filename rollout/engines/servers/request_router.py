@@ -13,11 +13,12 @@ from queue import Empty, SimpleQueue
 
 from rollout.engines.sample_requests import SampleRequest
 from rollout.engines.servers.inference_server import InferenceServer
-from rollout.engines.servers.server_client import RequestRefused, ServerLost, in_background
+from rollout.engines.servers.server_client import RequestRefused, ServerLost
 from rollout.engines.servers.server_pool import weights_lost
 from rollout.engines.servers.server_roster import ServerRoster
 from rollout.groups import Completion
 from sharding import RunError
+from sharding.daemon_threads import in_background
 
 ROSTER_SECONDS = 1.0  # between two looks at the roster
 

@@ -7,10 +7,8 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing, suppress
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import urllib3
@@ -21,7 +19,6 @@ from sharding import RunError, UserError
 
 log = logging.getLogger("policy_zoo")
 
-Result = TypeVar("Result")
 
 RETRY_DELAYS = (0.5, 2, 5)  # seconds before each retry
 CONNECT_SECONDS = 10
@@ -36,20 +33,6 @@ class RequestRefused(RunError):
 
 class ServerLost(RunError):
     """The server does not answer, or no longer holds the weights that it was given."""
-
-
-def in_background(work: Callable[..., Result], *arguments: Any) -> Future[Result]:
-    """Call `work(*arguments)` in a new thread. Unlike an executor's, it does not keep the process from exiting."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class ServerClient:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from rollout.engines.servers.inference_server import InferenceServer, ServerTraits
-from rollout.engines.servers.server_client import RequestRefused, in_background
+from rollout.engines.servers.server_client import RequestRefused
 from rollout.interface import Setup
 from sharding import RunError, UserError, first_line
+from sharding.daemon_threads import in_background
 from sharding.state.save_pretrained import write_weights
 
 _LOAD_ADVICE = "It has to serve the policy's architecture, and to see --vllm_shared_dir under the same path."

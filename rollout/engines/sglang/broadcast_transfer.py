@@ -12,10 +12,11 @@ from torch import Tensor
 
 from rollout.engines.servers.broadcasting import BUCKET_BYTES, own_address, post_to_all, wait_for_all
 from rollout.engines.servers.inference_server import InferenceServer
-from rollout.engines.servers.server_client import ServerLost, in_background
+from rollout.engines.servers.server_client import ServerLost
 from rollout.engines.servers.weight_transfers import WeightTransfer, WeightUpdate
 from rollout.engines.sglang.sglang_server import SglangServer
 from sharding import RunError, first_line
+from sharding.daemon_threads import in_background
 from sharding.distributed.broadcast_group import BroadcastGroup, Rendezvous, backend_for
 from sharding.state.save_pretrained import buckets
 

@@ -13,11 +13,12 @@ from typing import Any
 
 from rollout.engines.sample_requests import SampleRequest
 from rollout.engines.servers.inference_server import InferenceServer, ServerSample, ServerTraits
-from rollout.engines.servers.server_client import RequestRefused, in_background
+from rollout.engines.servers.server_client import RequestRefused
 from rollout.engines.sglang.generate_request import check_sglang_sampling, generate_body, is_greedy
 from rollout.engines.sglang.lora_adapters import fold_rslora_into_alpha
 from rollout.interface import Sampling, Setup
 from sharding import RunError, UserError
+from sharding.daemon_threads import in_background
 
 _ABORT_SECONDS = 2  # to wait for the reply to an abort. The server finds a broken connection itself, within 4
 # With `auto`, a server does not tell which dtype it has chosen. It gets float32, and rounds that itself.

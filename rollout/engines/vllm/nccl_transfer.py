@@ -13,9 +13,10 @@ from torch import Tensor
 
 from rollout.engines.servers.broadcasting import BUCKET_BYTES, own_address, post_to_all, wait_for_all
 from rollout.engines.servers.inference_server import InferenceServer
-from rollout.engines.servers.server_client import ServerLost, in_background
+from rollout.engines.servers.server_client import ServerLost
 from rollout.engines.servers.weight_transfers import WeightTransfer, WeightUpdate
 from sharding import RunError, first_line
+from sharding.daemon_threads import in_background
 from sharding.state.save_pretrained import buckets
 
 
