@@ -122,6 +122,9 @@ class SharderOptions(FlagGroup):
         minimum=1,
         maximum=10**6,
     )
+    sequence_parallel_size: int = flag(
+        1, "Split each micro-batch's tokens over this many ranks (Ulysses)", minimum=1, maximum=10**6
+    )
     reshard_after_forward: bool | None = flag(None, "fsdp2: with false, a layer stays gathered for its backward pass")
     cpu_offload: bool = flag(False, "Keep the optimizer state, and under fsdp2 and zero3 the weights, on the CPU")
     deepspeed: str | None = flag(None, "A DeepSpeed JSON file; flags override it")
