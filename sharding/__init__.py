@@ -6,7 +6,7 @@ Importing this package does not import torch.
 from typing import TYPE_CHECKING
 
 from sharding._exports import keep_old_module, lazy_exports
-from sharding.backends.registry import make_sharder, sharder_options_class
+from sharding.backends.registry import choose_sharder, make_sharder, sharder_options_class
 from sharding.cpu.malloc_tuning import tuned_malloc
 from sharding.distributed.accelerate_config import launched_ranks, launcher_settings
 from sharding.errors import RunError, UserError, first_line, report_error
@@ -55,6 +55,7 @@ __all__ = [
     "UserError",
     "adapter_of",
     "checked_init_kwargs",
+    "choose_sharder",
     "describes_classifier",
     "download",
     "escape_python_output",

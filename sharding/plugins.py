@@ -32,7 +32,9 @@ class Registry:
     def find(self, name: str) -> Any:
         """The class that `name` stands for."""
         group = f"policy_zoo.{self.flag}"
-        known = {point.name: point.value for point in entry_points(group=group)} | dict(self.built_in)
+        known = dict(self.built_in)
+        if name not in known:  # listing the entry points reads every installed package's metadata
+            known = {point.name: point.value for point in entry_points(group=group)} | known
         if name not in known and ":" not in name:
             raise UserError(
                 f"There is no {self.base} {name!r}. --{self.flag} takes auto, {', '.join(known)} or module:Class."

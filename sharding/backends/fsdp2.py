@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from sharding.distributed.ranks import Ranks
-from sharding.errors import UserError
 from sharding.models.placement import Placement
 from sharding.models.unsharded_model import UnshardedModel
 from sharding.optimizer import all_gradients, apply_gradients
@@ -88,11 +87,6 @@ class FSDP2(Sharder):
     def __init__(self, options: SharderOptions, ranks: Ranks) -> None:
         super().__init__(options, ranks)
         group_size = options.shard_group_size or ranks.size
-        if ranks.size % group_size:
-            divisors = ", ".join(str(size) for size in range(1, ranks.size + 1) if ranks.size % size == 0)
-            raise UserError(
-                f"--shard_group_size {group_size} does not divide the {ranks.size} rank(s). Give one of {divisors}."
-            )
         ranks.join()
         self.replicas = ranks.size // group_size
         mesh_sizes = {"shard": group_size}

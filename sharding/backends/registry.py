@@ -43,39 +43,56 @@ def make_sharder(options: SharderOptions, ranks: Ranks) -> Sharder:
         options: Its settings. Those that it cannot meet raise `UserError` here, before any weights are loaded.
         ranks: The run's processes, already entered as a context.
     """
-    optional_flags = [name for name in OPTIONAL if getattr(options, name) is not getattr(SharderOptions, name)]
+    name, sharder_class = choose_sharder(options, ranks.size)
+    if options.torch_compile and not sharder_class.compiles:
+        log.warning("--torch_compile has no effect with --sharding %s, which gathers inside a layer. Use fsdp2.", name)
+    if options.load_in_4bit and find_spec("bitsandbytes") is None:
+        raise UserError("--load_in_4bit needs bitsandbytes. Install the extra: pip install '.[bitsandbytes]'")
+    _check_optimizer(options, name, BNB_OPTIMIZERS in sharder_class.supports, ranks.device.type == "cuda")
+
+    sharder = sharder_class(SHARDERS.options_for(sharder_class, options), ranks)
     is_automatic = options.sharding == "auto"
-    name = _choose(optional_flags, options, ranks.size) if is_automatic else options.sharding
-    if name == "none" and ranks.size > 1:
-        raise UserError(f"--sharding none is one process, but this launch has {ranks.size} ranks. Use ddp or fsdp2.")
+    log.info("Sharding: %s on %d rank(s)%s.", name, ranks.size, ", chosen automatically" if is_automatic else "")
+    return sharder
+
+
+def choose_sharder(options: SharderOptions, world_size: int) -> tuple[str, type[Sharder]]:
+    """The name and the class of the Sharder that `make_sharder` would build. This needs no ranks and no device.
+
+    Args:
+        options: Its settings. Those that it could meet on no machine raise `UserError`.
+        world_size: The number of ranks.
+    """
+    optional_flags = [name for name in OPTIONAL if getattr(options, name) is not getattr(SharderOptions, name)]
+    name = _choose(optional_flags, options, world_size) if options.sharding == "auto" else options.sharding
+    if name == "none" and world_size > 1:
+        raise UserError(f"--sharding none is one process, but this launch has {world_size} ranks. Use ddp or fsdp2.")
     sharder_class = SHARDERS.find(name)
 
     for flag in optional_flags:
         if flag not in sharder_class.supports:
             able = [other for other in SHARDERS.built_in if flag in SHARDERS.find(other).supports]
             raise UserError(f"--{flag} does not work with --sharding {name}. Drop it, or use {' or '.join(able)}.")
-    if options.torch_compile and not sharder_class.compiles:
-        log.warning("--torch_compile has no effect with --sharding %s, which gathers inside a layer. Use fsdp2.", name)
-    if options.load_in_4bit and find_spec("bitsandbytes") is None:
-        raise UserError("--load_in_4bit needs bitsandbytes. Install the extra: pip install '.[bitsandbytes]'")
-    _check_optimizer(options, name, BNB_OPTIMIZERS in sharder_class.supports, ranks.device.type == "cuda")
-    if options.lora and options.lora.settings:
-        from sharding.models.new_adapter import check_new_adapter  # it imports torch
-
-        check_new_adapter(options.lora, ranks.size, options.load_in_4bit)
-
-    sharder = sharder_class(SHARDERS.options_for(sharder_class, options), ranks)
-    log.info("Sharding: %s on %d rank(s)%s.", name, ranks.size, ", chosen automatically" if is_automatic else "")
-    return sharder
-
-
-def _check_optimizer(options: SharderOptions, name: str, takes_bnb: bool, on_gpu: bool) -> None:
-    """Refuse an optimizer that the Sharder `name` cannot have. Paging changes no result, so it is only warned of."""
-    if options.has_8bit_moments and not takes_bnb:
+    group_size = options.shard_group_size or world_size
+    if world_size % group_size:
+        divisors = ", ".join(str(size) for size in range(1, world_size + 1) if world_size % size == 0)
+        raise UserError(
+            f"--shard_group_size {group_size} does not divide the {world_size} rank(s). Give one of {divisors}."
+        )
+    if options.has_8bit_moments and BNB_OPTIMIZERS not in sharder_class.supports:
         raise UserError(
             f"--optim {options.optim} does not work with --sharding {name}: its blocks of 256 values would be cut "
             "differently in each layout. Use --optim adamw, whose state is sharded there, or --sharding ddp."
         )
+    if options.lora and options.lora.settings:
+        from sharding.models.new_adapter import check_new_adapter  # it imports torch
+
+        check_new_adapter(options.lora, world_size, options.load_in_4bit)
+    return name, sharder_class
+
+
+def _check_optimizer(options: SharderOptions, name: str, takes_bnb: bool, on_gpu: bool) -> None:
+    """Refuse an optimizer that this machine cannot run. Paging changes no result, so it is only warned of."""
     is_paged = options.asks_for_paging and takes_bnb and on_gpu
     if options.asks_for_paging and not is_paged:
         where = f"with --sharding {name}, where --cpu_offload moves the state to the host" if on_gpu else "on a CPU"
