@@ -9,6 +9,7 @@ from sharding._exports import keep_old_module, lazy_exports
 from sharding.backends.registry import choose_sharder, make_sharder, sharder_options_class
 from sharding.cpu.malloc_tuning import tuned_malloc
 from sharding.distributed.accelerate_config import launched_ranks, launcher_settings
+from sharding.distributed.parallelism_config import parallelism_flags
 from sharding.errors import RunError, UserError, first_line, report_error
 from sharding.flags import Flag, FlagGroup, flag, validate_flags
 from sharding.hub_outage import explain_hub_outage
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from sharding.device_stats import flop_per_token, matmul_rate, peak_memory
     from sharding.distributed.host_transfers import download, upload
     from sharding.distributed.ranks import Ranks
+    from sharding.distributed.sequence_parallel import SequenceParallelGroup
     from sharding.memory_estimate import MemoryEstimate, ModelSize, RankLoad, ShardingLayout, estimate_memory
     from sharding.models.load_rehearsal import rehearse_loading
     from sharding.models.metadata import adapter_of, load_config, load_tokenizer, offers_remote_code
@@ -47,6 +49,7 @@ __all__ = [
     "Ranks",
     "RunError",
     "ScalarHeadOptions",
+    "SequenceParallelGroup",
     "ShardedState",
     "Sharder",
     "SharderOptions",
@@ -77,6 +80,7 @@ __all__ = [
     "matmul_rate",
     "model_source",
     "offers_remote_code",
+    "parallelism_flags",
     "peak_memory",
     "printable",
     "rehearse_loading",
@@ -96,6 +100,7 @@ __getattr__ = lazy_exports(
         "sharding.device_stats": ["flop_per_token", "matmul_rate", "peak_memory"],
         "sharding.distributed.host_transfers": ["download", "upload"],
         "sharding.distributed.ranks": ["Ranks"],
+        "sharding.distributed.sequence_parallel": ["SequenceParallelGroup"],
         "sharding.memory_estimate": ["MemoryEstimate", "ModelSize", "RankLoad", "ShardingLayout", "estimate_memory"],
         "sharding.models.load_rehearsal": ["rehearse_loading"],
         "sharding.models.metadata": ["adapter_of", "load_config", "load_tokenizer", "offers_remote_code"],

@@ -21,7 +21,8 @@ def settings_for_launch(
     """The settings from the flags that were `given`, then from the launcher's config, then from `defaults`."""
     with_defaults = {**(defaults or {}), **given}
     from_flags = Settings.from_flags(with_defaults, groups)
-    implied = launcher_settings(from_flags.sharder.deepspeed)
+    given_size = from_flags.sharder.sequence_parallel_size if "sequence_parallel_size" in given else None
+    implied = launcher_settings(from_flags.sharder.deepspeed, given_size)
     if any(getattr(from_flags.training, name) for name in OWN_BATCH_SIZE_FLAGS):
         implied = {name: value for name, value in implied.items() if name not in TRL_BATCH_SIZE_FLAGS}
     if not implied:

@@ -47,6 +47,7 @@ _ALSO_DROPS = {
     "sharding": {"fsdp_config"},
     "shuffle_dataset": {"train_sampling_strategy"},
     "fsdp": {"cpu_offload", "reshard_after_forward", "shard_group_size"},
+    "parallelism_config": {"sequence_parallel_size", "shard_group_size"},
     "vllm_server_base_url": {"use_vllm", "vllm_mode"},
     "peft_config": {"use_peft"},
 }

@@ -11,7 +11,7 @@ from algos.config.translation import Translation, as_list, as_mapping, as_number
 from algos.config.trl_flags import NO_EFFECT, REFUSED, TRANSLATED
 from algos.config.vllm_translators import translate_model_impl, translate_use_vllm
 from rewards import OPEN_R1_PARAMETERS
-from sharding import UserError, launched_ranks
+from sharding import UserError, launched_ranks, launcher_settings, parallelism_flags
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _FSDP_OPTIONS = (
@@ -132,17 +132,47 @@ def _fsdp(translation: Translation) -> None:
     translation.translate(f"fsdp {shown(given)}", flags, "each decoder layer is a unit")
 
 
+def _parallelism_config(translation: Translation) -> None:
+    config = as_mapping("parallelism_config", translation.take("parallelism_config"))
+    if not config:
+        return
+    flags = parallelism_flags(config, launched_ranks(), _shards_with_fsdp(translation))
+    if not flags:
+        translation.ignore("parallelism_config", "all ranks are data-parallel, and --sharding says what they shard")
+        return
+    cp_size = config.get("cp_size", config.get("parallelism_config_cp_size"))
+    remark = "" if str(cp_size) in ("None", "1") else "Ulysses in place of ring attention, with the same result"
+    translation.translate("parallelism_config", flags, remark)
+
+
+def _shards_with_fsdp(translation: Translation) -> bool:
+    """Whether the flags, or else the launcher, leave the run with FSDP2."""
+    sharding = translation.values.get("sharding")
+    if sharding not in (None, "auto"):
+        return sharding == "fsdp2"
+    return is_unset(translation.values.get("deepspeed")) and launcher_settings(None).get("sharding", "fsdp2") == "fsdp2"
+
+
 def _accelerator_config(translation: Translation) -> None:
     """Its other keys say how a DataLoader hands batches to the ranks."""
     config = as_mapping("accelerator_config", translation.take("accelerator_config"))
     batch_size = translation.values.get("per_device_train_batch_size")
     if not (switch_of(config.get("split_batches")) and batch_size):
         return
-    share = as_number("per_device_train_batch_size", batch_size, 1, 2**20) / launched_ranks()
+    share = as_number("per_device_train_batch_size", batch_size, 1, 2**20) / _data_parallel_ranks(translation)
     if not share.is_integer():
         raise UserError("With split_batches, --per_device_train_batch_size has to be a multiple of the ranks.")
     translation.values["per_device_train_batch_size"] = int(share)
     translation.note("accelerator_config's split_batches", {"per_device_train_batch_size": int(share)})
+
+
+def _data_parallel_ranks(translation: Translation) -> int:
+    """The number that a batch size for each device is multiplied by. The ranks of one sequence count once."""
+    size = translation.values.get("sequence_parallel_size")
+    if size is None:
+        json_path = translation.values.get("deepspeed")
+        size = launcher_settings(None if is_unset(json_path) else str(json_path)).get("sequence_parallel_size", 1)
+    return max(1, launched_ranks() // int(as_number("sequence_parallel_size", size, 1, 10**6)))
 
 
 def _train_sampling_strategy(translation: Translation) -> None:
@@ -271,6 +301,7 @@ _TRANSLATORS = (
     translate_use_vllm,
     translate_model_impl,
     _fsdp,
+    _parallelism_config,
     _accelerator_config,
     _train_sampling_strategy,
     _weight_of_the_chosen_answers,

@@ -18,6 +18,7 @@ RENAMED = {
     "no_cuda": "use_cpu",
     "text_column": "dataset_text_field",
     "torch_dtype": "dtype",
+    "ulysses_sequence_parallel_size": "sequence_parallel_size",  # verl's
     "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
     "vllm_max_model_len": "vllm_max_model_length",
     "wandb_project": "project",
@@ -35,6 +36,7 @@ TRANSLATED = {
     "env": "Sets these environment variables, as TRL's parser does. They are not stored in config.yaml",
     "fsdp": "`--sharding fsdp2`, with `--cpu_offload`, `--reshard_after_forward` or `--shard_group_size`",
     "fsdp_config": "`--cpu_offload`, `--reshard_after_forward` and `--gradient_checkpointing`",
+    "parallelism_config": "`--sequence_parallel_size`, and under FSDP2 `--shard_group_size`. A `tp_size` is refused",
     "reward_model_name_or_path": "The first of `--reward_funcs`",
     "rpo_alpha": "Adds the loss `sft` with this weight in `--loss_weights`",
     "train_sampling_strategy": "`sequential` is `--shuffle_dataset false` where TRL then keeps the order",
@@ -72,9 +74,7 @@ _DIFFERENCES = {
     "dropout stays off": "disable_dropout=true",
     "mixed precision is bf16, on a GPU that has it or with --bf16, and otherwise the run is in float32": "fp16=false",
     "with --bf16 the LM head multiplies in bf16, and its log-softmax is in float32": "cast_lm_head_to_fp32=false",
-    "to save memory, use --max_tokens_per_microbatch or --gradient_checkpointing": (
-        "auto_find_batch_size=false activation_offloading=false"
-    ),
+    "to save memory, use --max_tokens_per_microbatch or --gradient_checkpointing": "auto_find_batch_size=false",
     "a loss is always averaged over the tokens of all ranks": "average_tokens_across_devices=true",
     "--seed fixes every random choice, but torch is not told to use only deterministic kernels": (
         "full_determinism=false"
@@ -113,7 +113,6 @@ _REFUSALS = {
     "The trainer's log-probs would not be those of a constrained sampler. Use the reward regex_format.": (
         "vllm_structured_outputs_regex"
     ),
-    "There is only data parallelism. Choose its layout with --sharding and --shard_group_size.": ("parallelism_config"),
     "Rows are always tokenized, so there is no `skip_prepare_dataset`. For your own token ids, override `encode`.": (
         "dataset_kwargs"
     ),

@@ -15,13 +15,19 @@ log = logging.getLogger("policy_zoo")
 _TRL_DEFAULT_BATCH_SIZE = 8
 
 
-def settle_batch_sizes(options: TrainingOptions, algorithm: Algorithm, world_size: int) -> TrainingOptions:
-    """`options` with the sizes of a step and of a generation in this library's flags, as config.yaml stores them."""
+def settle_batch_sizes(
+    options: TrainingOptions, algorithm: Algorithm, world_size: int, sequence_parallel_size: int = 1
+) -> TrainingOptions:
+    """`options` with the sizes of a step and of a generation in this library's flags, as config.yaml stores them.
+
+    As in transformers, the `sequence_parallel_size` ranks that share a sequence count as one device.
+    """
+    devices = max(1, world_size // sequence_parallel_size)
     group_size = algorithm.num_generations
     samples = algorithm.max_completion_length > 0
     in_trls_flags = bool(options.per_device_train_batch_size or options.gradient_accumulation_steps)
     if in_trls_flags:
-        microbatch = (options.per_device_train_batch_size or _TRL_DEFAULT_BATCH_SIZE) * world_size
+        microbatch = (options.per_device_train_batch_size or _TRL_DEFAULT_BATCH_SIZE) * devices
         step_size = microbatch * (options.gradient_accumulation_steps or 1)
     else:
         microbatch = step_size = options.step_completions(group_size)
@@ -42,8 +48,9 @@ def settle_batch_sizes(options: TrainingOptions, algorithm: Algorithm, world_siz
     prompts, rest = divmod(step_size, group_size)
     if in_trls_flags:
         log.info(
-            "A batch size of %d with %d accumulation steps on %d rank(s) is %s.",
-            *(microbatch // world_size, options.gradient_accumulation_steps or 1, world_size),
+            "A batch size of %d with %d accumulation steps on %d %s is %s.",
+            *(microbatch // devices, options.gradient_accumulation_steps or 1, devices),
+            "rank(s)" if sequence_parallel_size == 1 else "sequence-parallel group(s)",
             f"--completions_per_step {step_size}" if rest else f"--prompts_per_step {prompts}",
         )
     return replace(

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import Any
 
-from sharding.distributed.deepspeed_json import flags_from_deepspeed_json, read_deepspeed_json, sharder_for_stage
+from sharding.distributed.deepspeed_json import (
+    flags_from_deepspeed_json,
+    read_deepspeed_json,
+    sequence_parallel_size_in,
+    sharder_for_stage,
+)
+from sharding.distributed.parallelism_config import SIZE_KEYS, parallelism_flags
 from sharding.errors import UserError
 
 _IN_CONFIG = "in the accelerate config"
@@ -16,13 +23,14 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def launcher_settings(deepspeed: str | None) -> dict[str, Any]:
+def launcher_settings(deepspeed: str | None, sequence_parallel_size: int | None = None) -> dict[str, Any]:
     """The flag values, by name, that the accelerate config and the DeepSpeed JSON ask for.
 
     A setting that is not supported raises `UserError`.
 
     Args:
         deepspeed: The path given as `--deepspeed`, if any. It takes the place of the accelerate config's JSON.
+        sequence_parallel_size: That flag, if it is given. The JSON's `train_batch_size` is divided according to it.
     """
     settings: dict[str, Any] = {}
     precision = _env("ACCELERATE_MIXED_PRECISION")  # `accelerate launch` always sets it
@@ -33,7 +41,9 @@ def launcher_settings(deepspeed: str | None) -> dict[str, Any]:
             settings["bf16"] = True
         if launched_ranks() > 1 and not deepspeed:
             settings["sharding"] = "ddp"
-    _refuse_model_parallelism()
+    if _env_is_true("ACCELERATE_USE_MEGATRON_LM"):
+        raise UserError(f"Megatron-LM is not supported. Set distributed_type: FSDP or DEEPSPEED {_IN_CONFIG}.")
+    settings |= _parallelism_settings()
     if _env_is_true("ACCELERATE_USE_CPU"):
         settings["use_cpu"] = True
     if _env_is_true("ACCELERATE_USE_FSDP"):
@@ -43,8 +53,11 @@ def launcher_settings(deepspeed: str | None) -> dict[str, Any]:
 
     json_path = deepspeed or settings.get("deepspeed")
     if json_path:
-        default_sharder = settings.get("sharding", "zero2")
-        settings |= flags_from_deepspeed_json(read_deepspeed_json(json_path), launched_ranks(), default_sharder)
+        config = read_deepspeed_json(json_path)
+        settings |= _json_sequence_parallelism(config, settings.get("sequence_parallel_size"))
+        sequence_size = sequence_parallel_size or settings.get("sequence_parallel_size", 1)
+        data_parallel_size = max(1, launched_ranks() // sequence_size)
+        settings |= flags_from_deepspeed_json(config, data_parallel_size, settings.get("sharding", "zero2"))
     return settings
 
 
@@ -68,17 +81,29 @@ def _env_is_true(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("true", "1")
 
 
-def _parallel_size(kind: str) -> int:
-    """The size of one dimension of accelerate's `parallelism_config`, such as "tp"."""
-    return int(_env(f"PARALLELISM_CONFIG_{kind.upper()}_SIZE") or 1)
+def _parallelism_settings() -> dict[str, int]:
+    exported = {name: _env(f"PARALLELISM_CONFIG_{name.upper()}") for name in SIZE_KEYS}
+    sizes = {name: size for name, size in exported.items() if size not in (None, "1")}  # it exports 1 for an unset one
+    settings = parallelism_flags(sizes, launched_ranks(), is_fsdp=_env_is_true("ACCELERATE_USE_FSDP"))
+    if "cp_size" in sizes and os.environ.get("RANK", "0") == "0":
+        warnings.warn(
+            f"The accelerate config's cp_size is read as --sequence_parallel_size {sizes['cp_size']}, which is "
+            "Ulysses in place of ring attention. The result is the same.",
+            stacklevel=1,
+        )
+    return settings
 
 
-def _refuse_model_parallelism() -> None:
-    if _env_is_true("ACCELERATE_USE_MEGATRON_LM"):
-        raise UserError(f"Megatron-LM is not supported. Set distributed_type: FSDP or DEEPSPEED {_IN_CONFIG}.")
-    for kind in ("tp", "cp", "sp"):  # tensor, context and sequence parallelism
-        if _parallel_size(kind) > 1:
-            raise UserError(f"Only data parallelism is supported. Set parallelism_config_{kind}_size: 1 {_IN_CONFIG}.")
+def _json_sequence_parallelism(config: dict[str, Any], accelerates_size: int | None) -> dict[str, int]:
+    size = sequence_parallel_size_in(config, launched_ranks())
+    if size == 1:
+        return {}
+    if accelerates_size not in (None, size):
+        raise UserError(
+            f"DeepSpeed's sequence_parallel_size {size} contradicts the size {accelerates_size} {_IN_CONFIG}'s "
+            "parallelism_config. Drop one of them."
+        )
+    return {"sequence_parallel_size": size}
 
 
 def _fsdp_settings() -> dict[str, Any]:
@@ -91,8 +116,6 @@ def _fsdp_settings() -> dict[str, Any]:
             f"fsdp_ignored_modules and fsdp_activation_checkpointing_offload are not supported. Drop them {_IN_CONFIG}."
         )
     settings: dict[str, Any] = {"sharding": "fsdp2"}
-    if _parallel_size("dp_replicate") > 1:
-        settings["shard_group_size"] = _parallel_size("dp_shard")
     if _env("FSDP_RESHARD_AFTER_FORWARD") == "false":
         settings["reshard_after_forward"] = False
     if _env_is_true("FSDP_OFFLOAD_PARAMS"):

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from sharding.distributed.parallelism_config import checked_size
 from sharding.errors import UserError
 from sharding.flags import without_repeated_keys
 
@@ -34,9 +35,10 @@ _FLAG_FOR_TYPE = {
 }
 # The top-level keys that the engine does not get.
 _FLAG_KEYS = {path.partition(".")[0] for path in _FLAG_FOR_PATH} | {"train_batch_size", "fp16"}
+# With these the engine would average gradients over fewer ranks. Sequence parallelism is done outside it.
+_FLAG_KEYS |= {"sequence_parallel_size", "data_parallel_size"}
 
 _USE_FSDP2 = "For hybrid sharding, use --sharding fsdp2 with --shard_group_size."
-_ONLY_DATA_PARALLEL = "Only data parallelism is supported."
 _CHANGES_RESULT = "It would change the result."
 # For each path: the values that are accepted, and the remedy for any other.
 _RESTRICTED_PATHS: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -48,8 +50,7 @@ _RESTRICTED_PATHS: dict[str, tuple[tuple[Any, ...], str]] = {
     "scheduler.params.warmup_min_ratio": ((0,), "The warm-up starts at 0."),
     "scheduler.params.cos_min_ratio": ((0,), "The cosine ends at 0."),
     "scheduler.params.warmup_type": (("linear",), "The warm-up is linear."),
-    "sequence_parallel_size": ((1,), _ONLY_DATA_PARALLEL),
-    "tensor_parallel.autotp_size": ((0, 1), _ONLY_DATA_PARALLEL),
+    "tensor_parallel.autotp_size": ((0, 1), "There is no tensor parallelism. Use ZeRO stage 3."),
     "zero_optimization.offload_optimizer.device": (("none", "cpu"), "Offload to cpu."),
     "zero_optimization.offload_optimizer.ratio": ((1,), "Offload all of it."),
     "zero_optimization.offload_param.device": (("none", "cpu"), "Offload to cpu."),
@@ -79,12 +80,27 @@ def sharder_for_stage(stage: Any) -> str:
     return "ddp" if int(stage) == 0 else f"zero{stage}"
 
 
-def flags_from_deepspeed_json(config: dict[str, Any], world_size: int, default_sharder: str) -> dict[str, Any]:
-    """The flag values, by name, that a DeepSpeed JSON asks for.
+def sequence_parallel_size_in(config: dict[str, Any], world_size: int) -> int:
+    """The JSON's `sequence_parallel_size`, or 1. A `data_parallel_size` beside it has to make up `world_size`."""
+    if config.get("sequence_parallel_size") is None:
+        return 1
+    size = checked_size("DeepSpeed's sequence_parallel_size", config["sequence_parallel_size"])
+    if size > 1 and config.get("data_parallel_size") is not None:
+        total = size * checked_size("DeepSpeed's data_parallel_size", config["data_parallel_size"])
+        if world_size not in (1, total):  # one process may only be planning a launch
+            raise UserError(
+                f"DeepSpeed's data_parallel_size times its sequence_parallel_size is {total}, but this launch has "
+                f"{world_size} ranks. Drop data_parallel_size, or change the number of processes."
+            )
+    return size
+
+
+def flags_from_deepspeed_json(config: dict[str, Any], data_parallel_size: int, default_sharder: str) -> dict[str, Any]:
+    """The flag values, by name, that a DeepSpeed JSON asks for, but for `sequence_parallel_size`.
 
     Args:
         config: The JSON, as `read_deepspeed_json` returns it.
-        world_size: The number of ranks, over which `train_batch_size` is divided.
+        data_parallel_size: The ranks over the sequence-parallel size. `train_batch_size` is divided among these.
         default_sharder: The value of `--sharding` if the JSON has a `zero_optimization` section without a stage.
     """
     _refuse_unsupported(config)
@@ -102,7 +118,7 @@ def flags_from_deepspeed_json(config: dict[str, Any], world_size: int, default_s
         settings.update(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
     train_batch_size = config.get("train_batch_size")
     if train_batch_size:
-        settings |= _split_batch_size(train_batch_size, world_size, settings)
+        settings |= _split_batch_size(train_batch_size, data_parallel_size, settings)
     stage = _lookup(config, "zero_optimization.stage") if "zero_optimization" in config else 0
     settings["sharding"] = default_sharder if stage is None else sharder_for_stage(stage)
     return settings
@@ -111,7 +127,11 @@ def flags_from_deepspeed_json(config: dict[str, Any], world_size: int, default_s
 def without_flag_keys(config: dict[str, Any]) -> dict[str, Any]:
     """What the DeepSpeed engine gets of `config`: all but the keys that become flags. Unsupported settings raise."""
     _refuse_unsupported(config)
-    return {key: value for key, value in config.items() if key not in _FLAG_KEYS}
+    engine_config = {key: value for key, value in config.items() if key not in _FLAG_KEYS}
+    passes = _lookup(config, "compile.passes")
+    if isinstance(passes, list) and "autosp" in passes:  # DeepSpeed's own way to apply `sequence_parallel_size`
+        del engine_config["compile"]
+    return engine_config
 
 
 def _without_auto(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -147,18 +167,18 @@ def _optimizer_and_scheduler_types(config: dict[str, Any]) -> dict[str, str]:
     return settings
 
 
-def _split_batch_size(total: Any, world_size: int, settings: dict[str, Any]) -> dict[str, int]:
-    """Solve total = micro-batch size * accumulation steps * world size for whichever of the two `settings` lacks."""
+def _split_batch_size(total: Any, ranks: int, settings: dict[str, Any]) -> dict[str, int]:
+    """Solve total = micro-batch size * accumulation steps * `ranks` for whichever of the two `settings` lacks."""
     microbatch_size = settings.get("per_device_train_batch_size")
     accumulation_steps = settings.get("gradient_accumulation_steps")
     if all(isinstance(number, int) for number in (total, microbatch_size or 1, accumulation_steps or 1)):
         if not microbatch_size:
-            microbatch_size = max(1, total // (world_size * (accumulation_steps or 1)))
+            microbatch_size = max(1, total // (ranks * (accumulation_steps or 1)))
         if not accumulation_steps:
-            accumulation_steps = total // (world_size * microbatch_size)
-        if microbatch_size * accumulation_steps * world_size == total:
+            accumulation_steps = total // (ranks * microbatch_size)
+        if microbatch_size * accumulation_steps * ranks == total:
             return {"per_device_train_batch_size": microbatch_size, "gradient_accumulation_steps": accumulation_steps}
     raise UserError(
         f"DeepSpeed's train_batch_size {total!r} is not the micro-batch size times the accumulation steps times "
-        f'{world_size} rank(s). Set it to "auto".'
+        f'{ranks} data-parallel rank(s). Set it to "auto".'
     )

@@ -9,10 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import ParallelismConfig
 
 from algos import DPO
+from algos.config.command_line import parse
 from algos.config.launcher import settings_for_launch
-from sharding import UserError
+from algos.config.translation import as_mapping
+from algos.trainer.batch_sizes import settle_batch_sizes
+from sharding import UserError, parallelism_flags
 from sharding.backends.registry import make_sharder
 from sharding.backends.zero import engine_config
 from sharding.distributed.ranks import Ranks
@@ -88,6 +92,12 @@ def launched(monkeypatch, tmp_path):
 FSDP, DEEPSPEED = "ACCELERATE_USE_FSDP=true FSDP_VERSION=2", "ACCELERATE_USE_DEEPSPEED=true"
 
 
+def sizes(**given):
+    """The variables that `accelerate launch` exports for a parallelism_config."""
+    all_sizes = dict.fromkeys(["dp_replicate", "dp_shard", "tp", "cp", "sp"], 1) | given
+    return " ".join(f"PARALLELISM_CONFIG_{name.upper()}_SIZE={size}" for name, size in all_sizes.items())
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -98,6 +108,13 @@ FSDP, DEEPSPEED = "ACCELERATE_USE_FSDP=true FSDP_VERSION=2", "ACCELERATE_USE_DEE
             {"sharding": "fsdp2", "cpu_offload": True, "reshard_after_forward": False, "gradient_checkpointing": True},
         ),
         (f"{FSDP} PARALLELISM_CONFIG_DP_REPLICATE_SIZE=2 PARALLELISM_CONFIG_DP_SHARD_SIZE=4", {"shard_group_size": 4}),
+        (f"{FSDP} WORLD_SIZE=8 {sizes(sp=2)}", {"sequence_parallel_size": 2, "shard_group_size": None}),
+        (f"{FSDP} WORLD_SIZE=8 {sizes(sp=2, dp_shard=4)}", {"sequence_parallel_size": 2, "shard_group_size": None}),
+        (f"{FSDP} WORLD_SIZE=8 {sizes(sp=2, dp_shard=2, dp_replicate=2)}", {"shard_group_size": 4}),
+        (
+            f"{DEEPSPEED} WORLD_SIZE=4 {sizes(sp=2, dp_replicate=2)}",
+            {"sharding": "zero2", "sequence_parallel_size": 2, "shard_group_size": None},
+        ),
         (
             f"{DEEPSPEED} ACCELERATE_DEEPSPEED_ZERO_STAGE=1 ACCELERATE_GRADIENT_ACCUMULATION_STEPS=4 "
             "ACCELERATE_GRADIENT_CLIPPING=0.5",
@@ -137,6 +154,95 @@ def test_a_flag_overrides_the_launch_config_with_a_warning(launched):
     assert settings.sharder.max_grad_norm == 2
 
 
+def test_context_parallelism_becomes_ulysses_with_a_warning(launched):
+    with pytest.warns(UserWarning, match="cp_size is read as --sequence_parallel_size 2"):
+        settings = launched(f"{FSDP} WORLD_SIZE=8 {sizes(cp=2, dp_shard=2, dp_replicate=2)}").sharder
+    assert (settings.sequence_parallel_size, settings.shard_group_size) == (2, 4)
+
+
+def test_the_flag_overrides_the_launchers_sequence_parallel_size(launched):
+    with pytest.warns(UserWarning, match="--sequence_parallel_size 1 overrides the launch config's 2"):
+        assert launched(f"{FSDP} {sizes(sp=2)}", sequence_parallel_size="1").sharder.sequence_parallel_size == 1
+
+
+def test_the_engine_does_not_get_the_jsons_sequence_parallelism(launched):
+    config = {
+        "zero_optimization": {"stage": 1},
+        "sequence_parallel_size": 4,
+        "data_parallel_size": 2,
+        "compile": {"deepcompile": True, "passes": ["autosp"]},
+    }
+    settings = launched(f"WORLD_SIZE=8 {sizes()}", config).sharder
+    assert settings.sequence_parallel_size == 4
+    assert not engine_config(1, settings).keys() & {"sequence_parallel_size", "data_parallel_size", "compile"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "config", "flags"),
+    [("", {"sequence_parallel_size": 4}, {}), (sizes(sp=4), {}, {}), ("", {}, {"sequence_parallel_size": 4})],
+)
+def test_the_ranks_of_a_sequence_count_once_in_a_batch_size(launched, variables, config, flags):
+    config = config | {"train_batch_size": 12, "train_micro_batch_size_per_gpu": 3}
+    training = launched(f"WORLD_SIZE=8 {variables}", config, **flags).training
+    assert training.gradient_accumulation_steps == 2
+    assert settle_batch_sizes(training, DPO(), 8, sequence_parallel_size=4).prompts_per_step == 12
+
+
+@pytest.fixture
+def recipe(launched, tmp_path):
+    """The flags that a recipe and a command stand for, on 8 ranks."""
+
+    def recipe(keys, command="", variables=""):
+        launched(f"WORLD_SIZE=8 {variables}")
+        (tmp_path / "recipe.yaml").write_text(json.dumps(keys))
+        return parse(DPO, ["--config", str(tmp_path / "recipe.yaml"), *command.split()])
+
+    return recipe
+
+
+HYBRID = {"parallelism_config": {"sp_size": 2, "dp_shard_size": 2, "dp_replicate_size": 2, "sp_backend": "deepspeed"}}
+SPLIT_BATCHES = {"per_device_train_batch_size": 8, "accelerator_config": {"split_batches": True}}
+
+
+@pytest.mark.filterwarnings("ignore:TRL's settings")
+@pytest.mark.parametrize(
+    ("keys", "command", "variables", "expected"),
+    [
+        (HYBRID, "", "", {"sequence_parallel_size": 2, "shard_group_size": 4}),
+        (HYBRID, "", DEEPSPEED, {"sequence_parallel_size": 2}),
+        (HYBRID, "--sharding ddp", "", {"sharding": "ddp", "sequence_parallel_size": 2}),
+        (HYBRID, "--sequence_parallel_size 4", "", {"sequence_parallel_size": "4", "shard_group_size": 4}),
+        ({"parallelism_config": {"parallelism_config_cp_size": 4}}, "", "", {"sequence_parallel_size": 4}),
+        ({"parallelism_config": {"dp_shard_size": 8}}, "", "", {}),
+        ({"sequence_parallel_size": 2}, '--parallelism_config {"sp_size":4}', "", {"sequence_parallel_size": 4}),
+        ({"ulysses_sequence_parallel_size": 4}, "", "", {"sequence_parallel_size": 4}),
+        (SPLIT_BATCHES, "", sizes(sp=4), {"per_device_train_batch_size": 4}),
+    ],
+)
+def test_a_recipes_parallelism_becomes_flags(recipe, keys, command, variables, expected):
+    assert recipe(keys, command, variables) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"tp_size": 2}, "Tensor parallelism is not supported"),
+        ({"sp_size": 2, "dp_shard_size": 2}, "is for 4 ranks"),
+        ({"sp": 2}, "no field 'sp'"),
+        ({"sp_size": 1.5}, "whole number"),
+    ],
+)
+def test_a_recipes_parallelism_that_cannot_be_met_is_refused(recipe, config, message):
+    with pytest.raises(UserError, match=message):
+        recipe({"parallelism_config": config})
+
+
+def test_every_field_of_accelerates_own_object_is_read():
+    config = ParallelismConfig(sp_size=2, dp_shard_size=2, dp_replicate_size=2)
+    flags = parallelism_flags(as_mapping("parallelism_config", config), 8, is_fsdp=True)
+    assert flags == {"sequence_parallel_size": 2, "shard_group_size": 4}
+
+
 def test_stage_0_is_ddp(launched):
     settings = launched(config={"gradient_clipping": 0.3, "zero_optimization": {"stage": 0}}).sharder
     assert (settings.sharding, settings.deepspeed, settings.max_grad_norm) == ("ddp", None, 0.3)
@@ -153,9 +259,15 @@ def test_the_example_json_trains(same_as_alone):
         ("ACCELERATE_USE_FSDP=true FSDP_VERSION=1", None, "FSDP1 is not supported"),
         ("ACCELERATE_USE_FSDP=true", None, "fsdp_version: 2"),
         ("ACCELERATE_MIXED_PRECISION=fp16", None, "mixed_precision: bf16"),
-        (f"{DEEPSPEED} PARALLELISM_CONFIG_SP_SIZE=2", None, "Only data parallelism"),
+        (f"{DEEPSPEED} {sizes(sp=2, dp_shard=2)}", None, r"for 4 ranks \(dp_shard_size 2 x sp_size 2\), but this .* 2"),
+        (f"{FSDP} {sizes(sp=2, cp=2)}", None, "both a cp_size and an sp_size"),
+        (f"{FSDP} {sizes(sp=0)}", None, "sp_size must be a whole number"),
+        (f"{DEEPSPEED} {sizes(sp=2)}", {"sequence_parallel_size": 4}, "contradicts the size 2"),
+        ("", {"sequence_parallel_size": 2, "data_parallel_size": 2}, "is 4, but this launch has 2 ranks"),
+        ("", {"sequence_parallel_size": True}, "sequence_parallel_size must be a whole number"),
+        ("", {"tensor_parallel": {"autotp_size": 2}}, "no tensor parallelism"),
         ("", {"scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0.1}}}, "ends at 0"),
-        (f"{FSDP} PARALLELISM_CONFIG_TP_SIZE=2", None, "Only data parallelism"),
+        (f"{FSDP} PARALLELISM_CONFIG_TP_SIZE=2", None, "Tensor parallelism is not supported"),
         ("ACCELERATE_USE_MEGATRON_LM=true", None, "Megatron-LM is not supported"),
         ("", "{", "Cannot read the DeepSpeed config"),
         ("", "[]", "not a JSON object"),
