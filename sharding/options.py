@@ -143,6 +143,7 @@ class SharderOptions(FlagGroup):
     gradient_checkpointing: bool | None = flag(
         None, "Recompute activations to save memory; by default if a GPU needs it"
     )
+    activation_offloading: bool = flag(False, "Keep the activations that the backward pass needs in host memory")
     offload_frozen_models: bool = flag(False, "Keep the reference and reward models in host memory between uses")
     fast_kernels: bool = flag(True, "Use this device's fast paths; they change the result only by rounding")
     torch_compile: bool = flag(False, "Compile the layers for the update; takes a minute or more at the start")

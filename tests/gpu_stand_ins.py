@@ -1,4 +1,5 @@
 """What lets a CPU run the GPU's code: FlashAttention's two operators in plain torch, and a trace for a CUDA graph.
+Copies on the side stream happen as late as they may, to host memory that torch's profiler does not count.
 
 They show that the library's lengths, offsets and merges are right. Only a GPU shows that its kernels agree with them.
 """
@@ -6,6 +7,7 @@ They show that the library's lengths, offsets and merges are right. Only a GPU s
 from functools import cache
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -13,6 +15,7 @@ from algos.setup import memory_planner
 from rollout.engines.torch import cuda_graphs, extend_attention
 from rollout.engines.torch import decode_attention as decode_kernels
 from rollout.logprobs import packed_attention
+from sharding.activations import copy_stream
 
 keys_read = []  # by each call of the forward operator
 
@@ -85,8 +88,34 @@ def trace(recorder, step):
     return make_fx(step)()
 
 
+class _LateCopies:
+    """An event whose copies are made only when it is waited for. Until then their destinations hold NaN."""
+
+    def __init__(self, copies):
+        self.copies = copies
+        for destination, _ in copies:
+            destination.fill_(255)
+
+    def synchronize(self):
+        while self.copies:
+            destination, source = self.copies.pop()
+            destination.copy_(source)
+
+    def wait(self, stream):
+        self.synchronize()
+
+
+def install_side_stream(monkeypatch):
+    def start(self, copies):
+        return copy_stream.Transfer(copies, _LateCopies(list(copies)), compute_stream=None)
+
+    monkeypatch.setattr(copy_stream.CopyStream, "start", start)
+    monkeypatch.setattr(copy_stream, "host_page", lambda like: torch.from_numpy(np.empty(len(like), np.uint8)))
+
+
 def install(monkeypatch):
-    """Make runs on the CPU take the GPU's kernels, its graphs and its memory plan."""
+    """Make runs on the CPU take the GPU's kernels, its graphs, its side stream and its memory plan."""
+    install_side_stream(monkeypatch)
     _register_operators()
     monkeypatch.setattr(packed_attention, "packed_kernel_for", lambda _: packed_attention.varlen)
     monkeypatch.setattr(decode_kernels, "decode_kernels_for", lambda _: [decode_kernels.varlen])

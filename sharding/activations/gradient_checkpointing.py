@@ -19,6 +19,8 @@ from sharding.models.forward_patch import ForwardPatch, patched_forward
 from sharding.models.layers import find_layers
 from sharding.models.mixed_precision import weight_owners, weights_as
 
+TilesMlp = Callable[[Any, torch.Tensor], bool]  # of a layer and its hidden states
+
 
 class _LayerSettings(NamedTuple):
     dtype: torch.dtype | None
@@ -49,7 +51,7 @@ def pass_dtype() -> torch.dtype | None:
     return _current_settings.get().dtype
 
 
-def wrap_layers(lm: Any, checkpointing: bool, compiling: bool) -> list[ForwardPatch]:
+def wrap_layers(lm: Any, checkpointing: bool, compiling: bool, tiles_mlp: TilesMlp) -> list[ForwardPatch]:
     """Patch each layer to follow `layer_settings`, and return the patches.
 
     Hugging Face's own gradient checkpointing is not used because it needs training mode, which switches dropout on.
@@ -58,6 +60,8 @@ def wrap_layers(lm: Any, checkpointing: bool, compiling: bool) -> list[ForwardPa
         lm: A Hugging Face model.
         checkpointing: Whether each layer recomputes its activations in the backward pass.
         compiling: Whether each layer gets a `torch.compile`d `forward` beside its eager one.
+        tiles_mlp: Says for which inputs a layer tiles its MLP. It then runs eagerly, as each number of tiles would be
+            compiled anew.
     """
     layers = find_layers(lm)
     for flag, is_requested in (("gradient_checkpointing", checkpointing), ("torch_compile", compiling)):
@@ -65,12 +69,12 @@ def wrap_layers(lm: Any, checkpointing: bool, compiling: bool) -> list[ForwardPa
             raise UserError(f"{type(lm).__name__} names no layers, which --{flag} needs. Pass --{flag} false.")
     patches = []
     for layer in layers:
-        forward = _make_layer_forward(layer, checkpointing, compiling)
+        forward = _make_layer_forward(layer, checkpointing, compiling, tiles_mlp)
         patches.append(patched_forward(layer, MethodType(forward, layer)))
     return patches
 
 
-def _make_layer_forward(layer: Any, checkpointing: bool, compiling: bool) -> Callable[..., Any]:
+def _make_layer_forward(layer: Any, checkpointing: bool, compiling: bool, tiles_mlp: TilesMlp) -> Callable[..., Any]:
     owners = weight_owners(layer)
     eager_forward = type(layer).forward
     compiled_forward = eager_forward
@@ -81,7 +85,9 @@ def _make_layer_forward(layer: Any, checkpointing: bool, compiling: bool) -> Cal
 
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         settings = _current_settings.get()  # read now, as a recomputation comes later and in another thread
-        chosen_forward = compiled_forward if settings.compiled else eager_forward
+        chosen_forward = eager_forward
+        if settings.compiled and not tiles_mlp(layer, args[0] if args else kwargs["hidden_states"]):
+            chosen_forward = compiled_forward
 
         def compute(*args: Any) -> Any:
             with weights_as(owners, settings.dtype):

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from sharding.activations.activation_offloading import save_tensor
 from sharding.models.forward_patch import ForwardPatch, is_patched, patched_forward
 from sharding.models.layers import find_layers, has_forward_of
 
@@ -63,12 +64,13 @@ def _call_recomputable(function: Callable[..., Any], *inputs: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*inputs)
     output = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-    if isinstance(output, Tensor):
+    if isinstance(output, Tensor) and all(isinstance(value, Tensor) for value in inputs):
+        saved_inputs = [save_tensor(tensor) for tensor in inputs]
 
         @cache  # several linear layers may save the same output
         @torch.no_grad()
         def recompute() -> Tensor:
-            return function(*inputs)
+            return function(*(get_tensor() for get_tensor in saved_inputs))
 
         output.recompute = recompute  # type: ignore[attr-defined]
     return output
@@ -81,8 +83,7 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
     if recompute and base._version == 0:  # a later version has been changed in place
         view_layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
         return lambda: recompute().as_strided(*view_layout)
-    detached = tensor.detach()  # or a saved output would keep its own graph alive
-    return lambda: detached
+    return save_tensor(tensor)
 
 
 def _unpack(get_tensor: Callable[[], Tensor]) -> Tensor:

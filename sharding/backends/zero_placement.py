@@ -10,7 +10,7 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
-from sharding.models.layers import separable_layers
+from sharding.models.layers import dense_mlps, separable_layers
 from sharding.models.placement import Piece, Placement
 
 
@@ -134,15 +134,15 @@ class Zero3Placement(ZeroPlacement):
         """Remove DeepSpeed's hooks from the modules that run a different number of times in each rank.
 
         Every rank has to run the same hooks. But an activation, which has no weights, runs once for each expert that a
-        token chose, and the inner modules of a head with LoRA run once for each chunk of tokens.
+        token chose. The inner modules of an MLP, and of a head with LoRA, run once for each tile or chunk of tokens.
         """
         modules = [module for module in root.modules() if not list(module.parameters())]
         head = root.lm.get_output_embeddings()
-        if head is not None:
-            inner_modules = [module for child in head.children() for module in child.modules()]
+        for outer in [*dense_mlps(root.lm), *([] if head is None else [head])]:
+            inner_modules = [module for child in outer.children() for module in child.modules()]
             for module in inner_modules:
                 for weight in module.parameters(recurse=False):
-                    deepspeed.zero.register_external_parameter(head, weight)  # so the head's own hook gathers it
+                    deepspeed.zero.register_external_parameter(outer, weight)  # so its own hook gathers it
             modules += inner_modules
 
         hook_dict_ids = set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, Self
 
 
@@ -47,6 +48,19 @@ def patched_forward(module: Any, forward: Callable[..., Any]) -> ForwardPatch:
     patch = ForwardPatch(module, previous=vars(module).get("forward"))
     module.forward = forward
     return patch
+
+
+def wrapped_forward(module: Any, wrapper: Callable[..., Any]) -> ForwardPatch:
+    """Patch `module` to call `wrapper(module, forward, *inputs)`, where `forward` is the one that it has now."""
+    inner = module.forward
+    is_method = getattr(inner, "__self__", None) is module
+    function = inner.__func__ if is_method else inner
+
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        # It is bound anew, so that a deep copy of the module calls its own.
+        return wrapper(module, MethodType(function, module) if is_method else function, *args, **kwargs)
+
+    return patched_forward(module, MethodType(forward, module))
 
 
 def is_patched(module: Any) -> bool:

@@ -7,6 +7,8 @@ from collections import Counter
 from typing import Any
 
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 
 def find_layers(lm: Any) -> list[Any]:
@@ -18,22 +20,33 @@ def find_layers(lm: Any) -> list[Any]:
     return [module for module in lm.modules() if type(module).__name__ in class_names]
 
 
-def separable_layers(lm: Any) -> list[Any]:
-    """The layers that can be sharded one by one: the outermost ones that share no weight with another module.
-
-    Weights that are tied have to be gathered together.
-    """
+def outermost_layers(lm: Any) -> list[Any]:
+    """The layers that are not inside another layer."""
     layers = find_layers(lm)
     nested_modules = set()
     for layer in layers:
         for child in layer.children():
             nested_modules.update(child.modules())
+    return [layer for layer in layers if layer not in nested_modules]
+
+
+def separable_layers(lm: Any) -> list[Any]:
+    """The layers that can be sharded one by one: the outermost ones that share no weight with another module.
+
+    Weights that are tied have to be gathered together.
+    """
     uses_in_model = _count_weight_uses(lm)
 
     def has_only_own_weights(layer: Any) -> bool:
         return all(count == uses_in_model[weight_id] for weight_id, count in _count_weight_uses(layer).items())
 
-    return [layer for layer in layers if layer not in nested_modules and has_only_own_weights(layer)]
+    return [layer for layer in outermost_layers(lm) if has_only_own_weights(layer)]
+
+
+def dense_mlps(lm: Any) -> list[Any]:
+    """The layers' MLPs that are known to compute each token by itself, and so can be tiled. Experts are left out."""
+    children = [child for layer in find_layers(lm) for child in layer.children()]
+    return [child for child in children if has_forward_of(child, LlamaMLP) or has_forward_of(child, Phi3MLP)]
 
 
 def _count_weight_uses(module: Any) -> Counter[int]:

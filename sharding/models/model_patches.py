@@ -1,10 +1,12 @@
-"""Choosing the `forward` patches of a prepared model: gradient checkpointing, casting and the device's fast paths."""
+"""Choosing the `forward` patches of a prepared model: those that save activation memory, casting and fast paths."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+from sharding.activations.activation_offloading import offload_activations
 from sharding.activations.gradient_checkpointing import wrap_layers
+from sharding.activations.mlp_tiling import MlpTiling
 from sharding.activations.selective_checkpointing import checkpoint_selectively
 from sharding.cpu.onednn_linear import patch_onednn_linear
 from sharding.models.forward_patch import ForwardPatch
@@ -24,7 +26,16 @@ class ModelPatches:
         """Keep track of `patches`, which are already applied."""
         self._patches.extend(patches)
 
-    def apply_to(self, model: PreparedModel, *, trainable: bool, checkpointing: bool, fast_kernels: bool) -> None:
+    def apply_to(
+        self,
+        model: PreparedModel,
+        *,
+        trainable: bool,
+        checkpointing: bool,
+        fast_kernels: bool,
+        offloading: bool,
+        lockstep: bool,
+    ) -> None:
         """Apply the patches that suit a model's device, precision and layout.
 
         Args:
@@ -32,20 +43,35 @@ class ModelPatches:
             trainable: Whether it is the policy.
             checkpointing: Whether its layers recompute their activations in the backward pass.
             fast_kernels: Whether to use the device's fast paths.
+            offloading: Whether what its layers save for the backward pass goes to the host.
+            lockstep: Whether the Sharder's passes involve other ranks.
         """
+        # ZeRO-1 and ZeRO-2 need the gradients in one order in all ranks. A compiled layer gives them in another order
+        # than one that tiles, and only the ranks with a long micro-batch would tile.
+        must_stay_compiled = model.compiled and lockstep and not model.placement.split
+        # Tiles are recomputed. Checkpointing does that anyway, and it is faster than copying to the host and back.
+        tiles_with_gradients = (checkpointing or offloading) and not must_stay_compiled
+        tiling = MlpTiling(model.lm, model.device, tiles_with_gradients)
+
         if checkpointing or model.casts or model.compiled:
-            self.add(wrap_layers(model.lm, checkpointing, model.compiled))
+            self.add(wrap_layers(model.lm, checkpointing, model.compiled, tiling.applies_to))
         if model.bf16:
             self.add(follow_autocast(model.lm))
-        if not fast_kernels:
-            return
+        if fast_kernels:
+            self._apply_fast_paths(model, saves_activations=trainable and not checkpointing)
+        # These two come last, as they wrap whatever `forward` a module has.
+        self.add(tiling.patch())
+        if offloading:
+            self.add(offload_activations(model.lm, model.device))
+
+    def _apply_fast_paths(self, model: PreparedModel, saves_activations: bool) -> None:
         if model.device.type == "cuda":
             self.add(fuse_layers(model.lm, model.device, model.bf16))
             if model.has_adapter and not model.placement.split and not model.compiled:
                 self.add(fuse_lora(model.lm))
         if model.device.type == "cpu" and not model.placement.split and not model.compiled:
             self.add(patch_onednn_linear(model.module))
-            if trainable and not checkpointing and not model.bf16:
+            if saves_activations and not model.bf16:
                 self.add(checkpoint_selectively(model.lm))
 
     def undo_for(self, model: PreparedModel) -> None:
