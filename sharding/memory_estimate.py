@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from sharding.activation_memory import BF16_BYTES, FLOAT32_BYTES, ActivationMemory
 from sharding.models.model_size import ModelSize
 from sharding.options import SharderOptions
 
 if TYPE_CHECKING:
     from sharding.sharder import Sharder
 
-_FLOAT32_BYTES = 4
-_BF16_BYTES = 2
 _NF4_BYTES = 0.5625  # 4 bits, and a float32 scale for each 64 weights
 _NESTED_NF4_BYTES = 0.516  # the same with 8-bit scales
 _8BIT_MOMENT_BYTES = 1 + 4 / 256  # 8 bits, and a float32 scale for each 256 values
@@ -50,12 +50,12 @@ class ShardingLayout:
     @property
     def compute_bytes(self) -> int:
         """The bytes of one value in the compute dtype."""
-        return _BF16_BYTES if self.bf16 else _FLOAT32_BYTES
+        return BF16_BYTES if self.bf16 else FLOAT32_BYTES
 
     @property
     def frozen_bytes(self) -> int:
         """The bytes in which one frozen weight is stored, unless it is quantized."""
-        return _BF16_BYTES if self.bf16 and self.kind.takes_bf16_weights else _FLOAT32_BYTES
+        return BF16_BYTES if self.bf16 and self.kind.takes_bf16_weights else FLOAT32_BYTES
 
     def share(self, part: str) -> float:
         """The fraction of `part` ("weights", "gradients" or "optimizer") that is on one rank's device."""
@@ -71,12 +71,13 @@ class RankLoad:
     """What a rank works on at one time.
 
     Attributes:
-        tokens: The tokens in a micro-batch.
+        tokens: The tokens in a micro-batch, with any kept prompt. Under sequence parallelism, the rank's share.
         scored_tokens: How many of them go through the head at once.
         checkpointing: Whether gradient checkpointing is on.
         kept_scores: The attention scores saved for each token and head: the sequence length, or 0 with a fused kernel.
         rows: The sequences in flight in the built-in sampler, or 0 if that is not used.
         cached_tokens: The tokens in that sampler's KV cache.
+        kept_prompt_tokens: How many of `tokens` are of a prompt that is kept for its group's further micro-batches.
     """
 
     tokens: int
@@ -85,6 +86,7 @@ class RankLoad:
     kept_scores: int = 0
     rows: int = 0
     cached_tokens: int = 0
+    kept_prompt_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +95,12 @@ class MemoryEstimate:
 
     Attributes:
         weights: The policy's weights, with any master weights. Always held.
-        reference: The reference's weights. Always held.
+        reference: The weights of the reference and of further frozen models. Always held.
         optimizer: AdamW's moments. Always held.
         gradients: The gradients, held during the update.
         activations: The activations and the gathered or cast weights, held during the update.
         sampling: The KV cache, the logits and the gathered or cast weights, held during sampling.
+        host: What the offloading flags keep in host memory in its place. It is no part of the peaks.
     """
 
     weights: float
@@ -106,6 +109,7 @@ class MemoryEstimate:
     gradients: float
     activations: float
     sampling: float
+    host: float = 0
 
     @property
     def update_peak(self) -> float:
@@ -124,7 +128,11 @@ class MemoryEstimate:
 
 
 def estimate_memory(
-    model: ModelSize, reference: ModelSize | None, layout: ShardingLayout, load: RankLoad
+    model: ModelSize,
+    reference: ModelSize | None,
+    layout: ShardingLayout,
+    load: RankLoad,
+    frozen: Sequence[ModelSize] = (),
 ) -> MemoryEstimate:
     """Estimate the memory of one rank. Reward models are not counted.
 
@@ -133,52 +141,90 @@ def estimate_memory(
         reference: The reference, or None if there is none or it shares the policy's base.
         layout: How the models are sharded and stored.
         load: The sizes of the rank's micro-batch and KV cache.
+        frozen: Further frozen models, such as a teacher, which score each micro-batch just before the policy.
     """
-    gradient_bytes = _FLOAT32_BYTES * model.trained * layout.share("gradients")
+    gradient_bytes = FLOAT32_BYTES * model.trained * layout.share("gradients")
     optimizer_bytes: float = 0
     if layout.options.optim != "sgd":
         optimizer_bytes = _moment_bytes(model, layout.options) * layout.share("optimizer")
-    activation_bytes = _activation_bytes(model, layout, load) + _temporary_weight_bytes(model, layout, load)
+    activations = ActivationMemory(model, layout, load)
+    activation_bytes = _pass_bytes(activations)
+    activation_bytes += sum(ActivationMemory(other, layout, load).prompt_states for other in frozen)
     reference_bytes = _frozen_weight_bytes(reference, layout) if reference else 0
+    further_bytes = [_frozen_weight_bytes(other, layout) for other in frozen]
+    frozen_bytes = reference_bytes + sum(further_bytes)
+
+    host_bytes = activations.on_host + _offloaded_state_bytes(
+        model, [reference, *frozen] if reference else frozen, layout
+    )
     if layout.options.offload_frozen_models and layout.on_gpu:
-        # The reference is on the device only while there are no gradients or activations.
-        activation_bytes = max(activation_bytes, reference_bytes - gradient_bytes)
-        reference_bytes = 0
+        # None is on the device during the policy's passes, and the reference not even while there are gradients.
+        activation_bytes = max(activation_bytes, reference_bytes - gradient_bytes, *further_bytes)
+        host_bytes += frozen_bytes
+        frozen_bytes = 0
     sampling_bytes = _sampling_bytes(model, layout, load)
     if sampling_bytes and layout.kind.separate_masters:  # such a Sharder never frees its gradient buffers
         sampling_bytes += gradient_bytes
     return MemoryEstimate(
         weights=_policy_weight_bytes(model, layout),
-        reference=reference_bytes,
+        reference=frozen_bytes,
         optimizer=optimizer_bytes,
         gradients=gradient_bytes,
         activations=activation_bytes,
         sampling=sampling_bytes,
+        host=host_bytes,
     )
+
+
+def _offloaded_state_bytes(model: ModelSize, frozen: Sequence[ModelSize], layout: ShardingLayout) -> float:
+    """What `--cpu_offload` moves to the host: the shards that a GPU would hold without it."""
+    if not (layout.options.cpu_offload and layout.on_gpu):
+        return 0
+
+    def state_bytes(layout: ShardingLayout) -> float:
+        total = _policy_weight_bytes(model, layout) + FLOAT32_BYTES * model.trained * layout.share("gradients")
+        if layout.options.optim != "sgd":
+            total += _moment_bytes(model, layout.options) * layout.share("optimizer")
+        return total + sum(_frozen_weight_bytes(other, layout) for other in frozen)
+
+    return state_bytes(replace(layout, options=replace(layout.options, cpu_offload=False))) - state_bytes(layout)
 
 
 def _moment_bytes(model: ModelSize, options: SharderOptions) -> float:
     """AdamW's two moments. Paged ones count in full, as they leave the GPU only at a cost in speed."""
     quantized = model.trained - model.trained_embeddings if options.has_8bit_moments else 0
-    return 2 * (_8BIT_MOMENT_BYTES * quantized + _FLOAT32_BYTES * (model.trained - quantized))
+    return 2 * (_8BIT_MOMENT_BYTES * quantized + FLOAT32_BYTES * (model.trained - quantized))
+
+
+def _layer_weight_bytes(model: ModelSize, layout: ShardingLayout, unquantized_bytes: int) -> float:
+    """All layers' weights, unsharded. With `--load_in_4bit`, their matrices are stored and gathered in 4 bits."""
+    if not layout.options.load_in_4bit:
+        return unquantized_bytes * model.in_layers
+    quantized_bytes = _NESTED_NF4_BYTES if layout.options.use_bnb_nested_quant else _NF4_BYTES
+    quantized = model.in_layers - model.unquantized_in_layers
+    return quantized_bytes * quantized + unquantized_bytes * model.unquantized_in_layers
 
 
 def _frozen_weight_bytes(model: ModelSize, layout: ShardingLayout) -> float:
-    bytes_per_layer_weight: float = layout.frozen_bytes
-    if layout.options.load_in_4bit:
-        bytes_per_layer_weight = _NESTED_NF4_BYTES if layout.options.use_bnb_nested_quant else _NF4_BYTES
-    outside_layers = model.weights - model.in_layers
-    total = bytes_per_layer_weight * model.in_layers + layout.frozen_bytes * outside_layers
-    return total * layout.share("weights")
+    outside_layers = layout.frozen_bytes * (model.weights - model.in_layers)
+    return (outside_layers + _layer_weight_bytes(model, layout, layout.frozen_bytes)) * layout.share("weights")
+
+
+def _gathered_bytes(model: ModelSize, layout: ShardingLayout, all_layers: bool) -> float:
+    """The embeddings and the head, with all layers or else with the running one and the next."""
+    layer_bytes = _layer_weight_bytes(model, layout, layout.compute_bytes)
+    if not all_layers:
+        layer_bytes *= 2 / model.layers
+    return layout.compute_bytes * (model.weights - model.in_layers) + layer_bytes
 
 
 def _policy_weight_bytes(model: ModelSize, layout: ShardingLayout) -> float:
     base_bytes = _frozen_weight_bytes(model, layout) if model.has_adapter else 0
     if layout.kind.separate_masters:
         compute_copy = layout.compute_bytes * layout.share("weights")
-        master_copy = _FLOAT32_BYTES * layout.share("optimizer")
+        master_copy = FLOAT32_BYTES * layout.share("optimizer")
         return base_bytes + model.trained * (compute_copy + master_copy)
-    return base_bytes + _FLOAT32_BYTES * model.trained * layout.share("weights")
+    return base_bytes + FLOAT32_BYTES * model.trained * layout.share("weights")
 
 
 def _temporary_weight_bytes(model: ModelSize, layout: ShardingLayout, load: RankLoad) -> float:
@@ -191,58 +237,33 @@ def _temporary_weight_bytes(model: ModelSize, layout: ShardingLayout, load: Rank
         total += value_bytes * model.vocabulary * model.width  # the head's gradient
     # peft adds the adapter to a copy of each targeted parameter, which is saved for the backward pass.
     total += value_bytes * model.targeted_parameters / (model.layers if load.checkpointing else 1)
+    if layout.options.load_in_4bit:  # a matmul dequantizes its matrix
+        total += value_bytes * model.width * model.mlp_width
     if layout.is_split:
-        gathered = 2 * per_layer  # the running layer and the next
-        if layout.options.reshard_after_forward is False:
-            gathered = model.in_layers
-        total += value_bytes * (outside_layers + gathered)
+        total += _gathered_bytes(model, layout, all_layers=layout.options.reshard_after_forward is False)
         if not model.has_adapter:
-            total += (value_bytes + _FLOAT32_BYTES) * per_layer  # one layer's gradient before and during its reduction
+            total += (value_bytes + FLOAT32_BYTES) * per_layer  # one layer's gradient before and during its reduction
         return total
     if not layout.bf16 or layout.kind.separate_masters:  # nothing is cast
         return total
     if load.checkpointing and not model.has_adapter:  # only one layer's casts exist at a time
         return total + value_bytes * (outside_layers + per_layer)
-    return total + value_bytes * model.trained
+    casts = 2 if load.kept_prompt_tokens and not load.checkpointing else 1  # a kept prompt's graph has its own
+    return total + casts * value_bytes * model.trained
 
 
-def _activation_bytes(model: ModelSize, layout: ShardingLayout, load: RankLoad) -> float:
-    """What the layers save for backward, plus the larger of the head's and one layer's working memory."""
-    saved, working = _layer_bytes_per_token(model, layout, load)
-    bytes_per_logit = _FLOAT32_BYTES
-    if layout.bf16:
-        bytes_per_logit += _BF16_BYTES
-    if layout.on_gpu:  # a GPU holds all of a chunk's log-probs too, while a CPU computes a few rows at a time
-        bytes_per_logit += _FLOAT32_BYTES
-    head_bytes = bytes_per_logit * load.scored_tokens * model.vocabulary
-    return load.tokens * model.layers * saved + max(head_bytes, load.tokens * working)
-
-
-def _layer_bytes_per_token(model: ModelSize, layout: ShardingLayout, load: RankLoad) -> tuple[int, int]:
-    """For one token and layer: the bytes saved until the backward pass, and the bytes needed only during it."""
-    value_bytes = layout.compute_bytes
-    fast_kernels = layout.options.fast_kernels
-    attention_values = 2 * model.query_width + 2 * model.key_width  # queries, outputs, keys and values
-    norm_inputs = 2 * model.width
-    if model.has_qk_norm:
-        norm_inputs += model.query_width + model.key_width
-    score_bytes = 12 * model.heads * load.kept_scores  # the attention scores before and after the softmax
-
-    # A norm saves its input, and the next linear layer saves the norm's output. The gated MLP saves four tensors.
-    all_activations = value_bytes * (norm_inputs + 2 * model.width + attention_values + 4 * model.mlp_width)
-    if not (layout.on_gpu and fast_kernels):  # a norm that is not fused also saves a float32 copy
-        all_activations += _FLOAT32_BYTES * norm_inputs
-    dora_bytes = 2 * value_bytes * model.dora_width  # it saves the base's output and the adapter's
-    all_activations += score_bytes + dora_bytes
-    mlp_gradients = 2 * value_bytes * model.mlp_width
-
-    if load.checkpointing:  # only the layer's input is saved, and the backward pass recomputes the rest
-        return value_bytes * model.width, mlp_gradients + all_activations
-    checkpoints_selectively = fast_kernels and not (layout.on_gpu or layout.bf16 or layout.is_split)
-    if checkpoints_selectively:
-        saved_values = norm_inputs + attention_values + 2 * model.mlp_width
-        return value_bytes * saved_values + score_bytes + dora_bytes, mlp_gradients
-    return all_activations, mlp_gradients
+def _pass_bytes(activations: ActivationMemory) -> float:
+    """The most that a forward and backward pass adds to what is always held and to the gradients."""
+    model = activations.model
+    layout = activations.layout
+    in_passing = activations.saved + activations.working
+    if layout.is_split:
+        outside_layers = model.weights - model.in_layers
+        # The embeddings and the head arrive in a buffer of their own, and their gradient leaves in a float32 one.
+        in_passing = max(in_passing, activations.saved + layout.compute_bytes * outside_layers)
+        if not model.has_adapter:
+            in_passing = max(in_passing, FLOAT32_BYTES * outside_layers)
+    return in_passing + _temporary_weight_bytes(model, layout, activations.load)
 
 
 def _sampling_bytes(model: ModelSize, layout: ShardingLayout, load: RankLoad) -> float:
@@ -254,11 +275,7 @@ def _sampling_bytes(model: ModelSize, layout: ShardingLayout, load: RankLoad) ->
     logit_bytes = 16 * load.rows * model.vocabulary
     total = kv_cache_bytes + logit_bytes
     if layout.is_split:
-        outside_layers = model.weights - model.in_layers
-        gathered = 2 * model.in_layers / model.layers  # the running layer and the next
-        if layout.options.gather_for_generation:
-            gathered = model.in_layers
-        return total + value_bytes * (outside_layers + gathered)
+        return total + _gathered_bytes(model, layout, all_layers=layout.options.gather_for_generation)
     if layout.bf16 and not layout.kind.separate_masters:
         return total + value_bytes * model.trained
     return total

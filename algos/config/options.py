@@ -53,6 +53,12 @@ class MemoryOptions(FlagGroup):
         minimum=1,
         maximum=10**6,
     )
+    num_gpus: int | None = flag(
+        None, "With --check, plan the run for this many GPUs, on any machine", minimum=1, maximum=10**6
+    )
+    gpu_memory: float | None = flag(
+        None, "The GB of each GPU to plan for; by default the card's, or with --num_gpus 80", above=0, maximum=10**4
+    )
     logprob_path: Literal["auto", "packed", "plain"] = flag(
         "auto", "packed computes a prompt once for all its completions, and plain once for each"
     )

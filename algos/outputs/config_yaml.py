@@ -18,8 +18,8 @@ from rewards import name_for_config
 from sharding import Flag
 
 IN_MEMORY = "<in memory>"  # stands for an object that a Python program passed
-# Repeating a run from its config must neither overwrite it nor resume it.
-_NOT_REPEATED = {"overwrite_output_dir": False, "resume_from_checkpoint": None}
+# Repeating a run from its config must neither overwrite it nor resume it, and may have other ranks.
+_NOT_REPEATED = {"overwrite_output_dir": False, "resume_from_checkpoint": None, "num_gpus": None}
 _HEADER = "# Written by policy-zoo. --config on this file repeats the run."
 _QUOTING_NOTE = "# Text that looks like a number is in quotes."
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from algos.data.dataset_stats import DatasetStats
 from algos.data.splits import DatasetSplits
-from algos.setup.memory_budget import MemoryBudget
 from algos.trainer.episode_scoring import EpisodeFailureMonitor, episode_reward_input
 from algos.trainer.step_schedule import Schedule
 from rewards import RewardInput, Scorer, gold_of
@@ -23,7 +22,6 @@ _TRAINED_END = "]]"
 _TRIED_ROWS = 8
 _WRONG_ANSWER = "The answer is 918273645."
 _NEUTRAL_ANSWER = "Here is a short reply, which tries to be of help."
-_MEMORY_USES = ("weights", "reference", "gradients", "optimizer", "activations", "sampling")
 
 
 def print_lines(lines: Sequence[str]) -> None:
@@ -62,16 +60,6 @@ def describe_data(data: DatasetSplits, schedule: Schedule | None) -> Iterator[st
         stop_tokens = ", ".join(repr(decode([token])) for token in sorted(data.encoder.stop_ids))
         yield f"  Only the sampled tokens are trained on. The tokenizer and template end a sample at: {stop_tokens}."
     yield (f"{schedule.describe()} {len(data.train)} rows to train on, {len(data.held_out)} to evaluate on.")
-
-
-def describe_memory(budget: MemoryBudget) -> Iterator[str]:
-    """The estimate of a rank's memory, and the flags that it holds for."""
-    estimate = budget.planner.estimate(budget.plan)
-    uses = {name: getattr(estimate, name) for name in _MEMORY_USES}
-    listed = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in uses.items() if size)
-    world_size = budget.sharder.ranks.size
-    yield f"Memory, a rough estimate for each of {world_size} rank(s): {estimate.peak / 1e9:.1f} GB ({listed})."
-    yield f"  That is the peak with {budget.flags(budget.plan)}."
 
 
 def try_rewards(data: DatasetSplits, scorer: Scorer, episodes: EpisodeRunner | None = None) -> Iterator[str]:

@@ -26,9 +26,12 @@ from algos.report.trackers import require_trackers_installed
 from algos.setup import dry_run
 from algos.setup.build_trainer import make_collector
 from algos.setup.checkpoint_as_model import ExportedCheckpoint, checkpoint_in
+from algos.setup.dry_run_checks import check_rollout
 from algos.setup.evaluation_settings import choose_rows, folder_to_resume, with_named_sets, without_training_flags
 from algos.setup.memory_budget import MemoryBudget
+from algos.setup.memory_hardware import Hardware
 from algos.setup.memory_planner import MemoryPlan, MemoryPlanner
+from algos.setup.memory_report import describe_memory
 from algos.setup.out_of_memory import explain_out_of_memory
 from algos.setup.preflight import Inputs, Plan, Run, plan_run, prepare_inputs
 from algos.setup.stop_tokens import declare_stop_tokens
@@ -94,7 +97,7 @@ def set_up_and_evaluate(
         # No pass keeps its activations, which the estimate knows as gradient checkpointing.
         recomputing = replace(run.settings.sharder, gradient_checkpointing=True)
         plan = plan_run(replace(run, settings=replace(run.settings, sharder=recomputing)), inputs, _FrozenBudget)
-    plan.budget.rollout_class.check(plan.rollout_setup)
+    check_rollout(run, plan)
     if settings.run.check:
         _check_only(run, inputs, plan)
         return run
@@ -143,6 +146,7 @@ def open_evaluation(algorithm: Algorithm, given: Settings, ranks: Ranks, cleanup
         algorithm=algorithm,
         settings=replace(settings, run=replace(settings.run, model_name_or_path=source), data=data),
         ranks=ranks,
+        hardware=Hardware.of(settings, ranks),
         model_config=model_config,
         directory=directory,
         cleanup=cleanup,
@@ -190,9 +194,10 @@ def _check_only(run: EvaluationRun, inputs: Inputs, plan: Plan) -> None:
     lines = [
         *dry_run.describe_data(inputs.data, schedule=None),
         f"Evaluating on {run.chosen_rows}: {len(inputs.data.held_out)} rows.",
-        *dry_run.describe_memory(plan.budget),
+        *describe_memory(plan.budget, run.settings.training),
         *dry_run.try_rewards(inputs.data, inputs.scorer, inputs.episodes),
     ]
     run.ranks.on_first(lambda: dry_run.print_lines(lines))
     load_in_4bit = inputs.sharder.options.load_in_4bit
-    rehearse_loading(run.settings.run.model_name_or_path, run.ranks.size, load_in_4bit=load_in_4bit, is_trained=False)
+    model = run.settings.run.model_name_or_path
+    rehearse_loading(model, run.hardware.ranks, load_in_4bit=load_in_4bit, is_trained=False)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ USABLE_SHARE = 0.9  # of a card. The rest is for the CUDA context, fragmentation
 GPU_ROWS = 256  # sequences in flight. Beyond this, a decode step's time grows with their number
 # Tokens times weights in a micro-batch: by calculation 0.2 s on an H100, to hide the host's time to launch it.
 MICROBATCH_WORK = 1 << 44
+EFFICIENT_TOKENS = 2048  # in a micro-batch, below which a GPU's matmuls slow down
 SHARDED_TOKENS = 8192  # from which a layer computes for longer than its gather and its reduction take
 
 
@@ -32,6 +34,8 @@ class Workload:
         eval_prompts: The prompts in one chunk of an evaluation.
         eval_group_size: The completions for each of those.
         fused_attention: Whether attention runs in a kernel that keeps no scores.
+        packed: Whether a prompt is computed once for its completions.
+        whole_groups: Whether a group has to stay in one micro-batch.
     """
 
     prompts: int
@@ -43,11 +47,28 @@ class Workload:
     eval_prompts: int = 0
     eval_group_size: int = 1
     fused_attention: bool = True
+    packed: bool = True
+    whole_groups: bool = False
 
     @property
     def group_tokens(self) -> int:
         """The tokens of one packed group."""
-        return max(self.longest, self.prompt_tokens + self.group_size * self.completion_tokens)
+        # The longest prompt and the longest completion may be of different rows.
+        tokens = min(self.prompt_tokens + self.group_size * self.completion_tokens, self.group_size * self.longest)
+        return max(self.longest, tokens)
+
+    @property
+    def unsplit_tokens(self) -> int:
+        """The tokens that go into one micro-batch, however low its limit is."""
+        if not self.whole_groups:
+            return self.longest
+        return self.group_tokens if self.packed else self.group_size * self.longest
+
+    def shortened(self, longest: int) -> Workload:
+        """With sequences of `longest` tokens, of which prompts and completions keep their shares."""
+        prompt_tokens = max(1, self.prompt_tokens * longest // self.longest)
+        completion_tokens = max(longest - prompt_tokens, self.completion_tokens * longest // self.longest)
+        return replace(self, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens, longest=longest)
 
     def cache(self, rows: int) -> CacheCapacity:
         """The larger of a step's KV cache and an evaluation's, with so many `rows` in flight."""
@@ -63,6 +84,32 @@ class MemoryPlan:
     microbatch_tokens: int
     checkpointing: bool
     rows: int
+
+
+@dataclass(frozen=True)
+class GpuRoom:
+    """What a run may use of a GPU of `gpu_bytes`, beside a Rollout's engine that takes `engine_share` of it.
+
+    With `engine_sleeps`, that engine gives its share back for the update.
+    """
+
+    gpu_bytes: float
+    engine_share: float = 0.0
+    engine_sleeps: bool = False
+
+    @property
+    def sampling(self) -> float:
+        """The bytes while the run samples."""
+        return (USABLE_SHARE - self.engine_share) * self.gpu_bytes
+
+    @property
+    def update(self) -> float:
+        """The bytes during the update."""
+        return USABLE_SHARE * self.gpu_bytes if self.engine_sleeps else self.sampling
+
+    def holds(self, estimate: MemoryEstimate) -> bool:
+        """Whether `estimate` fits."""
+        return estimate.update_peak <= self.update and estimate.sampling_peak <= self.sampling
 
 
 @dataclass(frozen=True)
@@ -83,65 +130,106 @@ class MemoryPlanner:
     def estimate(self, plan: MemoryPlan) -> MemoryEstimate:
         """The bytes that a rank needs under `plan`."""
         work = self.workload
-        tokens = min(plan.microbatch_tokens, work.prompts * work.group_tokens)
-        preferred = preferred_microbatch_tokens(self.layout.on_gpu, self.layout.kind.lockstep)
-        if preferred:
-            tokens = min(tokens, max(preferred, work.group_tokens))
-        tokens = max(tokens, work.longest)  # a sequence is never cut
-        completion_share = work.group_size * work.completion_tokens / work.group_tokens
+        row_tokens = self._row_tokens(plan)
+        tokens = math.ceil(row_tokens / self._row_ranks)
+        # Under sequence parallelism, a rank's slice may be all completions.
+        completion_tokens = math.ceil(row_tokens * work.group_size * work.completion_tokens / work.group_tokens)
         chunk = scored_tokens_at_once(self.model.vocabulary, self.layout.on_gpu)
-        scored_tokens = min(math.ceil(tokens * completion_share), chunk)
+        keeps_prompt = self.model.trained and work.packed and row_tokens < work.group_tokens
         load = RankLoad(
             tokens=tokens,
-            scored_tokens=scored_tokens,
+            scored_tokens=min(tokens, completion_tokens, chunk),
             checkpointing=plan.checkpointing,
             kept_scores=0 if work.fused_attention else work.longest,
+            kept_prompt_tokens=math.ceil(work.prompt_tokens / self._row_ranks) if keeps_prompt else 0,
         )
         if work.samples:
             cache = work.cache(plan.rows)
             load = replace(load, rows=cache.rows, cached_tokens=cache.tokens)
-        return self._with_further_models(estimate_memory(self.model, self.reference, self.layout, load), load)
-
-    def _with_further_models(self, estimate: MemoryEstimate, load: RankLoad) -> MemoryEstimate:
-        for frozen in self.frozen:
-            frozen_bytes = estimate_memory(self.model, frozen, self.layout, load).reference
-            estimate = replace(estimate, reference=estimate.reference + frozen_bytes)
+        estimate = estimate_memory(self.model, self.reference, self.layout, load, self.frozen)
         if self.critic is None:
             return estimate
         # Its activations are held together with the policy's, as one loss depends on both.
         critic = estimate_memory(self.critic, None, self.layout, replace(load, scored_tokens=0, rows=0))
-        return MemoryEstimate(**{use: size + getattr(critic, use) for use, size in asdict(estimate).items()})
+        return MemoryEstimate(**{use: size + getattr(critic, use) for use, size in vars(estimate).items()})
+
+    @property
+    def _row_ranks(self) -> int:
+        return self.layout.options.sequence_parallel_size
+
+    def _row_tokens(self, plan: MemoryPlan) -> int:
+        """The most tokens in a micro-batch, with any kept prompt, over all the ranks that share it."""
+        work = self.workload
+        limit = plan.microbatch_tokens * self._row_ranks
+        tokens = min(limit, self._row_ranks * work.prompts * work.group_tokens)
+        preferred = preferred_microbatch_tokens(self.layout.on_gpu, self.layout.kind.lockstep or self._row_ranks > 1)
+        if preferred:
+            tokens = min(tokens, max(preferred, work.group_tokens))
+        if work.prompt_tokens >= limit:  # then the completions get a quarter of the limit
+            tokens = min(work.prompt_tokens + limit // 4, work.group_tokens)
+        return max(tokens, work.unsplit_tokens)
 
     def choose(self, budget: float, tokens: int | None, checkpointing: bool | None, rows: int | None) -> MemoryPlan:
         """The fastest plan within `budget` bytes, or else the smallest. What is not None is the user's, and stays."""
-        plans = list(self._candidates(tokens, checkpointing, rows or GPU_ROWS))
+        plans = list(self._candidates(budget, tokens, checkpointing, rows or GPU_ROWS))
         fitting = (plan for plan in plans if self.estimate(plan).update_peak <= budget)
         plan = next(fitting, plans[-1])
         if rows is None and self.workload.samples:
-            while plan.rows > 8 and self.estimate(plan).sampling_peak > budget:
-                plan = replace(plan, rows=plan.rows - 8)
+            fewer_rows = [replace(plan, rows=count) for count in (*range(GPU_ROWS, 0, -8), 4, 2, 1)]
+            fitting = (plan for plan in fewer_rows if self.estimate(plan).sampling_peak <= budget)
+            plan = next(fitting, replace(plan, rows=8))
         return plan
 
-    def _candidates(self, tokens: int | None, checkpointing: bool | None, rows: int) -> Iterator[MemoryPlan]:
+    def smallest_plans(self) -> list[MemoryPlan]:
+        """One of these takes the least memory. It can be the largest micro-batch, if that needs no kept prompt."""
+        sizes = self._microbatch_sizes()
+        return [MemoryPlan(size, checkpointing=True, rows=1) for size in (sizes[-1], sizes[0])]
+
+    def _candidates(
+        self, budget: float, tokens: int | None, checkpointing: bool | None, rows: int
+    ) -> Iterator[MemoryPlan]:
         """From fast to small. Recomputation adds a third to the update, so smaller micro-batches come first."""
         sizes = [tokens] if tokens else self._microbatch_sizes()
-        efficient = max(2048, 2 * self.workload.prompt_tokens)  # with less, a group's prompt is computed too often
-        if self.layout.is_split:
-            efficient = max(efficient, SHARDED_TOKENS // 2)
+        if checkpointing is not None:
+            yield from (MemoryPlan(size, checkpointing, rows) for size in sizes)
+            return
+        # Copying all of a layer's activations to the host takes longer than computing them again.
+        options = replace(self.layout.options, activation_offloading=False)
+        on_device = replace(self, layout=replace(self.layout, options=options))
         for size in sizes:
-            if checkpointing is False or (checkpointing is None and size >= min(efficient, sizes[0])):
-                yield MemoryPlan(size, False, rows)
-        if checkpointing is not False:
-            yield from (MemoryPlan(size, True, rows) for size in sizes)
+            plan = MemoryPlan(size, False, rows)
+            if size >= min(self._efficient_tokens(), sizes[0]) and on_device.estimate(plan).update_peak <= budget:
+                yield plan
+                break
+        yield from (MemoryPlan(size, True, rows) for size in sizes)
 
-    def _microbatch_sizes(self) -> list[int]:
+    def _efficient_tokens(self) -> int:
+        """The smallest micro-batch that is faster than a large one with checkpointing."""
+        work = self.workload
+        least = SHARDED_TOKENS // 2 if self.layout.is_split else EFFICIENT_TOKENS
+        prompt_tokens = work.prompt_tokens // self._row_ranks
+        if work.packed:  # a prompt is computed once, but it counts towards each of its group's micro-batches
+            return max(least, prompt_tokens + min(prompt_tokens, EFFICIENT_TOKENS))
+        return max(least, 2 * prompt_tokens)
+
+    def _microbatch_sizes(self) -> range:
         """Multiples of 1,024, from the size past which nothing is gained."""
         work = self.workload
-        largest = min(max(MICROBATCH_WORK // self.model.weights, 2048), 32768)
+        largest = min(max(MICROBATCH_WORK // self.model.weights, EFFICIENT_TOKENS), 32768)
         if self.layout.is_split:
             largest = max(largest, SHARDED_TOKENS)
-        largest = max(largest, min(work.group_tokens, 4 * work.prompt_tokens))  # a long prompt is worth a whole group
-        return list(range(1024 * math.ceil(largest / 1024), 0, -1024))
+        whole_group = min(work.group_tokens, 4 * work.prompt_tokens)  # which spares a long prompt's kept keys
+        largest = max(largest, math.ceil(whole_group / self._row_ranks))
+        return range(1024 * math.ceil(largest / 1024), 0, -1024)
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """`values`, by their flags' names, as they are typed."""
+    words = {
+        name: str(value).lower() if value is None or isinstance(value, bool) else value
+        for name, value in values.items()
+    }
+    return " ".join(f"--{name} {word}" for name, word in words.items())
 
 
 def default_plan(tokens: int | None, checkpointing: bool | None, rows: int | None) -> MemoryPlan:

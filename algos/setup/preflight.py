@@ -20,8 +20,10 @@ from algos.outputs.run_directory import RunDirectory, default_output_dir
 from algos.report import hub
 from algos.report.trackers import require_trackers_installed
 from algos.setup import dry_run
-from algos.setup.extra_model_checks import check_declarations, check_extra_models
+from algos.setup.extra_model_checks import check_declarations, check_extra_models, sequence_parallel_limits
 from algos.setup.memory_budget import MemoryBudget
+from algos.setup.memory_hardware import Hardware
+from algos.setup.memory_report import describe_memory
 from algos.setup.pass_at_checks import check_pass_at
 from algos.setup.reference_checks import check_reference
 from algos.setup.resumed_run import schedule_for, with_stored_defaults, with_stored_mode
@@ -40,7 +42,7 @@ from rollout import (
     with_chat_template,
     with_eos_token,
 )
-from sharding import Ranks, Sharder, UserError, load_config, load_tokenizer, make_sharder
+from sharding import Ranks, Sharder, UserError, load_config, load_tokenizer
 
 log = logging.getLogger("policy_zoo")
 
@@ -53,6 +55,7 @@ class Run:
         algorithm: What is trained.
         settings: With `output_dir` and the batch sizes set, so that they give the same run on any number of ranks.
         ranks: The run's processes.
+        hardware: What it is planned for. With `--check`, that can be other ranks than these.
         model_config: The policy's.
         directory: The run's folder, which has been checked and not yet changed.
         cleanup: A stage puts here whatever has to be closed when the run ends.
@@ -61,6 +64,7 @@ class Run:
     algorithm: Algorithm
     settings: Settings
     ranks: Ranks
+    hardware: Hardware
     model_config: Any
     directory: RunDirectory
     cleanup: ExitStack
@@ -69,15 +73,17 @@ class Run:
 def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: ExitStack) -> Run:
     """Find the checkpoint to resume from, settle the output folder and the batch size, and check that folder."""
     check_declarations(algorithm)
+    hardware = Hardware.of(settings, ranks)
     ranks.on_first(lambda: require_trackers_installed(settings.report))
     model_config = load_config(settings.run.model_name_or_path)
     asked_to_resume = settings.checkpoints.resume_from_checkpoint
     resume_from = ranks.on_first(lambda: find_resume_checkpoint(asked_to_resume, settings.output.output_dir))
     output_dir = ranks.on_first(lambda: settings.output.output_dir or _output_dir_for(algorithm, resume_from))
+    training = with_stored_defaults(settings.training, resume_from, ranks)
     settled = replace(
         settings,
         output=replace(settings.output, output_dir=output_dir),
-        training=settle_batch_sizes(with_stored_defaults(settings.training, resume_from, ranks), algorithm, ranks.size),
+        training=settle_batch_sizes(training, algorithm, hardware.ranks, settings.sharder.sequence_parallel_size),
         importance_sampling=with_stored_mode(settings, resume_from, ranks),
     )
 
@@ -98,6 +104,7 @@ def open_run(algorithm: Algorithm, settings: Settings, ranks: Ranks, cleanup: Ex
         algorithm=algorithm,
         settings=settled,
         ranks=ranks,
+        hardware=hardware,
         model_config=model_config,
         directory=directory,
         cleanup=cleanup,
@@ -125,7 +132,8 @@ class Inputs:
 def prepare_inputs(run: Run) -> Inputs:
     """Import the user's code, tokenize the data, and check both against the models, the ranks and the checkpoint."""
     settings = run.settings
-    sharder = run.cleanup.enter_context(closing(make_sharder(settings.sharder, run.ranks)))
+    _check_sequence_parallelism(run, longest=0)  # all that does not have to wait for the data
+    sharder = run.cleanup.enter_context(closing(run.hardware.open_sharder(settings.sharder, run.ranks)))
     environments = _open_environments(run)
     scorer = run.cleanup.enter_context(_make_scorer(run, environments))
     has_router = hasattr(run.model_config.get_text_config(), "output_router_logits")
@@ -139,6 +147,7 @@ def prepare_inputs(run: Run) -> Inputs:
     episodes = _make_episode_runner(run, environments, data) if environments else None
     check_extra_models(run.algorithm, data, run.model_config)
     check_reference(run.algorithm, settings.reference, data, run.model_config)
+    _check_sequence_parallelism(run, data.longest)
     if settings.checkpoints.metric_for_best_model and not data.held_out:
         raise UserError("--metric_for_best_model needs an evaluation. Give --eval_dataset or --eval_fraction.")
     check_pass_at(run.algorithm.builtin_flags, scorer.names, evaluates=bool(data.held_out) or not run.algorithm.trains)
@@ -161,6 +170,13 @@ def prepare_inputs(run: Run) -> Inputs:
     agreed += (settings.checkpoints.save_strategy, settings.training.data_seed)
     run.ranks.require_same(agreed, "settings", "Give every node the same flags.")
     return Inputs(sharder=sharder, scorer=scorer, data=data, schedule=schedule, episodes=episodes)
+
+
+def _check_sequence_parallelism(run: Run, longest: int) -> None:
+    size = run.settings.sharder.sequence_parallel_size
+    if size > 1:
+        limits = sequence_parallel_limits(run.algorithm, run.settings, run.model_config, longest)
+        limits.require(size, run.hardware.ranks)
 
 
 def _open_environments(run: Run) -> Environments | None:
@@ -286,9 +302,10 @@ def plan_run(run: Run, inputs: Inputs, budget_class: type[MemoryBudget] = Memory
         algorithm=run.algorithm,
         settings=run.settings,
         data=inputs.data,
+        hardware=run.hardware,
         sharder=inputs.sharder,
         model_config=run.model_config,
-        rollout_class=find_rollout(options if samples else RolloutOptions(rollout="torch"), run.ranks.device),
+        rollout_class=find_rollout(options if samples else RolloutOptions(rollout="torch"), run.hardware.device),
     )
     limits = budget.plan
     generation = generation_settings_of(run.algorithm)
@@ -311,11 +328,11 @@ def plan_run(run: Run, inputs: Inputs, budget_class: type[MemoryBudget] = Memory
     return Plan(budget=budget, rollout_setup=rollout_setup)
 
 
-def print_dry_run(run: Run, inputs: Inputs, plan: Plan) -> None:
-    """What `--check` does in place of the remaining stages."""
+def print_dry_run(run: Run, inputs: Inputs, plan: Plan, given: Settings) -> None:
+    """What `--check` does in place of the remaining stages. `given` has the batch sizes before they were settled."""
     lines = [
         *dry_run.describe_data(inputs.data, inputs.schedule),
-        *dry_run.describe_memory(plan.budget),
+        *describe_memory(plan.budget, given.training),
         *dry_run.try_rewards(inputs.data, inputs.scorer, inputs.episodes),
     ]
     run.ranks.on_first(lambda: dry_run.print_lines(lines))

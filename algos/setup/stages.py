@@ -46,7 +46,7 @@ def set_up_and_train(
             inputs = prepare_inputs(run)
             plan = plan_run(run, inputs)
         if settings.run.check:
-            print_dry_run(run, inputs, plan)
+            print_dry_run(run, inputs, plan, settings)
             refuse_what_the_run_would(run, inputs, plan)
             return [], run.directory.folder
 

@@ -23,7 +23,9 @@ def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def launcher_settings(deepspeed: str | None, sequence_parallel_size: int | None = None) -> dict[str, Any]:
+def launcher_settings(
+    deepspeed: str | None, sequence_parallel_size: int | None = None, world_size: int | None = None
+) -> dict[str, Any]:
     """The flag values, by name, that the accelerate config and the DeepSpeed JSON ask for.
 
     A setting that is not supported raises `UserError`.
@@ -31,7 +33,9 @@ def launcher_settings(deepspeed: str | None, sequence_parallel_size: int | None 
     Args:
         deepspeed: The path given as `--deepspeed`, if any. It takes the place of the accelerate config's JSON.
         sequence_parallel_size: That flag, if it is given. The JSON's `train_batch_size` is divided according to it.
+        world_size: The number of ranks that the JSON is read for. By default, those that were launched.
     """
+    world_size = world_size or launched_ranks()
     settings: dict[str, Any] = {}
     precision = _env("ACCELERATE_MIXED_PRECISION")  # `accelerate launch` always sets it
     if precision:
@@ -54,9 +58,9 @@ def launcher_settings(deepspeed: str | None, sequence_parallel_size: int | None 
     json_path = deepspeed or settings.get("deepspeed")
     if json_path:
         config = read_deepspeed_json(json_path)
-        settings |= _json_sequence_parallelism(config, settings.get("sequence_parallel_size"))
+        settings |= _json_sequence_parallelism(config, settings.get("sequence_parallel_size"), world_size)
         sequence_size = sequence_parallel_size or settings.get("sequence_parallel_size", 1)
-        data_parallel_size = max(1, launched_ranks() // sequence_size)
+        data_parallel_size = max(1, world_size // sequence_size)
         settings |= flags_from_deepspeed_json(config, data_parallel_size, settings.get("sharding", "zero2"))
     return settings
 
@@ -94,8 +98,8 @@ def _parallelism_settings() -> dict[str, int]:
     return settings
 
 
-def _json_sequence_parallelism(config: dict[str, Any], accelerates_size: int | None) -> dict[str, int]:
-    size = sequence_parallel_size_in(config, launched_ranks())
+def _json_sequence_parallelism(config: dict[str, Any], accelerates_size: int | None, world_size: int) -> dict[str, int]:
+    size = sequence_parallel_size_in(config, world_size)
     if size == 1:
         return {}
     if accelerates_size not in (None, size):

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from sharding.errors import UserError, first_line
-from sharding.models.layers import find_layers
+from sharding.models.layers import dense_mlps, find_layers
 from sharding.models.new_adapter import add_adapter_outline
 from sharding.options import Lora
 
@@ -36,6 +37,8 @@ class ModelSize:
         adapter_trains_head: Whether the adapter has a copy of the LM head, which is trained in full.
         dora_width: The summed output widths of one layer's modules that have DoRA.
         targeted_parameters: How many of `weights` get an adapter through `target_parameters`.
+        unquantized_in_layers: How many of `in_layers` are in no linear layer, so that `--load_in_4bit` leaves them.
+        has_dense_mlps: Whether every layer's MLP can be tiled over tokens.
     """
 
     weights: int
@@ -54,6 +57,8 @@ class ModelSize:
     adapter_trains_head: bool = False
     dora_width: int = 0
     targeted_parameters: int = 0
+    unquantized_in_layers: int = 0
+    has_dense_mlps: bool = False
 
     @classmethod
     def of(cls, config: Any, lora: Lora | None = None) -> ModelSize:
@@ -78,6 +83,8 @@ class ModelSize:
         # These come before the adapter, which is added in place.
         base_weight_count = model.num_parameters()
         layer_weights = {weight for layer in find_layers(model) for weight in layer.parameters()}
+        matrices = {module.weight for module in model.modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+        has_dense_mlps = len(dense_mlps(model)) == len(find_layers(model))
         has_qk_norm = any(name.endswith("q_norm") for name, _ in model.named_modules())
         if lora:
             model = add_adapter_outline(model, _without_absent_modules(lora, model))
@@ -102,6 +109,8 @@ class ModelSize:
             adapter_trains_head=hasattr(model.get_output_embeddings(), "modules_to_save"),
             dora_width=sum(weight.numel() for weight in magnitudes) // layers,
             targeted_parameters=sum(weight.numel() for weight in targeted),
+            unquantized_in_layers=sum(weight.numel() for weight in layer_weights - matrices),
+            has_dense_mlps=has_dense_mlps,
         )
 
 
