@@ -46,7 +46,7 @@ def main(model, output_dir, sharding="auto", steps=4, learning_rate=1e-5, beta=0
             for step in range(steps):
                 groups = collect(step, Encoder(tokenizer), rollout, scorer)
                 tokens = sum(len(sample.ids) for group in groups for sample in group.completions)
-                for microbatch in make_microbatches(groups, sharder, path):
+                for microbatch in make_microbatches(groups, sharder, path, keep_prompts=True):
                     with torch.no_grad():
                         ref_logps = microbatch.score(reference).logps  # [completion tokens]
                     logps = microbatch.score(sharder.policy).logps

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from rollout.logprobs.logprob_path import LogProbPath, TokenScores
     from rollout.logprobs.microbatches import MicroBatch, make_microbatches
     from rollout.logprobs.path_selection import choose_logprob_path
+    from rollout.logprobs.sequence_parallel_checks import SequenceParallelLimits
     from rollout.logprobs.token_counts import (
         packs_by_default,
         preferred_microbatch_tokens,
@@ -72,6 +73,7 @@ __all__ = [
     "RolloutOptions",
     "Row",
     "Sampling",
+    "SequenceParallelLimits",
     "Setup",
     "StopStrings",
     "TokenScores",
@@ -108,6 +110,7 @@ __getattr__ = lazy_exports(
         "rollout.logprobs.logits_request": ["DeferredLogits", "LogitsRequest"],
         "rollout.logprobs.logprob_path": ["LogProbPath", "TokenScores"],
         "rollout.logprobs.path_selection": ["choose_logprob_path"],
+        "rollout.logprobs.sequence_parallel_checks": ["SequenceParallelLimits"],
         "rollout.logprobs.token_counts": [
             "packs_by_default",
             "scored_tokens_at_once",

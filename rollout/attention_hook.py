@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 import torch
 from einops import repeat
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
@@ -79,9 +79,15 @@ class AttentionLayout(Protocol):
     """An arrangement of several sequences in one row of tokens, which knows how to compute attention over them."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask_spec: AttentionMaskSpec, scaling: AttentionScaling
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_spec: AttentionMaskSpec,
+        scaling: AttentionScaling,
     ) -> Tensor:
-        """One layer's attention. The inputs are [1, heads, tokens, dim], and the output is [1, tokens, heads, dim]."""
+        """The attention of one layer's `module`, from inputs of [1, heads, tokens, dim] to [1, tokens, heads, dim]."""
 
 
 _current_layout: ContextVar[AttentionLayout | None] = ContextVar("layout", default=None)
@@ -188,7 +194,7 @@ def _attention(
     query = query.to(value.dtype)
     key = key.to(value.dtype)
     if isinstance(attention_mask, AttentionMaskSpec):
-        return attention_mask.layout.attend(query, key, value, attention_mask, layer_scaling), None
+        return attention_mask.layout.attend(module, query, key, value, attention_mask, layer_scaling), None
 
     if attention_mask is None or attention_mask.dtype != torch.bool:
         raise FastPathUnsupported("it builds its own attention mask")

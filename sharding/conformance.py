@@ -119,6 +119,8 @@ class _Comparison:
             shared_folder = self.ranks.on_first(lambda: Path(own_folder))
             self._check_resume(shared_folder)
         self._check_step("a step after resuming", [[rank] for rank in all_ranks])
+        if self.sharder.interleaves_passes:
+            self._check_interleaved_step()
 
     def _check_step(self, what: str, samples_by_rank: list[list[int]]) -> None:
         """Take a step in which each sample is a micro-batch, and compare the gradient's norm and the new weights."""
@@ -129,7 +131,19 @@ class _Comparison:
             pass_count = max(1, *map(len, samples_by_rank))
             for _ in range(pass_count - len(own_samples)):
                 self._backward(sample=0, loss_scale=0.0)
+        self._step_and_compare(what, samples_by_rank)
 
+    def _check_interleaved_step(self) -> None:
+        """The first forward pass gets its backward pass last, as a prompt's does that is kept across micro-batches."""
+        samples_by_rank = [[rank, 2 + rank, 4 + rank] for rank in range(self.ranks.size)]
+        first_sample, *later_samples = samples_by_rank[self.ranks.rank]
+        waiting_loss = self.sharder.policy.run(partial(_loss, sample=first_sample))
+        for sample in later_samples:
+            self._backward(sample)
+        self.sharder.backward(waiting_loss)
+        self._step_and_compare("a step with interleaved passes", samples_by_rank)
+
+    def _step_and_compare(self, what: str, samples_by_rank: list[list[int]]) -> None:
         for weight in self.plain_weights:
             weight.grad = torch.zeros_like(weight)
         for sample in chain.from_iterable(samples_by_rank):

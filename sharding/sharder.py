@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from sharding.distributed.ranks import Ranks
+from sharding.distributed.sequence_parallel import SequenceParallelGroup
 from sharding.errors import UserError
 from sharding.models.callers_model import CallersModel
 from sharding.models.host_offload import HostOffload
@@ -48,8 +49,13 @@ class Sharder(ABC):
         splits: Which of "weights", "gradients" and "optimizer" it shards. The memory estimate reads this.
         separate_masters: Whether the optimizer has its own copy of the weights. The memory estimate reads this.
         lockstep: Whether forward and backward passes involve other ranks, so that all must make the same number.
+            Sequence parallelism sets it on any back end.
+        interleaves_passes: Whether a forward pass can wait for its backward pass while later passes run both of theirs.
+            If not, the forward pass of a prompt that is kept across micro-batches is made twice.
         in_place: Whether a model is still usable after `place`, so that a caller's model object need not be copied.
         takes_bf16_weights: Whether, with `--bf16`, `place` can take frozen weights in bf16.
+        packs_4bit: Whether `place` gets each 4-bit weight as one plain uint8 parameter, with its scales in it, which
+            can be sharded as any other. Otherwise it gets bitsandbytes' `Params4bit`.
         compiles: Whether the back end's hooks stay outside the layers, so that `--torch_compile` can trace them.
         options_class: The class of `options`. The `flag` fields of a subclass become command-line flags.
         policy: The model that is trained. `load_policy` sets it.
@@ -61,9 +67,11 @@ class Sharder(ABC):
     supports: ClassVar[frozenset[str]] = frozenset()
     splits: ClassVar[tuple[str, ...]] = ()
     separate_masters: ClassVar[bool] = False
-    lockstep: ClassVar[bool] = True
+    lockstep: bool = True
+    interleaves_passes: ClassVar[bool] = False
     in_place: ClassVar[bool] = False
     takes_bf16_weights: ClassVar[bool] = False
+    packs_4bit: ClassVar[bool] = False
     compiles: ClassVar[bool] = True
     options_class: ClassVar[type[SharderOptions]] = SharderOptions
     policy: PreparedModel
@@ -78,6 +86,9 @@ class Sharder(ABC):
             raise UserError("This GPU has no bf16. Drop --bf16.")
         self.bf16 = gpu_has_bf16 if options.bf16 is None else options.bf16
         self.recompute = bool(options.gradient_checkpointing)
+        self._sequence_group = SequenceParallelGroup.of(ranks, options.sequence_parallel_size)
+        if self._sequence_group:
+            self.lockstep = True
         self._model_patches = ModelPatches()
         self._placements: list[Placement] = []
         self._callers_model = CallersModel()
@@ -147,7 +158,7 @@ class Sharder(ABC):
             source: A Hub id, a folder or a model object.
             scalar_head: For a critic or a reward model, the head that replaces the LM head.
         """
-        loaded = load_trainable(source, self.options, self.ranks, self.holds_bf16, scalar_head)
+        loaded = load_trainable(source, self.options, self.ranks, self.holds_bf16, scalar_head, self.packs_4bit)
         model = loaded.model
         self._starts_as_its_base = loaded.starts_as_its_base
         is_object = not isinstance(source, str) and not (scalar_head and scalar_head.copies_source)
@@ -181,7 +192,7 @@ class Sharder(ABC):
         """
         model = source
         if not isinstance(source, UnshardedModel):
-            model = load_frozen(source, self.options, self.ranks, kind, self.holds_bf16)
+            model = load_frozen(source, self.options, self.ranks, kind, self.holds_bf16, pack_4bit=self.packs_4bit)
         model.module.eval().requires_grad_(False)
         if self.holds_bf16:
             model.hold_in_bf16(name for name, _ in model.module.named_parameters())
@@ -286,6 +297,7 @@ class Sharder(ABC):
             weights=dict(model.module.named_parameters()),
             placement=placement,
             ranks=self.ranks,
+            sequence_group=self._sequence_group,
             bf16=self.bf16,
             gather=self.options.gather_for_generation,
             casts=self.holds_bf16 or (self.bf16 and not placement.split),
@@ -297,6 +309,8 @@ class Sharder(ABC):
             trainable=trainable,
             checkpointing=trainable and self.recompute,
             fast_kernels=self.options.fast_kernels,
+            offloading=trainable and self.options.activation_offloading,
+            lockstep=type(self).lockstep,
         )
         if placement.split:
             local_count = sum(shard.numel() for shard in prepared.parts().values())

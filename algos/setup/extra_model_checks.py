@@ -1,4 +1,4 @@
-"""Refusing a further model that cannot read the policy's tokens, before any weights are loaded."""
+"""Refusing a further model that cannot read the policy's tokens or share its ranks, before any weights are loaded."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import Any
 
 from algos.base.algorithm import Algorithm
 from algos.base.extra_models import Critic, FrozenModel, critic_of, frozen_models_of
+from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits, context_length_of
+from rollout import SequenceParallelLimits
 from sharding import UserError, load_config, load_tokenizer
 
 
@@ -33,6 +35,25 @@ def check_extra_models(algorithm: Algorithm, data: DatasetSplits, policy_config:
         require_same_tokens(model.source, f"The {model.name}", algorithm, data, policy_config, model.gives_logits)
     if critic and critic.source is not None:
         require_same_tokens(critic.source, "The critic", algorithm, data, policy_config)
+
+
+def sequence_parallel_limits(
+    algorithm: Algorithm, settings: Settings, policy_config: Any, longest: int = 0
+) -> SequenceParallelLimits:
+    """What limits `--sequence_parallel_size`, over all the models that the update runs."""
+    configs = {"the policy": policy_config}
+    if algorithm.needs_reference and settings.reference.ref_model is not None:
+        configs["--ref_model"] = load_config(settings.reference.ref_model, "--ref_model")
+    for model in algorithm.extra_models:
+        name = f"the {model.name}" if isinstance(model, FrozenModel) else "the critic"
+        if model.source is not None:
+            configs[name] = load_config(model.source, name)
+    return SequenceParallelLimits(
+        configs=configs,
+        logprob_path=settings.memory.logprob_path,
+        longest=longest,
+        router_loss=bool(settings.training.router_aux_loss_coef),
+    )
 
 
 def require_same_tokens(

@@ -70,7 +70,8 @@ class Learner:
         for chunk in in_chunks(computed, chunk_rows):
             microbatches = self.microbatches(chunk)
             own_shares = self._run_microbatches(microbatches, totals, statistics)
-            for of_rank in self.sharder.ranks.gather(own_shares):
+            # The ranks of a sequence-parallel group have the same shares.
+            for of_rank in self.sharder.ranks.gather(own_shares)[:: self.path.sequence_parallel_size]:
                 for name, share in of_rank:
                     metrics[name] += share
             own_completions += completions_of(microbatches)
@@ -122,8 +123,9 @@ class Learner:
 
     def microbatches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         """This rank's share of `groups`, with the log-probs that an earlier pass has left in any rank."""
-        whole_groups = self.algorithm.whole_groups
-        microbatches = make_microbatches(groups, self.sharder, self.path, self.microbatch_tokens, whole_groups)
+        microbatches = make_microbatches(
+            groups, self.sharder, self.path, self.microbatch_tokens, self.algorithm.whole_groups, keep_prompts=True
+        )
         fetch_scores(completions_of(groups), completions_of(microbatches), self.sharder.ranks)
         return microbatches
 
@@ -188,7 +190,7 @@ class Learner:
         """Returns the micro-batch's shares of the metrics, on the device."""
         forward_pass = self.models.forward(microbatch, router_loss=bool(self.router_aux_loss_coef))
         scores = forward_pass.scores
-        is_padding = not microbatch.groups  # it only keeps this rank in step with the others
+        is_padding = not microbatch.groups  # it keeps this rank in step with the others, or ends a kept prompt
         shares = (
             {"loss": scores.logps.sum()} if is_padding else self._loss(microbatch, forward_pass, totals, statistics)
         )

@@ -15,6 +15,7 @@ from benchmarks.bookkeeping.workload import Workload
 from rewards import RewardInput, Scorer, TrainingProgress
 from rollout import Completion, Group, completions_of, make_microbatches, share_samples
 from rollout.logprobs import microbatches
+from rollout.logprobs.group_splitting import split_over_ranks
 from rollout.token_exchange import _content_of, fetch_tokens
 
 _finish_scoring = Scorer.finish
@@ -63,7 +64,7 @@ class OtherRanks:
         with self._transport.answering_as(score_in):
             return _finish_scoring(scorer, job, max_failures)
 
-    def _make_microbatches(self, groups: Sequence[Group], sharder: Any, path: Any, *options: Any) -> Any:
+    def _make_microbatches(self, groups: Sequence[Group], sharder: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         """No sample is skipped, so a sample's place among those of `groups` tells its row."""
         ranks = sharder.ranks
         samples = completions_of(groups)
@@ -71,7 +72,7 @@ class OtherRanks:
 
         def asked_by(rank: int, own: Any) -> list[int]:
             with patch.object(ranks, "rank", rank):
-                trained = completions_of(microbatches.split_over_ranks(path, groups, ranks, whole_groups=False))
+                trained = completions_of(split_over_ranks(path, groups, ranks, whole_groups=False))
             return [places[sample] for sample in trained if sample.sampled_in != rank]
 
         def fetch(all_samples: Sequence[Completion], wanted: Sequence[Completion], ranks: Any) -> None:
@@ -83,7 +84,7 @@ class OtherRanks:
                 fetch_tokens(all_samples, wanted, ranks)
 
         with patch.object(microbatches, "fetch_tokens", fetch):
-            return make_microbatches(groups, sharder, path, *options)
+            return make_microbatches(groups, sharder, path, *args, **kwargs)
 
     def _add_completions(self, logs: jsonl_logs.JsonlLogs, step: int, groups: Sequence[Group]) -> None:
         samples = completions_of(groups)

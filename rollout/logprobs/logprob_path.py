@@ -7,20 +7,21 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rollout.attention_hook import ATTN_IMPLEMENTATION
 from rollout.fast_path_checks import probe_groups
-from rollout.groups import Group, completions_of
+from rollout.groups import Completion, Group
 from rollout.logprobs.chunked_head import ChunkedHead, ScoreTokens, score_tokens
 from rollout.logprobs.logits_request import DeferredLogits, LogitsRequest, RequestedScores
 from rollout.logprobs.packed import PackedBatch, PackedKernel, by_segment
 from rollout.logprobs.padded import PaddedBatch
+from rollout.logprobs.pass_inputs import PassInputs
+from rollout.logprobs.prompt_cache import PromptCache
 from rollout.logprobs.scalar_head import ScalarHead, scalar_outputs
 from rollout.logprobs.scored_tokens import ScoredTokens
-from sharding import PreparedModel, UserError, upload
+from sharding import PreparedModel, SequenceParallelGroup, UserError
 
 _REQUEST_CHUNK_DIVISOR = 8  # autograd keeps about so many tensors of a chunk's size, where `score_tokens` keeps one
 
@@ -64,12 +65,16 @@ class LogProbPath:
             For a critic or a reward model, it is what reads the scalar head.
         kernel: The attention kernel for the packed layout.
         score_kernel: What turns logits into log-probs and entropies. It has the signature of `score_tokens`.
+        keeps_prompts: Whether a prompt's keys and values can be kept from one pass for others. It needs `packed`.
+        sequence_group: The ranks that each compute a slice of a `packed` row, or None. All of them get all scores.
     """
 
     layout: Literal["packed", "padded", "single"]
     head: ChunkedHead | ScalarHead | None
     kernel: PackedKernel = by_segment
     score_kernel: Callable[[Tensor, Tensor, float, bool], Tensor] = score_tokens
+    keeps_prompts: bool = False
+    sequence_group: SequenceParallelGroup | None = None
 
     def __call__(
         self,
@@ -80,6 +85,7 @@ class LogProbPath:
         sequences: int = 1,
         details: bool = True,
         request: LogitsRequest | None = None,
+        cache: PromptCache | None = None,
     ) -> TokenScores:
         """Compute the log-probs of all completion tokens of one micro-batch.
 
@@ -92,6 +98,7 @@ class LogProbPath:
                 of forward passes in every rank, so a rank with fewer adds dummy passes, whose gradient is zero.
             details: With False, only `logps` is valid in the result.
             request: What else to compute from the logits.
+            cache: What `prompt_pass` has kept of the prompt that all of `groups` have.
         """
         passes = self._forward_passes(model, groups, sequences)
         options = {"output_router_logits": True} if router_loss else {}
@@ -109,7 +116,7 @@ class LogProbPath:
                     return requested(logits, targets, earlier_tokens + first_token)
                 return self.score_kernel(logits, targets, temperature, details)
 
-            return path._forward(lm, pass_groups, model.device, score, options)
+            return path._forward(lm, path._inputs(pass_groups, model.device, cache), score, options)
 
         def run_passes(lm: Any) -> list[tuple[Tensor, Any]]:
             counts = [ScoredTokens(pass_groups, model.device).count for pass_groups in passes[:-1]]
@@ -128,9 +135,27 @@ class LogProbPath:
         from_logits = {name: scores[:, column] for column, name in enumerate(requested.names if requested else [], 3)}
         return TokenScores(scores[:, 0], entropy, scores[:, 2].detach(), total_router_loss, from_logits)
 
+    def prompt_pass(self, model: PreparedModel, prompt_ids: list[int], cache: PromptCache) -> Tensor:
+        """Run `model` on all but the last of `prompt_ids`, and keep the keys and values in `cache`.
+
+        Returns that last token's log-prob, [1]. Its backward pass runs through every module of the model, as a Sharder
+        expects, and takes along the gradients that `cache` has by then.
+        """
+        [groups] = self._forward_passes(model, [Group(prompt_ids[:-1], [Completion(prompt_ids[-1:])])], sequences=1)
+        batch = PackedBatch(groups, model.device, self.kernel, key_value_hook=cache.record)
+        inputs = PassInputs(batch, groups, model.device, self.sequence_group)
+
+        def score(logits: Tensor, targets: Tensor, first_token: int) -> Tensor:
+            return self.score_kernel(logits, targets, 1.0, False)
+
+        scores, _ = model.run(lambda lm: self._forward(lm, inputs, score, {}))
+        return scores[:, 0]
+
     @torch.no_grad()
-    def deferred_logits(self, model: PreparedModel, groups: Sequence[Group], sequences: int = 1) -> DeferredLogits:
-        """The logits of a frozen `model` for `groups`, for a `LogitsRequest`. `sequences` is as in a call of the path.
+    def deferred_logits(
+        self, model: PreparedModel, groups: Sequence[Group], sequences: int = 1, cache: PromptCache | None = None
+    ) -> DeferredLogits:
+        """The logits of a frozen `model` for `groups`, for a `LogitsRequest`. `sequences` and `cache` are as in a call.
 
         They are computed a chunk at a time, unless the path has no chunked head. That head has to be a linear layer.
         """
@@ -138,11 +163,10 @@ class LogProbPath:
         copy_weights = model.placement.split or model.parking is not None
 
         def run_pass(lm: Any, pass_groups: Sequence[Group]) -> DeferredLogits:
-            batch = self._batch(pass_groups, model.device)
-            logit_indices = ScoredTokens(pass_groups, model.device).select(batch.logit_indices)
+            inputs = self._inputs(pass_groups, model.device, cache)
             if isinstance(self.head, ChunkedHead):
-                return self.head.defer(lm, lambda: batch.forward(lm), logit_indices, copy_weights)
-            logits = batch.forward(lm).logits.flatten(0, 1).index_select(0, logit_indices)
+                return self.head.defer(lm, lambda: inputs.forward(lm), inputs.logit_indices, copy_weights)
+            logits = inputs.forward(lm).logits.flatten(0, 1).index_select(0, inputs.logit_indices)
             return DeferredLogits(logits, lambda rows: rows)
 
         def run_passes(lm: Any) -> DeferredLogits:
@@ -173,6 +197,11 @@ class LogProbPath:
             return sum(lengths)
         return len(lengths) * max(lengths)
 
+    @property
+    def sequence_parallel_size(self) -> int:
+        """The number of ranks that share each micro-batch."""
+        return self.sequence_group.size if self.sequence_group else 1
+
     def _real_passes(self, groups: Sequence[Group]) -> list[Sequence[Group]]:
         if self.layout == "single":
             return [[replace(group, completions=[completion])] for group in groups for completion in group.completions]
@@ -192,24 +221,24 @@ class LogProbPath:
             passes += [dummy_pass] * (required_passes - len(passes))
         return passes
 
-    def _batch(self, groups: Sequence[Group], device: torch.device) -> PackedBatch | PaddedBatch:
+    def _inputs(self, groups: Sequence[Group], device: torch.device, cache: PromptCache | None) -> PassInputs:
         after_token = isinstance(self.head, ScalarHead) and self.head.after_token
-        if self.layout == "packed":
-            return PackedBatch(groups, device, self.kernel, after_token)
-        return PaddedBatch(groups, device, after_token)
+        batch: PackedBatch | PaddedBatch
+        if self.layout != "packed":
+            batch = PaddedBatch(groups, device, after_token)
+        elif cache:
+            batch = PackedBatch(groups, device, self.kernel, after_token, cache.length, cache.prepend)
+        else:
+            batch = PackedBatch(groups, device, self.kernel, after_token)
+        return PassInputs(batch, groups, device, self.sequence_group)
 
-    def _forward(
-        self, lm: Any, groups: Sequence[Group], device: torch.device, score: ScoreTokens, options: dict[str, bool]
-    ) -> tuple[Tensor, Any]:
+    def _forward(self, lm: Any, inputs: PassInputs, score: ScoreTokens, options: dict[str, bool]) -> tuple[Tensor, Any]:
         """One forward pass. Returns the scores [scored tokens, columns], and the router's loss or None."""
-        batch = self._batch(groups, device)
-        scored = ScoredTokens(groups, device)
-        logit_indices = scored.select(batch.logit_indices)
-        ids = np.concatenate([completion.ids_array for completion in completions_of(groups)], dtype=np.int64)
-        targets = scored.select(upload(ids, device))
+        logit_indices = inputs.logit_indices
+        targets = inputs.targets
 
         def run_model() -> Any:
-            return batch.forward(lm, **options)
+            return inputs.forward(lm, **options)
 
         if isinstance(self.head, ScalarHead):
             outputs, output = scalar_outputs(lm, run_model)
@@ -220,4 +249,4 @@ class LogProbPath:
         else:
             output = run_model()
             scores = score(output.logits.flatten(0, 1).index_select(0, logit_indices), targets, 0)
-        return scores, getattr(output, "aux_loss", None)
+        return inputs.all_scores(scores), getattr(output, "aux_loss", None)

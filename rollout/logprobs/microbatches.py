@@ -1,24 +1,24 @@
-"""Splitting a step's groups over the ranks, and each rank's share into micro-batches."""
+"""A micro-batch, and making this rank's micro-batches of a step."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, zip_longest
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from rollout.groups import Completion, Group, completions_of
+from rollout.logprobs.group_splitting import split_over_ranks
+from rollout.logprobs.kept_prompt import KeptPrompt
 from rollout.logprobs.logits_request import DeferredLogits, LogitsRequest
 from rollout.logprobs.logprob_path import LogProbPath, TokenScores
-from rollout.logprobs.token_counts import preferred_microbatch_tokens
+from rollout.logprobs.pass_schedule import PassScheduler
+from rollout.logprobs.prompt_cache import PromptCache
 from rollout.options import RolloutOptions
 from rollout.token_exchange import fetch_tokens
 from sharding import PreparedModel, Ranks, Sharder, upload
-from sharding.token_budget import batch_by_budget
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,24 @@ class MicroBatch:
     """The groups of one forward and backward pass in this rank. `make_microbatches` builds them.
 
     Under FSDP2 and ZeRO every rank has to make the same number of passes, so a micro-batch may have no groups. It
-    still has to be scored, and a loss made from its (empty) log-probs has to go to `Sharder.backward`.
+    still has to be scored, and a loss made from its (empty) log-probs has to go to `Sharder.backward`. The same
+    holds for the one that ends a kept prompt, on any Sharder: its backward pass is that prompt's.
 
     Attributes:
         groups: Whole groups, or copies that hold some of a group's completions. The completions are not copied.
         max_sequences: The most sequences that any rank has in this micro-batch.
         path: How its log-probs are computed.
         device: Where its tensors are.
+        kept_prompt: The prompt whose keys and values are kept during this micro-batch, if any.
+        ends_prompt: Whether this is the empty micro-batch that follows the last one of `kept_prompt`.
     """
 
     groups: list[Group]
     max_sequences: int
     path: LogProbPath
     device: torch.device
+    kept_prompt: KeptPrompt | None = None
+    ends_prompt: bool = False
 
     @property
     def completions(self) -> list[Completion]:
@@ -62,11 +67,19 @@ class MicroBatch:
             details: With False, only `logps` is computed.
             request: What else to compute from the logits.
         """
-        return self.path(model, self.groups, temperature, router_loss, self.max_sequences, details, request)
+        logps = self._finish_prompt(model)
+        if logps is not None:
+            return TokenScores(logps, logps.detach(), logps.detach(), router_loss=None)
+        cache = self._prompt_cache(model)
+        return self.path(model, self.groups, temperature, router_loss, self.max_sequences, details, request, cache)
 
+    @torch.no_grad()
     def deferred_logits(self, model: PreparedModel) -> DeferredLogits:
         """The logits of a frozen `model` for the completions' tokens, for a `LogitsRequest`."""
-        return self.path.deferred_logits(model, self.groups, self.max_sequences)
+        no_states = self._finish_prompt(model)
+        if no_states is not None:
+            return DeferredLogits(no_states, lambda rows: rows)
+        return self.path.deferred_logits(model, self.groups, self.max_sequences, self._prompt_cache(model))
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Cut `values` of [completion tokens] into one tensor for each completion."""
@@ -85,6 +98,20 @@ class MicroBatch:
         indices, shape = self._padded_layout
         return values.new_zeros(shape.numel()).index_copy(0, indices, values).view(shape)
 
+    def _prompt_cache(self, model: PreparedModel) -> PromptCache | None:
+        """The kept keys and values of this micro-batch's prompt, or None if it has to compute its prompts itself."""
+        if not self.kept_prompt or not self.path.keeps_prompts:
+            return None
+        cache = self.kept_prompt.cache(self.path, model)  # even if unused, as the other ranks make this pass now
+        prompts = [group.prompt_ids for group in self.groups]
+        return cache if prompts == [self.kept_prompt.prompt_ids] else None
+
+    def _finish_prompt(self, model: PreparedModel) -> Tensor | None:
+        """If this micro-batch ends a prompt that `model` has kept, the result of `KeptPrompt.finish`."""
+        if self.kept_prompt and self.ends_prompt and self.path.keeps_prompts:
+            return self.kept_prompt.finish(self.path, model)
+        return None
+
     @cached_property
     def _padded_layout(self) -> tuple[Tensor, torch.Size]:
         """Each token's index in the flattened padded tensor, and that tensor's shape."""
@@ -100,6 +127,7 @@ def make_microbatches(
     path: LogProbPath,
     max_tokens: int = RolloutOptions.max_tokens_per_microbatch,
     whole_groups: bool = False,
+    keep_prompts: bool = False,
 ) -> list[MicroBatch]:
     """This rank's micro-batches. Every rank calls it at once.
 
@@ -110,23 +138,24 @@ def make_microbatches(
         groups: All of the step's groups, the same in every rank.
         sharder: It says whether all ranks need the same number of micro-batches.
         path: It says how many tokens a group takes.
-        max_tokens: The most tokens in a micro-batch, unless one sequence or one whole group has more.
+        max_tokens: The most tokens in a micro-batch, unless one sequence or one whole group has more. With sequence
+            parallelism, each rank's slice has so many.
         whole_groups: Keep each group in one micro-batch, for a loss that relates its completions.
+        keep_prompts: Compute the prompt of a group that is split only once. A model then has to go through all the
+            micro-batches in order, the empty ones too, each with its backward pass, before the optimizer steps.
     """
     ranks = sharder.ranks
     if ranks.size > 1:
         _require_same_groups(groups, ranks)
-    enough_tokens = preferred_microbatch_tokens(ranks.device.type != "cpu", sharder.lockstep)
     own_groups = split_over_ranks(path, groups, ranks, whole_groups)
     fetch_tokens(completions_of(groups), completions_of(own_groups), ranks)
-    batches = split_into_microbatches(path, own_groups, max_tokens, whole_groups, enough_tokens)
 
-    sizes = [len(completions_of(batch)) for batch in batches]
-    if sharder.lockstep:
-        sizes = [max(of_ranks) for of_ranks in zip_longest(*ranks.gather(sizes), fillvalue=0)]
-        sizes = sizes or [1]  # a DeepSpeed engine cannot step without a backward pass
-    batches += [[] for _ in range(len(sizes) - len(batches))]
-    return [MicroBatch(batch, size, path, ranks.device) for batch, size in zip(batches, sizes, strict=True)]
+    budget = max_tokens * path.sequence_parallel_size
+    scheduler = PassScheduler(sharder=sharder, path=path, budget=budget, whole_groups=whole_groups)
+    return [
+        MicroBatch(batch.groups, max_sequences, path, ranks.device, batch.kept_prompt, batch.ends_prompt)
+        for batch, max_sequences in scheduler.with_padding(scheduler.schedule(own_groups, keep_prompts))
+    ]
 
 
 def _require_same_groups(groups: Sequence[Group], ranks: Ranks) -> None:
@@ -139,70 +168,3 @@ def _require_same_groups(groups: Sequence[Group], ranks: Ranks) -> None:
         "groups to train on",
         "Every rank runs the algorithm's `collect`, so any random choice in it needs a seed, such as `step.number`.",
     )
-
-
-def split_over_ranks(path: LogProbPath, groups: Sequence[Group], ranks: Ranks, whole_groups: bool) -> list[Group]:
-    """This rank's share of a step's groups, such that all ranks get about the same number of tokens.
-
-    Args:
-        path: It says how many tokens a group takes.
-        groups: All of the step's groups, the same in every rank.
-        ranks: The ranks to split them over.
-        whole_groups: Whether each group has to stay in one rank. If not, a group at the boundary between two ranks
-            may be split, and each gets a copy that holds some of its completions.
-    """
-    if whole_groups:
-        return ranks.share(groups, [path.cost([group]) for group in groups])
-    pairs = [(group, completion) for group in groups for completion in group.completions]
-    costs = [_completion_cost(path, group, completion) for group, completion in pairs]
-    own_groups = []
-    for group, own_pairs in groupby(ranks.share(pairs, costs), key=itemgetter(0)):
-        own_groups.append(replace(group, completions=[completion for _, completion in own_pairs]))
-    return own_groups
-
-
-def split_into_microbatches(
-    path: LogProbPath, groups: Sequence[Group], budget: int, whole_groups: bool, enough: int | None = None
-) -> list[list[Group]]:
-    """Split groups into micro-batches, so that each completion is in exactly one.
-
-    Args:
-        path: It says how many tokens a group takes.
-        groups: This rank's groups.
-        budget: The most tokens in a micro-batch. It is exceeded only by a sequence that is longer, by a group that
-            may not be split, and by completions that share a prompt which alone fills it.
-        whole_groups: Whether each group has to stay in one micro-batch.
-        enough: A lower, soft limit. A micro-batch grows past it only if a shared prefix saves a fifth of its work.
-    """
-
-    def limited_cost(batch: list[Group]) -> int:
-        cost = path.cost(batch)
-        if enough and cost > enough:
-            separate_cost = sum(path.cost([group]) for group in batch)
-            if cost > 0.8 * separate_cost:
-                return budget + 1  # so that the batch is rejected
-        return cost
-
-    if not whole_groups:
-        groups = [subgroup for group in groups for subgroup in _split_group(path, group, budget)]
-    # Similar lengths go together, which saves the padded layout most of its padding.
-    longest_first = sorted(groups, key=lambda group: -group.length)
-    return batch_by_budget(longest_first, limited_cost, budget)
-
-
-def _completion_cost(path: LogProbPath, group: Group, completion: Completion) -> float:
-    """A completion's tokens, plus its share of the prompt's."""
-    sharing_prompt = len(group.completions) if path.layout == "packed" else 1
-    return completion.length + len(group.prompt_ids) / sharing_prompt
-
-
-def _split_group(path: LogProbPath, group: Group, budget: int) -> list[Group]:
-    """Copies of `group` that each hold as many of its completions as fit in `budget` tokens."""
-    if len(group.prompt_ids) >= budget:  # no copy can fit, and each would compute the long prompt again
-        budget = len(group.prompt_ids) + budget // 4
-
-    def cost(completions: list[Completion]) -> int:
-        return path.cost([replace(group, completions=completions)])
-
-    batches = batch_by_budget(group.completions, cost, budget)
-    return [replace(group, completions=completions) for completions in batches]

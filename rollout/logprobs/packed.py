@@ -4,6 +4,8 @@
 
 Each of these is a segment, and the segments form a tree: a completion's parent is its prompt, and a prompt's parent is
 the prefix that all prompts share. A token attends to its segment's ancestors, and causally within its own segment.
+
+If a `PromptCache` holds the prefix, it is in the row of keys but not in that of queries. Segments count in the former.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollout import attention_hook
 from rollout.attention_hook import AttentionMaskSpec, AttentionScaling
@@ -58,8 +60,10 @@ class Segment:
 
 
 # One layer's attention over a packed row. It takes query, key and value as [1, heads, tokens, dim], and returns
-# [1, tokens, heads, dim].
+# [1, tokens, heads, dim]. The keys and values start with `PackedBatch.cached_length` tokens that have no query.
 PackedKernel = Callable[["PackedBatch", Tensor, Tensor, Tensor, AttentionMaskSpec, AttentionScaling], Tensor]
+# From a layer's attention module, keys and values to the keys and values that it attends to. See `PromptCache`.
+KeyValueHook = Callable[[nn.Module, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def by_segment(
@@ -72,11 +76,11 @@ def by_segment(
 ) -> Tensor:
     """The fallback PackedKernel, for any device and mask. Each segment attends to a copy of its ancestors' keys."""
     # A split has one backward pass, whereas each slice would have its own over the full row.
-    queries = query.split(batch.segment_lengths, dim=2)
+    queries = query.split([segment.stop - segment.start for segment in batch.query_segments], dim=2)
     keys = key.split(batch.segment_lengths, dim=2)
     values = value.split(batch.segment_lengths, dim=2)
     outputs = []
-    for segment, segment_query in zip(batch.segments, queries, strict=True):
+    for segment, segment_query in zip(batch.query_segments, queries, strict=True):
         context_key = _concatenate_tokens([keys[index] for index in segment.ancestors_and_self])
         context_value = _concatenate_tokens([values[index] for index in segment.ancestors_and_self])
         length = segment_query.shape[2]
@@ -109,14 +113,18 @@ class PackedBatch:
     A completion's last token is predicted but predicts nothing, so it is left out of the row. With `after_token`
     it is there, and `logit_indices` point at the completion tokens themselves.
 
+    With a `cached_length`, so many tokens at the start of every prompt are left out too. `key_value_hook` then has to
+    put their keys and values before each layer's own.
+
     Attributes:
         kernel: What computes the attention.
         segments: All segments in the order of the row, in which each comes before its descendants.
+        query_segments: Those that the model computes: all but a cached prefix.
         prompt_segments: For each group, the segment with which its prompt ends.
         segment_lengths: The number of tokens in each segment.
         ids: The token ids, [tokens].
         positions: Each token's position in its own sequence, [tokens].
-        logit_indices: For each completion token, the index in the row whose logits predict it.
+        logit_indices: For each completion token, the index in `ids` whose logits predict it. They are on the host.
     """
 
     def __init__(
@@ -125,8 +133,12 @@ class PackedBatch:
         device: torch.device,
         kernel: PackedKernel = by_segment,
         after_token: bool = False,
+        cached_length: int = 0,
+        key_value_hook: KeyValueHook | None = None,
     ) -> None:
         self.kernel = kernel
+        self.cached_length = cached_length
+        self._key_value_hook = key_value_hook
         self.segments: list[Segment] = []
         self.prompt_segments: list[Segment] = []
         ids: list[NDArray[np.integer]] = []  # these three are in pieces
@@ -150,7 +162,7 @@ class PackedBatch:
                 self.segments[index].descendants_stop = stop
             return ancestors_and_self
 
-        prefix_length = shared_prefix([group.prompt_ids for group in groups])
+        prefix_length = cached_length or shared_prefix([group.prompt_ids for group in groups])
         prompt_ancestors = add_segment(groups[0].prompt_ids[:prefix_length], 0, [])
         for group in groups:
             completion_ancestors = add_segment(group.prompt_ids[prefix_length:], prefix_length, prompt_ancestors)
@@ -164,9 +176,10 @@ class PackedBatch:
                 add_segment(input_tokens, len(group.prompt_ids), completion_ancestors)
 
         self.segment_lengths = [segment.stop - segment.start for segment in self.segments]
-        self.ids = upload(np.concatenate(ids, dtype=np.int64), device)
-        self.positions = upload(np.concatenate(positions), device)
-        self.logit_indices = upload(np.concatenate(logit_indices), device)
+        self.query_segments = self.segments[1:] if cached_length else self.segments
+        self.ids = upload(np.concatenate(ids, dtype=np.int64)[cached_length:], device)
+        self.positions = upload(np.concatenate(positions)[cached_length:], device)
+        self.logit_indices = np.concatenate(logit_indices) - cached_length
 
     @staticmethod
     def cost(groups: Sequence[Group]) -> int:
@@ -175,6 +188,10 @@ class PackedBatch:
         prompt_tokens = sum(map(len, prompts)) - shared_prefix(prompts) * (len(prompts) - 1)
         completion_tokens = sum(completion.length for group in groups for completion in group.completions)
         return prompt_tokens + completion_tokens
+
+    def query_slice(self, start: int, stop: int) -> slice:
+        """Where the tokens from `start` to `stop`, as segments count them, are among the queries."""
+        return slice(start - self.cached_length, stop - self.cached_length)
 
     def context_length(self, segment: Segment) -> int:
         """The number of tokens in `segment` and its ancestors."""
@@ -191,7 +208,15 @@ class PackedBatch:
         return attention_hook.forward(lm, self, self.ids, self.positions, **options)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask_spec: AttentionMaskSpec, scaling: AttentionScaling
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_spec: AttentionMaskSpec,
+        scaling: AttentionScaling,
     ) -> Tensor:
         """One layer's attention, as `AttentionLayout` describes it."""
+        if self._key_value_hook:
+            key, value = self._key_value_hook(module, key, value)
         return self.kernel(self, query, key, value, mask_spec, scaling)

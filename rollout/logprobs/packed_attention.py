@@ -59,12 +59,11 @@ def _attention_blocks(batch: PackedBatch) -> Iterator[tuple[slice, slice, bool]]
     A block is its queries, its keys, and whether it is causal. The causal blocks, in which a segment attends to itself,
     come first. In each of the others, all descendants of a segment attend to all of its tokens.
     """
-    for segment in batch.segments:
-        tokens = slice(segment.start, segment.stop)
-        yield tokens, tokens, True
+    for segment in batch.query_segments:
+        yield batch.query_slice(segment.start, segment.stop), slice(segment.start, segment.stop), True
     for segment in batch.segments:
         if segment.descendants_stop > segment.stop:
-            yield slice(segment.stop, segment.descendants_stop), slice(segment.start, segment.stop), False
+            yield batch.query_slice(segment.stop, segment.descendants_stop), slice(segment.start, segment.stop), False
 
 
 class _MergedAttention(torch.autograd.Function):
@@ -161,7 +160,7 @@ def _segments_by_call(batch: PackedBatch) -> list[list[Segment]]:
     """Usually one call takes all. Many short completions of a long prompt take more, which bounds the copied keys."""
     calls: list[list[Segment]] = [[]]
     keys_in_call = 0
-    for segment in batch.segments:
+    for segment in batch.query_segments:
         keys = batch.context_length(segment)
         if calls[-1] and keys_in_call + keys > MAX_KEYS_PER_CALL:
             calls.append([])
@@ -178,7 +177,7 @@ def _plan_call(batch: PackedBatch, segments: list[Segment]) -> _FlashCall:
     key_starts = [0, *accumulate(key_counts)]
     starts = upload([query_starts, key_starts], batch.ids.device, torch.int32)  # one copy for both
     sequences = flash_attention.VarlenSequences(starts[0], starts[1], max(query_counts), max(key_counts))
-    queries = slice(segments[0].start, segments[-1].stop)
+    queries = batch.query_slice(segments[0].start, segments[-1].stop)
     return _FlashCall(queries, batch.context_indices(segments), sequences)
 
 

@@ -21,7 +21,7 @@ class PaddedBatch:
         ids: The token ids, [sequences, width].
         attention_mask: 1 for a token and 0 for padding, [sequences, width].
         logit_indices: For each completion token, the index in the flattened rows whose logits predict it. With
-            `after_token`, it is the token's own index.
+            `after_token`, it is the token's own index. They are on the host.
     """
 
     def __init__(self, groups: Sequence[Group], device: torch.device, after_token: bool = False) -> None:
@@ -41,7 +41,7 @@ class PaddedBatch:
             logit_indices.append(np.arange(first_index, first_index + len(completion)))
         self.ids = upload(ids, device)
         self.attention_mask = upload(attention_mask, device)
-        self.logit_indices = upload(np.concatenate(logit_indices), device)
+        self.logit_indices = np.concatenate(logit_indices)
 
     def forward(self, lm: Any, **options: Any) -> Any:
         """Run the model on the batch. `options` go to its forward."""

@@ -23,6 +23,7 @@ from rollout.fast_path_checks import (
 from rollout.groups import Completion, Group
 from rollout.logprobs import packed_attention
 from rollout.logprobs.chunked_head import ChunkedHead, score_tokens
+from rollout.logprobs.kept_prompt import KeptPrompt
 from rollout.logprobs.logprob_path import LogProbPath
 from rollout.logprobs.scalar_head import ScalarHead
 from sharding import PreparedModel, UserError
@@ -86,7 +87,7 @@ def choose_logprob_path(
 
     Each candidate is compared with the model's own forward pass on a few random tokens, and the log says which one was
     chosen. The model's attention implementation is set for that path until the block ends, so train and sample inside
-    the block, and call `Sharder.reference` there too.
+    the block, and call `Sharder.reference` there too. If the Sharder has a `sequence_parallel_size`, the path uses it.
 
     Args:
         model: The model, such as `sharder.policy`. One that is not causal, or gives NaN, raises UserError.
@@ -102,10 +103,14 @@ def choose_logprob_path(
         with without_cudnn():
             with torch.no_grad(), model.on_device():
                 path = _choose_path(model.in_float32(), longest, request, router_loss)
+                if path.layout == "packed":
+                    path = _with_kept_prompts(model.in_float32(), path)
                 if fast_kernels and path.layout == "packed":
                     path = _with_fast_kernel(model, path)
                 if fast_kernels and model.device.type == "cuda" and not is_classifier(model.lm):
                     path = _with_fused_scores(path, model.device)
+                if model.sequence_group:
+                    path = _with_sequence_parallelism(model, path)
             yield path
     finally:
         model.lm.set_attn_implementation(original_attention)
@@ -136,11 +141,13 @@ def _choose_path(model: PreparedModel, longest: int, request: str, router_loss: 
         return failure_reason(check)
 
     packed = LogProbPath("packed", head)
-    reason_not_to_batch = _reason_not_to_batch(lm, longest, router_loss)
+    reason_not_to_batch = why_not_batched(lm.config, longest, router_loss)
     reason = reason_not_to_batch or _reason_not_to_try_packing(lm, request) or try_path(packed, ATTN_IMPLEMENTATION)
     if reason is None:
         log.info("Log-probs: packed path. Each prompt is computed once.")
         return packed
+    if model.sequence_group:
+        raise _sequence_parallelism_refused(model, reason)
     if request == "packed":
         raise UserError(f"{type(lm).__name__} cannot take the packed path: {reason}. Drop --logprob_path.")
 
@@ -154,11 +161,11 @@ def _choose_path(model: PreparedModel, longest: int, request: str, router_loss: 
     return path
 
 
-def _reason_not_to_batch(lm: Any, longest: int, router_loss: bool) -> str | None:
+def why_not_batched(config: Any, longest: int, router_loss: bool) -> str | None:
     """Why each sequence needs a forward pass of its own, or None."""
     if router_loss:
         return "the router's loss is computed for each sequence"
-    threshold = longrope_threshold(lm.config)
+    threshold = longrope_threshold(config)
     if threshold and longest > threshold:
         return "its rotary frequencies depend on the longest sequence in a batch"
     return None
@@ -167,10 +174,50 @@ def _reason_not_to_batch(lm: Any, longest: int, router_loss: bool) -> str | None
 def _reason_not_to_try_packing(lm: Any, request: str) -> str | None:
     if request == "plain":
         return "--logprob_path asks for it"
-    is_tested = lm.config.model_type in PACKED_MODEL_TYPES and type(lm).__module__.startswith("transformers.")
-    if request == "auto" and not is_tested:
+    if request == "auto" and not _is_tested(lm):
         return f"{type(lm).__name__} is not among the architectures known to pack exactly"
     return None
+
+
+def _is_tested(lm: Any) -> bool:
+    return lm.config.model_type in PACKED_MODEL_TYPES and type(lm).__module__.startswith("transformers.")
+
+
+def _with_kept_prompts(model: PreparedModel, path: LogProbPath) -> LogProbPath:
+    """`path` with `keeps_prompts`, unless the model gives other log-probs from a prompt's kept keys and values."""
+
+    def check() -> None:
+        groups = probe_groups(model.lm)[:1]
+        cache = KeptPrompt(groups[0].prompt_ids, keeps_graph=False).cache(path, model)
+        require_close(path(model, groups, cache=cache).logps, path(model, groups).logps)
+
+    reason = None if _is_tested(model.lm) else failure_reason(check)
+    if reason is None:
+        return replace(path, keeps_prompts=True)
+    if model.sequence_group:  # a teacher's slice of the row would no longer be its student's
+        raise _sequence_parallelism_refused(model, f"with a prompt's kept keys and values {reason}")
+    log.info("A group that is split computes its prompt in each micro-batch. With kept keys and values %s.", reason)
+    return path
+
+
+def _with_sequence_parallelism(model: PreparedModel, path: LogProbPath) -> LogProbPath:
+    """`path` with the model's sequence-parallel group. If that changes the log-probs, this raises UserError."""
+    parallel_path = replace(path, sequence_group=model.sequence_group)
+
+    def check() -> None:
+        groups = probe_groups(model.lm)
+        exact_model = model.in_float32()
+        require_close(parallel_path(exact_model, groups).logps, path(exact_model, groups).logps)
+
+    reason = failure_reason(check)
+    if reason:
+        raise _sequence_parallelism_refused(model, reason)
+    log.info("Sequence parallelism: %d ranks share each micro-batch.", parallel_path.sequence_parallel_size)
+    return parallel_path
+
+
+def _sequence_parallelism_refused(model: PreparedModel, reason: str) -> UserError:
+    return UserError(f"{type(model.lm).__name__} cannot be sequence-parallel: {reason}. Drop --sequence_parallel_size.")
 
 
 def _choose_head(model: PreparedModel, groups: list[Group], expected: Tensor) -> ChunkedHead | None:

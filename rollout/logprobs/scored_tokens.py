@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.groups import Completion, Group, completions_of
@@ -22,25 +23,27 @@ class ScoredTokens:
     def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
         completions = completions_of(groups)
         self._all_tokens = sum(completion.length for completion in completions)
-        self._indices: Tensor | None = None
+        self._device = device
+        self._indices: NDArray[np.int64] | None = None
         self.count = self._all_tokens
         if any(map(_skips_tokens, completions)):
             is_scored = [
                 completion.mask_array if _skips_tokens(completion) else np.ones(completion.length, np.bool_)
                 for completion in completions
             ]
-            self._indices = upload(np.flatnonzero(np.concatenate(is_scored)), device, torch.long)
+            self._indices = np.flatnonzero(np.concatenate(is_scored))
             self.count = len(self._indices)
 
-    def select(self, values: Tensor) -> Tensor:
+    def select(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
         """From [completion tokens] to [scored tokens]."""
-        return values if self._indices is None else values.index_select(0, self._indices)
+        return values if self._indices is None else values[self._indices]
 
     def expand(self, scores: Tensor) -> Tensor:
         """From [scored tokens, columns] to [completion tokens, columns], with zeros for the other tokens."""
         if self._indices is None:
             return scores
-        return scores.new_zeros(self._all_tokens, scores.shape[1]).index_copy(0, self._indices, scores)
+        indices = upload(self._indices, self._device)
+        return scores.new_zeros(self._all_tokens, scores.shape[1]).index_copy(0, indices, scores)
 
 
 def _skips_tokens(completion: Completion) -> bool:

@@ -80,9 +80,11 @@ class FSDP2(Sharder):
     With `--bf16`, a trained shard stays float32 and is cast before it is gathered. Gradients are reduced in float32.
     """
 
-    supports = frozenset({"cpu_offload", "shard_group_size", "reshard_after_forward"})
+    supports = frozenset({"load_in_4bit", "cpu_offload", "shard_group_size", "reshard_after_forward"})
     splits = ("optimizer", "gradients", "weights")
+    interleaves_passes = True
     takes_bf16_weights = True
+    packs_4bit = True
 
     def __init__(self, options: SharderOptions, ranks: Ranks) -> None:
         super().__init__(options, ranks)

@@ -21,6 +21,7 @@ class Replicated(Sharder):
 
     supports = frozenset({"load_in_4bit", BNB_OPTIMIZERS})
     lockstep = False
+    interleaves_passes = True
     in_place = True
     takes_bf16_weights = True
 

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from sharding.backends.zero_waiting_passes import WaitingPasses
 from sharding.distributed.accelerate_config import deepspeed_offloads
 from sharding.distributed.deepspeed_json import read_deepspeed_json, without_flag_keys
 from sharding.distributed.ranks import Ranks
@@ -103,8 +104,10 @@ class _OptimizerShard(NamedTuple):
 class _Zero(Sharder):
     """What the three stages share. Its `place` and `_optimizer_shards` are those of stages 1 and 2."""
 
-    supports = frozenset({"cpu_offload", "deepspeed"})
+    supports = frozenset({"load_in_4bit", "cpu_offload", "deepspeed"})
+    interleaves_passes = True
     takes_bf16_weights = True
+    packs_4bit = True
     separate_masters = True
     stage: ClassVar[int]
 
@@ -273,7 +276,17 @@ class Zero3(_Zero):
                 weight.data = weight.data.to(dtype)
             self.deepspeed.zero.Init(module=unit, config_dict_or_path=copy.deepcopy(config), dtype=dtype)
         engine = self._make_engine(model.root, optimizer, config)
+        if trainable:
+            self._waiting_passes = WaitingPasses(model.root)
         return Zero3Placement(engine, self._init_masters(unrounded))
+
+    def backward(self, loss: Tensor) -> None:
+        self._waiting_passes.resume_latest()
+        super().backward(loss)
+
+    def step(self, learning_rate: float) -> float:
+        self._waiting_passes.clear()
+        return super().step(learning_rate)
 
     def close(self) -> None:
         super().close()

@@ -306,7 +306,7 @@ class Ranks:
             if digest != digests[0]:
                 raise UserError(f"Ranks 0 and {rank} have different {what}. {remedy}")
 
-    def share(self, items: Sequence[T], costs: Sequence[float]) -> list[T]:
+    def share(self, items: Sequence[T], costs: Sequence[float], group_size: int = 1) -> list[T]:
         """Split a list over the ranks into contiguous slices of about equal cost, and return this rank's slice.
 
         A slice's cost is within one item's cost of the mean. No communication takes place.
@@ -314,12 +314,14 @@ class Ranks:
         Args:
             items: The same list in every rank.
             costs: The cost of each item, such as its number of tokens.
+            group_size: So many consecutive ranks get the same slice.
         """
+        slices = self.size // group_size
         total_cost = sum(costs)
         own_items = []
         for item, cost, cumulative_cost in zip(items, costs, accumulate(costs), strict=True):
             midpoint = cumulative_cost - cost / 2
-            owner = int(midpoint * self.size / total_cost)
-            if owner == self.rank:
+            owner = int(midpoint * slices / total_cost)
+            if owner == self.rank // group_size:
                 own_items.append(item)
         return own_items

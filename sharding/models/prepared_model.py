@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sharding.activations.gradient_checkpointing import layer_settings
 from sharding.distributed.ranks import Ranks
+from sharding.distributed.sequence_parallel import SequenceParallelGroup
 from sharding.models.adapter_layout import AdapterLayout
 from sharding.models.host_offload import HostOffload
 from sharding.models.layers import find_layers
@@ -36,6 +37,7 @@ class PreparedModel:
         weights: The parameters of `module` as the Sharder holds them, by name.
         placement: Reads and writes those parameters.
         ranks: The run's processes.
+        sequence_group: The ranks that split each micro-batch's tokens, or None without sequence parallelism.
         bf16: Whether forward passes compute in bf16.
         gather: Whether `run_apart` gathers the full model in each rank.
         adapter_off: Whether forward passes disable the LoRA adapter, as for a reference that is the policy's base.
@@ -54,6 +56,7 @@ class PreparedModel:
     weights: dict[str, nn.Parameter]
     placement: Placement
     ranks: Ranks
+    sequence_group: SequenceParallelGroup | None = None
     bf16: bool
     gather: bool
     adapter_off: bool = False

@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from rollout import Episode, LogitsRequest, completions_of
 from rollout.logprobs import chunked_head
+from rollout.logprobs.group_splitting import split_into_microbatches
 from rollout.logprobs.logprob_path import LogProbPath
-from rollout.logprobs.microbatches import split_into_microbatches
 from rollout.logprobs.path_selection import choose_logprob_path
 from sharding import UserError
 from tests import tiny

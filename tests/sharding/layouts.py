@@ -85,7 +85,9 @@ class Outcome:
         return plain.read_lines(path) if path.exists() else None
 
     def assert_same(self, expected, within=1e-5):
-        assert self.samples == expected.samples
+        for found, sample in zip(self.samples or [], expected.samples or [], strict=True):
+            # An advantage can have log-probs or values in it, and so their rounding.
+            assert found == sample | {"advantage": pytest.approx(sample["advantage"], abs=within)}
         torch.testing.assert_close(self.weights, expected.weights, rtol=0, atol=within)
         for found, row in zip(self.metrics, expected.metrics, strict=True):
             assert found == pytest.approx(row, rel=1e-3, abs=1e-4)

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algos import DPO, GRPO
+from rollout.logprobs.group_splitting import split_over_ranks
 from rollout.logprobs.logprob_path import LogProbPath
-from rollout.logprobs.microbatches import split_over_ranks
 from sharding.backends.registry import make_sharder
 from sharding.distributed.ranks import Ranks
 from sharding.options import SharderOptions
@@ -69,7 +69,7 @@ def test_four_live_samples_and_none(alone, on_ranks, two_ranks, sharding):
     def all_to_the_first(work):
         def dealt():
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(Ranks, "share", lambda self, items, _: [] if self.rank else list(items))
+                patch.setattr(Ranks, "share", lambda self, items, *_: [] if self.rank else list(items))
                 return work()
 
         return two_ranks(dealt)
@@ -126,7 +126,7 @@ def test_a_param_in_flight(two_ranks, model_dir, tmp_path, guard):
 
 def share_of(groups, rank, size, whole_groups=False):
     ranks = SimpleNamespace(rank=rank, size=size)
-    ranks.share = lambda items, costs: Ranks.share(ranks, items, costs)
+    ranks.share = lambda *arguments: Ranks.share(ranks, *arguments)
     return split_over_ranks(LogProbPath("packed", None), groups, ranks, whole_groups)
 
 

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rollout import attention_hook
 from rollout.attention_hook import AttentionMaskSpec, AttentionScaling
@@ -39,12 +39,18 @@ class _Prefill(PackedBatch):
         self._row_indices = self.context_indices(self.prompt_segments)  # a shared prefix is repeated for each prompt
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask_spec: AttentionMaskSpec, scaling: AttentionScaling
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_spec: AttentionMaskSpec,
+        scaling: AttentionScaling,
     ) -> Tensor:
         prompt_keys = _tokens_first(key).index_select(0, self._row_indices)
         prompt_values = _tokens_first(value).index_select(0, self._row_indices)
         self._cache.write(next(self._layer_numbers), self._cache_indices, prompt_keys, prompt_values)
-        return super().attend(query, key, value, mask_spec, scaling)
+        return super().attend(module, query, key, value, mask_spec, scaling)
 
 
 class _Extend:
@@ -59,7 +65,13 @@ class _Extend:
         self._layer_numbers = count()  # the layers call `attend` in order
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask_spec: AttentionMaskSpec, scaling: AttentionScaling
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_spec: AttentionMaskSpec,
+        scaling: AttentionScaling,
     ) -> Tensor:
         """Write the new keys and values to the KV cache, and attend over it."""
         layer = next(self._layer_numbers)
@@ -78,7 +90,13 @@ class _Step:
         self._cache_indices = batch.completion_starts + batch.completion_lengths
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask_spec: AttentionMaskSpec, scaling: AttentionScaling
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_spec: AttentionMaskSpec,
+        scaling: AttentionScaling,
     ) -> Tensor:
         """Write the new keys and values to the KV cache, and attend over it."""
         query = _tokens_first(query)  # [rows, heads, dim]
