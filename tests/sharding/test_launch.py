@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from accelerate import ParallelismConfig
 
 from algos import DPO
@@ -46,22 +47,29 @@ def launch(*commands):
     return outputs
 
 
-@pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
-def test_a_trl_command_under_accelerate_is_sharded(model_dir, tmp_path, jsonl, sharding):
+@pytest.mark.parametrize(("config", "sharding", "sequence_size"), [("fsdp2", "fsdp2", 1), ("ulysses", "zero3", 2)])
+def test_a_trl_command_under_accelerate_is_sharded(model_dir, tmp_path, jsonl, config, sharding, sequence_size):
     (tmp_path / "data").mkdir()
-    jsonl(tiny.PAIRS * 6, "data/train.jsonl")
+    jsonl(tiny.PAIRS * (6 // sequence_size), "data/train.jsonl")
     jsonl(tiny.PAIRS[:2], "data/test.jsonl")
     [output] = launch(
-        f"accelerate.commands.launch --config_file {ROOT}/examples/configs/{sharding}.yaml --num_processes 2 "
+        f"accelerate.commands.launch --config_file {ROOT}/examples/configs/{config}.yaml --num_processes 2 "
         f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} -m algos.dpo --dataset_name {tmp_path}/data "
         f"--model_name_or_path {model_dir} --output_dir {tmp_path}/out {TRL_FLAGS}"
     )
     assert output.count(f"Sharding: {sharding} on 2 rank(s).") == 1
-    assert "--prompts_per_step 32" in output
+    assert f"--prompts_per_step {32 // sequence_size}" in output
+    assert yaml.safe_load((tmp_path / "out/config.yaml").read_text())["sequence_parallel_size"] == sequence_size
     assert "in bf16, with gradient checkpointing on" in output
     for model in ("the policy", "a frozen model"):
         assert f"A rank holds 50% of {model}" in output
     assert [row["step"] for row in plain.read_lines(tmp_path / "out/metrics.jsonl")] == [0, 1, 2, 2]
+
+
+def test_the_zero3_config_is_the_launched_one_without_sequence_parallelism():
+    zero3, ulysses = (yaml.safe_load((ROOT / f"examples/configs/{n}.yaml").read_text()) for n in ("zero3", "ulysses"))
+    del ulysses["parallelism_config"]
+    assert zero3 == ulysses
 
 
 def test_two_nodes_give_one_processs_result(alone, model_dir, tmp_path, jsonl):
@@ -246,6 +254,15 @@ def test_every_field_of_accelerates_own_object_is_read():
 def test_stage_0_is_ddp(launched):
     settings = launched(config={"gradient_clipping": 0.3, "zero_optimization": {"stage": 0}}).sharder
     assert (settings.sharding, settings.deepspeed, settings.max_grad_norm) == ("ddp", None, 0.3)
+
+
+def test_sequence_parallelism_from_a_json_keeps_the_gradients_scale(on_ranks, alone, tmp_path):
+    config = {"zero_optimization": {"stage": 2}, "sequence_parallel_size": 2, "data_parallel_size": 1}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    sgd = {"optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0}
+    found = on_ranks(DPO(), deepspeed=tmp_path / "ds.json", **sgd)
+    assert yaml.safe_load((found.folder / "config.yaml").read_text())["sequence_parallel_size"] == 2
+    found.assert_same(alone(DPO(), **sgd), within=1e-6)
 
 
 def test_the_example_json_trains(same_as_alone):
