@@ -88,8 +88,8 @@ def test_each_of_trls_micro_batches_divides_the_step(name):
 
 def test_every_piece_is_planned_with_ours_before_any_of_trls():
     pieces = check.parse([]).pieces
-    assert [piece.part for piece in pieces] == ["tests", *["workloads"] * 11, "profile"]
-    assert [piece.is_peer for piece in pieces[1:-1]] == [False] * 4 + [True] * 7
+    assert [piece.part for piece in pieces] == ["tests", "offloading", *["workloads"] * 11, "profile"]
+    assert [piece.is_peer for piece in pieces[2:-1]] == [False] * 4 + [True] * 7
 
 
 def test_the_command_for_a_piece_runs_it_alone_into_the_same_folder():
@@ -212,6 +212,14 @@ def test_the_summary_judges_against_trls_best_and_says_what_it_lacks(tmp_path):
     results.record("gpu-grpo/trl-continuous", run | {"step_seconds": 20.0, "peer": {"microbatch": 8}})
     assert "2.00x, MISSED (at least 3.00x)\n" in summarize(results, judged=True)
     assert "MISSED" not in summarize(results, judged=False)
+
+
+def test_the_summary_gives_offloadings_time_and_memory_on_and_off(tmp_path):
+    results = Results(tmp_path, CARD)
+    runs = {"off": {"seconds": 2.0, "peak_gb": 25.0}, "on": {"seconds": 2.1, "peak_gb": 21.5}}
+    results.record("offloading", {"status": DONE, "model": "1.7B", "tokens": 32768} | runs)
+    summary = summarize(results, judged=True)
+    assert "off: 2.00 s forward and backward, peak 25.0 GB\n  on: 2.10 s forward and backward, peak 21.5 GB" in summary
 
 
 def test_without_a_gpu_it_points_to_the_rehearsal(monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from benchmarks.gpu.workloads import OURS, WORKLOADS
 
-PARTS = ("tests", "workloads", "profile")
+PARTS = ("tests", "offloading", "workloads", "profile")
 
 # The cheapest first, then each sampler where speed has a target. Without flash-attn, continuous batching attends
 # through a dense mask, so `generate` is the likelier to win.
@@ -56,6 +56,8 @@ def plan(parts: Sequence[str], workloads: Sequence[str], trainers: Sequence[str]
     pieces = []
     if "tests" in parts:
         pieces.append(Piece("tests"))
+    if "offloading" in parts:
+        pieces.append(Piece("offloading"))
     if "workloads" in parts:
         for workload, trainer in [*((name, OURS) for name in WORKLOADS), *_PEER_ORDER]:
             if workload in workloads and trainer in trainers:

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.gpu.card import Card
 from benchmarks.gpu.marked_tests import run_tests
 from benchmarks.gpu.models import save_model
+from benchmarks.gpu.offloading import measure_offloading
 from benchmarks.gpu.ours import measure_ours
 from benchmarks.gpu.peer import measure_trl
 from benchmarks.gpu.plan import Piece
@@ -47,6 +48,8 @@ class Runner:
         self._ends = time.monotonic() + seconds
         if piece.part == "tests":
             return run_tests(self.device == "cpu", self._time_left(), self.log)
+        if piece.part == "offloading":
+            return self._call(measure_offloading, self.device, self.timed_steps or TIMED_STEPS)
         if piece.part == "profile":
             job = self._job(piece.workload, timed_steps=2)
             return {"workload": piece.workload} | self._train(profile_slowest_phase, job, self.output / "profile.txt")

@@ -46,6 +46,7 @@ def summarize(results: Results, judged: bool) -> str:
     tests = results.figures("tests")
     if tests:
         sections.append([f"tests: {tests['passed']} passed, {tests['skipped']} skipped"])
+    sections.append(_offloading(results.figures("offloading")))
     workloads = [_workload(results, name, judged) for name in WORKLOADS]
     if any(workloads):
         sections += [*workloads, [_NOTE]]
@@ -61,6 +62,16 @@ def _card(card: Card) -> list[str]:
         f"{card.name}: {card.matmul_flops / 1e12:.4g} TFLOP/s, {card.bandwidth / 1e12:.3g} TB/s",
         ", ".join(f"{library} {version}" for library, version in card.versions.items() if version),
     ]
+
+
+def _offloading(figures: Row) -> list[str]:
+    if not figures:
+        return []
+    lines = [f"offloading: {figures['model']}, one sequence of {figures['tokens']:,} tokens, gradient checkpointing"]
+    for name in ("off", "on"):
+        run = figures[name]
+        lines.append(f"  {name}: {run['seconds']:.2f} s forward and backward, peak {run['peak_gb']:.1f} GB")
+    return lines
 
 
 def _workload(results: Results, name: str, judged: bool) -> list[str]:

@@ -12,7 +12,11 @@ from algos import GRPO, train
 from sharding.conformance import check
 from tests import gpu_stand_ins, tiny
 
-CASES = [{}, {"use_peft": True, "gradient_checkpointing": True}, {"offload_frozen_models": True, "cpu_offload": True}]
+CASES = [
+    {},
+    {"use_peft": True, "gradient_checkpointing": True, "activation_offloading": True},
+    {"offload_frozen_models": True, "cpu_offload": True, "activation_offloading": True},
+]
 
 
 def main(model, folder):

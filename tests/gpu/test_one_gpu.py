@@ -172,7 +172,8 @@ def test_no_micro_batch_waits_for_the_device(run, monkeypatch):
 
 def test_each_sharder_over_one_rank(saved_model, tmp_path):
     """In a process of its own, as a process group lasts."""
-    command = [sys.executable, "-m", "tests.gpu.one_rank", str(saved_model(**SHAPE)), str(tmp_path)]
+    model = saved_model(num_hidden_layers=3, **SHAPE)  # offloading leaves two on the device
+    command = [sys.executable, "-m", "tests.gpu.one_rank", str(model), str(tmp_path)]
     loopback = os.environ | {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=loopback, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
