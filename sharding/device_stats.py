@@ -11,7 +11,7 @@ import torch
 
 from sharding.cpu.onednn_linear import matmul, onednn_is_faster
 from sharding.models.prepared_model import PreparedModel
-from sharding.models.qlora import is_4bit
+from sharding.models.qlora import layers_in_4bit
 
 
 @cache
@@ -47,12 +47,13 @@ def flop_per_token(model: PreparedModel) -> tuple[float, float]:
     head = model.outline.get_output_embeddings()
     head_weights = set(head.parameters()) if head is not None else set()
     embeddings = {module.weight for module in model.outline.modules() if isinstance(module, torch.nn.Embedding)}
+    quantized_layers = layers_in_4bit(model.outline)
     in_body = 0.0
     in_head = 0.0
     for name, weight in model.outline.named_parameters():
         used: float = weight.numel()
-        if is_4bit(model.weights[name]):
-            used *= 2  # two weights to a byte
+        if name in quantized_layers:
+            used = quantized_layers[name].in_features * quantized_layers[name].out_features
         if weight.ndim == 3 and getattr(config, "num_experts_per_tok", None):  # all experts in one tensor
             used *= min(1, config.num_experts_per_tok / len(weight))
         flop = used * (6 if weight.requires_grad else 4)  # a frozen weight needs no gradient of its own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -73,6 +74,11 @@ def choose_sharder(options: SharderOptions, world_size: int) -> tuple[str, type[
         if flag not in sharder_class.supports:
             able = [other for other in SHARDERS.built_in if flag in SHARDERS.find(other).supports]
             raise UserError(f"--{flag} does not work with --sharding {name}. Drop it, or use {' or '.join(able)}.")
+    if name == "fsdp2" and options.load_in_4bit and version("torch").startswith("2.11."):
+        raise UserError(
+            "The FSDP2 of torch 2.11 cannot shard integer weights, so --load_in_4bit does not work with it. "
+            "Install torch 2.12 or later, or use --sharding zero3 or ddp."
+        )
     group_size = options.shard_group_size or world_size
     if world_size % group_size:
         divisors = ", ".join(str(size) for size in range(1, world_size + 1) if world_size % size == 0)
@@ -103,6 +109,9 @@ def _check_optimizer(options: SharderOptions, name: str, takes_bnb: bool, on_gpu
 
 
 def _choose(optional_flags: list[str], options: SharderOptions, world_size: int) -> str:
-    if world_size == 1 and set(optional_flags) <= {"load_in_4bit"}:
+    has_layout_flags = bool(set(optional_flags) - {"load_in_4bit"})
+    if world_size == 1 and not has_layout_flags:
         return "none"
-    return "ddp" if options.load_in_4bit or options.has_8bit_moments else "fsdp2"
+    # A 4-bit base mostly fits on one device, and then gathering it for every pass would only cost time.
+    stays_unsharded = options.load_in_4bit and not has_layout_flags
+    return "ddp" if stays_unsharded or options.has_8bit_moments else "fsdp2"

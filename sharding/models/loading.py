@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -68,8 +69,20 @@ class _LoadedModel(NamedTuple):
     changed_base_names: list[str]
 
 
+class _Storage(NamedTuple):
+    """What happens to each matrix as it is read: whether a frozen one is cast to `bf16`, and a 4-bit one `packed`."""
+
+    bf16: bool
+    packed: bool
+
+
 def load_trainable(
-    source: Any, options: SharderOptions, ranks: Ranks, bf16: bool = False, head: ScalarHeadOptions | None = None
+    source: Any,
+    options: SharderOptions,
+    ranks: Ranks,
+    bf16: bool = False,
+    head: ScalarHeadOptions | None = None,
+    pack_4bit: bool = False,
 ) -> LoadedPolicy:
     """Load the model to train, and add or continue its adapter.
 
@@ -79,6 +92,7 @@ def load_trainable(
         ranks: The run's processes, which all call this at once.
         bf16: Whether an adapter's base is loaded in bf16. Trainable weights are always float32.
         head: What replaces its LM head, if anything.
+        pack_4bit: Whether 4-bit weights are packed with their scales, and sharded as they are read.
     """
     if head and options.load_in_4bit and not isinstance(source, str):
         raise UserError("With --load_in_4bit, a critic or a reward model cannot be a model object. Give its folder.")
@@ -87,7 +101,8 @@ def load_trainable(
     torch.manual_seed(options.seed)  # for weights that are made here: an adapter, or a head that the checkpoint lacks
     bf16_base = bf16 and bool(options.lora or adapter_of(source))
     casts_on_load = bf16_base and not (options.lora and _needs_unrounded_base(lora_config(options.lora)))
-    model, fetchers, changed_base_names = _load_model(source, ranks, options, AutoModelForCausalLM, casts_on_load, head)
+    storage = _Storage(casts_on_load, pack_4bit and options.load_in_4bit)
+    model, fetchers, changed_base_names = _load_model(source, ranks, options, AutoModelForCausalLM, storage, head)
     _prepare_weights(model, options.load_in_4bit, bf16_base)
 
     has_new_adapter = False
@@ -120,7 +135,13 @@ def load_trainable(
 
 
 def load_frozen(
-    source: Any, options: SharderOptions, ranks: Ranks, kind: Any, bf16: bool, head: ScalarHeadOptions | None = None
+    source: Any,
+    options: SharderOptions,
+    ranks: Ranks,
+    kind: Any,
+    bf16: bool,
+    head: ScalarHeadOptions | None = None,
+    pack_4bit: bool = False,
 ) -> UnshardedModel:
     """Load a model for inference only.
 
@@ -131,11 +152,13 @@ def load_frozen(
         kind: The transformers class that loads a Hub id or a folder.
         bf16: Whether the weights are loaded in bf16.
         head: What replaces its LM head, if anything.
+        pack_4bit: Whether 4-bit weights are packed with their scales, and sharded as they are read.
     """
     torch.manual_seed(options.seed)
     is_object = not isinstance(source, str)
     load_in_4bit = options.load_in_4bit and not is_object
-    model, fetchers, _ = _load_model(source, ranks, replace(options, load_in_4bit=load_in_4bit), kind, bf16, head)
+    storage = _Storage(bf16, pack_4bit and load_in_4bit)
+    model, fetchers, _ = _load_model(source, ranks, replace(options, load_in_4bit=load_in_4bit), kind, storage, head)
     untie_head_lora(model)
     unsharded = UnshardedModel.copy_of(model, model.get_parameter) if is_object else UnshardedModel(model, fetchers)
     _prepare_weights(unsharded.module, load_in_4bit, bf16)
@@ -150,13 +173,13 @@ def _adapted_embedding_names(model: Any) -> list[str]:
 
 
 def _load_model(
-    source: Any, ranks: Ranks, options: SharderOptions, kind: Any, bf16: bool, head: ScalarHeadOptions | None
+    source: Any, ranks: Ranks, options: SharderOptions, kind: Any, storage: _Storage, head: ScalarHeadOptions | None
 ) -> _LoadedModel:
     """The model, the same in every rank."""
     if isinstance(source, str):
         what = "a causal language model" if kind is AutoModelForCausalLM else "a model"
         with explain_load_errors(what, source, check="that its files are complete"):
-            return _from_pretrained(source, ranks, options, kind, bf16, head)
+            return _from_pretrained(source, ranks, options, kind, storage, head)
     if getattr(source, "is_quantized", False) and not options.load_in_4bit:
         raise UserError(ALREADY_QUANTIZED)
     for tensor in (*source.parameters(), *source.buffers()):
@@ -170,9 +193,9 @@ def _load_model(
 
 
 def _from_pretrained(
-    name: str, ranks: Ranks, options: SharderOptions, kind: Any, bf16: bool, head: ScalarHeadOptions | None
+    name: str, ranks: Ranks, options: SharderOptions, kind: Any, storage: _Storage, head: ScalarHeadOptions | None
 ) -> _LoadedModel:
-    """Load a model, or an adapter with its base. With `bf16`, for frozen weights, each matrix is cast as it is read."""
+    """Load a model, or an adapter with its base."""
     adapter_config = load_adapter_config(name)
     base_name = absolute_if_local(base_model_name(name))
     config = read_config(base_name)
@@ -188,10 +211,10 @@ def _from_pretrained(
     if adapter and kind is AutoModelForCausalLM and adapter.needs_wrapper(config):
         kind = AutoModelForImageTextToText
 
-    weight_reading = _weight_reading(config, adapter_config, ranks, load_in_4bit, bf16)
+    weight_reading = _weight_reading(config, adapter_config, ranks, load_in_4bit, storage)
     arguments = loading_arguments(base_name) | config_changes(base_name)
     if load_in_4bit:
-        arguments |= qlora.quantization_arguments(options, ranks.device)
+        arguments |= qlora.quantization_arguments(options, torch.device("cpu") if storage.packed else ranks.device)
     # If accelerate's config has set this variable, transformers would leave all ranks but rank 0 with zeros.
     with weight_reading as fetchers, patch_environment(FSDP_CPU_RAM_EFFICIENT_LOADING="false"):
         model = kind.from_pretrained(base_name, dtype=torch.float32, **arguments)
@@ -218,19 +241,26 @@ def _needs_unrounded_base(adapter_config: Any) -> bool:
     return reads_base(adapter_config) or bool(getattr(adapter_config, "modules_to_save", None))
 
 
+@contextmanager
 def _weight_reading(
-    config: Any, adapter_config: Any, ranks: Ranks, load_in_4bit: bool, bf16: bool
-) -> AbstractContextManager[Fetchers]:
+    config: Any, adapter_config: Any, ranks: Ranks, load_in_4bit: bool, storage: _Storage
+) -> Iterator[Fetchers]:
     """The context for `from_pretrained`, which shards or casts each matrix as it is read where that is possible."""
-    shard_on_load = ranks.size > 1 and not load_in_4bit
+    if load_in_4bit and not storage.packed:
+        yield {}
+        return
+    shard_on_load = ranks.size > 1 or storage.packed
     if shard_on_load:
         require_shardable_base(adapter_config)
 
-    cast_on_load = bf16 and not load_in_4bit and not _needs_unrounded_base(adapter_config)
+    cast_on_load = storage.bf16 and not _needs_unrounded_base(adapter_config)
     if not shard_on_load and not cast_on_load:
-        return nullcontext({})
+        yield {}
+        return
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
-    return sharded_loading(ranks, vocab_size, cast_on_load)
+    packing = qlora.packed_loading(ranks.device) if storage.packed else nullcontext()
+    with packing, sharded_loading(ranks, vocab_size, cast_on_load) as fetchers:  # the second takes the first's weights
+        yield fetchers
 
 
 def _prepare_weights(model: Any, load_in_4bit: bool, bf16: bool) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from sharding.errors import UserError, first_line
 from sharding.models.lora import is_classifier
-from sharding.models.qlora import is_4bit
+from sharding.models.qlora import is_4bit, layers_in_4bit
 from sharding.models.unsharded_model import Fetchers
 from sharding.options import DEFAULT_LORA_ALPHA, DEFAULT_LORA_RANK, Lora
 from sharding.peft_settings import peft_targets, refuse_unsupported
@@ -125,13 +125,13 @@ def _require_targets(model: Any, config: Any) -> None:
     for target in config.target_parameters or ():
         if not _matches(target, weights):
             raise UserError(f"Cannot add LoRA: the model has no weight {target!r}. Check --lora_target_parameters.")
-        if any(is_4bit(weight) for weight in _matches(target, weights)):
+        if _matches(target, layers_in_4bit(model)):
             raise UserError(f"{target} is in 4 bits, so give its module to --lora_target_modules instead.")
     for target in config.modules_to_save or ():
         saved = [module for name, module in modules.items() if name.endswith(target)]  # peft's rule for these
         if not saved:
             raise UserError(f"Cannot add LoRA: the model has no module {target!r}. Check --lora_modules_to_save.")
-        if any(is_4bit(weight) for module in saved for weight in module.parameters()):
+        if any(is_4bit(layer) for module in saved for layer in module.modules()):
             raise UserError(f"{target} is in 4 bits, which cannot be trained. Drop it from --lora_modules_to_save.")
 
 
@@ -155,6 +155,6 @@ def _fill_in_from_base(wrapper: Any, fetchers: Fetchers) -> None:
         elif name in getattr(module, "lora_magnitude_vector", ()) and module.get_base_layer().weight in fetchers:
             weight = module.get_base_layer().weight
             placeholder = weight.data
-            weight.data = fetchers[weight]().to("cpu", torch.float32)
+            weight.data = fetchers[weight]().to("cpu", weight.dtype)  # float32, or the bytes of a 4-bit one
             module.lora_variant[name].init(module, adapter_name=name, config=config)
             weight.data = placeholder

@@ -18,6 +18,8 @@ from sharding.distributed.ranks import Ranks
 from sharding.models.layers import separable_layers
 from sharding.models.lora import unwrap_peft
 from sharding.models.mixed_precision import checksum
+from sharding.models.packed_4bit import PackedLayout, PackedLinear4bit
+from sharding.models.qlora import layers_in_4bit
 
 Fetchers = dict[nn.Parameter, Callable[[], Tensor]]  # for each placeholder weight, a function that returns its values
 
@@ -28,6 +30,11 @@ def _placeholder(weight: Tensor) -> nn.Parameter:
     It is not on the meta device, because peft would then put a new adapter there too.
     """
     return nn.Parameter(torch.tensor(torch.nan).expand(weight.shape), weight.requires_grad)
+
+
+def _packed_placeholder(layout: PackedLayout) -> nn.Parameter:
+    """A placeholder for a packed 4-bit weight. It reads as a matrix of zeros, from which peft starts DoRA."""
+    return nn.Parameter(torch.zeros((), dtype=torch.uint8).expand(layout.packed_shape), requires_grad=False)
 
 
 def meta_copy(module: Any) -> Any:
@@ -49,6 +56,18 @@ def fetchers_from(copied: Any, values: Callable[[str], Tensor]) -> Fetchers:
         return values(name).detach().to(torch.float32, copy=True)
 
     return {weight: partial(fetch, name) for name, weight in copied.named_parameters()}
+
+
+def _pack_copied_layers(copied: Any, original: Any) -> Fetchers:
+    """Make the 4-bit layers of a `meta_copy` packed ones, and return the fetchers of their new placeholders."""
+    fetchers: Fetchers = {}
+    for name, layer in layers_in_4bit(copied).items():
+        weight = original.get_parameter(name)
+        layout = PackedLayout.of(weight, weight.quant_state)
+        PackedLinear4bit.convert(layer, layout)
+        layer.weight = _packed_placeholder(layout)
+        fetchers[layer.weight] = partial(layout.pack, weight, weight.quant_state)
+    return fetchers
 
 
 @dataclass(frozen=True)
@@ -85,19 +104,22 @@ def sharded_loading(ranks: Ranks, vocab_size: int | None, bf16: bool) -> Iterato
         ranks: The run's processes.
         vocab_size: Identifies the embeddings and the head. They stay unsharded and float32 for now, as transformers
             compares them and peft may overwrite them.
-        bf16: Whether each shard is cast to bf16 at once.
+        bf16: Whether each shard is cast to bf16 at once, unless it is in 4 bits.
     """
     fetchers: Fetchers = {}
 
-    def replace_by_placeholder(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+    def replace_by_placeholder(module: Any, name: str, weight: nn.Parameter) -> Any:
         is_loaded = getattr(weight, "_is_hf_initialized", False) and not weight.is_meta
         is_placeholder = weight in fetchers
-        # peft copies a scalar head in order to train it, so that needs its values too.
-        if not is_loaded or is_placeholder or weight.ndim < 2 or len(weight) in (vocab_size, 1):
+        if not is_loaded or is_placeholder or weight.ndim < 2:
             return None
-        placeholder: Any = _placeholder(weight)
+        is_packed = isinstance(module, PackedLinear4bit)
+        # peft copies a scalar head in order to train it, so that needs its values too.
+        if not is_packed and len(weight) in (vocab_size, 1):
+            return None
+        placeholder: Any = _packed_placeholder(module.layout) if is_packed else _placeholder(weight)
         placeholder._is_hf_initialized = True
-        fetchers[placeholder] = _LoadedShard.of(weight, ranks, bf16)
+        fetchers[placeholder] = _LoadedShard.of(weight, ranks, bf16 and not is_packed)
         return placeholder
 
     hook = nn.modules.module.register_module_parameter_registration_hook(replace_by_placeholder)
@@ -152,7 +174,8 @@ class UnshardedModel:
             values: Returns the unsharded values of a weight, given its name.
         """
         copied = meta_copy(module).float()
-        return cls(copied, fetchers_from(copied, values))
+        packed_fetchers = _pack_copied_layers(copied, module)
+        return cls(copied, fetchers_from(copied, values) | packed_fetchers)
 
     def units(self, device: torch.device) -> Iterator[nn.Module]:
         """Yield the units of sharding, each with its unsharded weights just materialized on `device`.

@@ -18,7 +18,7 @@ from sharding.models.lora import PEFT_PREFIX, saved_weight_names, saved_weight_s
 from sharding.models.mixed_precision import checksum
 from sharding.models.placement import Piece
 from sharding.models.prepared_model import PreparedModel
-from sharding.models.qlora import is_4bit
+from sharding.models.qlora import layers_in_4bit
 from sharding.optimizer import MOMENTS
 from sharding.sharder import Sharder
 from sharding.state.save_pretrained import save_configs
@@ -177,11 +177,8 @@ class ShardedState:
         """
         policy = self.sharder.policy
         saved_names = set(saved_weight_names(policy.outline))
-        base_shards = {
-            name: shard
-            for name, shard in policy.pieces().items()
-            if name not in saved_names and not is_4bit(policy.weights[name])
-        }
+        left_out = saved_names | set(layers_in_4bit(policy.outline))
+        base_shards = {name: shard for name, shard in policy.pieces().items() if name not in left_out}
         shards = _with_checkpoint_keys("base", base_shards)
         checksums = _with_checkpoint_keys("base", policy.checksums)
 

@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from sharding.errors import UserError
 from sharding.models.lora import is_adapter_weight, unwrap_peft
 from sharding.models.prepared_model import PreparedModel
-from sharding.models.qlora import dequantized, is_4bit
+from sharding.models.qlora import dequantized, is_4bit, is_stored_transposed, layers_in_4bit
 
 # What peft adds to the name of a weight whose module it wraps: "q_proj.weight" becomes "q_proj.base_layer.weight".
 _PEFT_INFIX = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
@@ -67,12 +67,13 @@ def stream_weights(model: PreparedModel, dtype: torch.dtype = torch.float32) -> 
     lm = unwrap_peft(model.outline)
     names_by_id = {id(placeholder): name for name, placeholder in model.outline.named_parameters()}
     state = _base_state_dict(lm, model.module)
+    quantized_layers = {id(layer.weight): layer for layer in layers_in_4bit(lm).values()}
 
     def gather(placeholder: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         weight = model.weights[names_by_id[id(placeholder)]]
-        if is_4bit(weight):
-            return dequantized(weight).to(dtype)
-        return model.placement.whole_as(weight, dtype if weight.is_floating_point() else weight.dtype)
+        if id(placeholder) in quantized_layers:
+            return dequantized(quantized_layers[id(placeholder)], model.placement.whole(weight)).to(dtype)
+        return model.placement.whole_as(weight, dtype if weight.dtype.is_floating_point else weight.dtype)
 
     @lru_cache(maxsize=1)  # a module's weight and bias are read one after the other
     def merged_state(module_name: str) -> dict[str, Tensor]:
@@ -81,6 +82,11 @@ def stream_weights(model: PreparedModel, dtype: torch.dtype = torch.float32) -> 
         return _merge_adapter(copy.deepcopy(module, real_weights))
 
     def read(name: str) -> Tensor:
+        values = read_merged(name)
+        layer = quantized_layers.get(id(state[name]))
+        return values.T.contiguous() if layer and is_stored_transposed(layer) else values
+
+    def read_merged(name: str) -> Tensor:
         tensor = state[name]
         wanted_dtype = dtype if tensor.ndim > 1 else torch.float32
         module_name, *suffixes = _PEFT_INFIX.split(name)

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from algos import DPO, GRPO, train
-from sharding import UserError
 from sharding.backends.registry import make_sharder
 from sharding.distributed.ranks import Ranks
 from sharding.models.loading import load_trainable
@@ -158,9 +157,3 @@ def test_a_4_bit_model_streams_in_float32_with_its_adapter(wide_model, tmp_path)
     state = as_state(streamed("none", wide_model, tmp_path, load_in_4bit=True, lora=Lora())())
     merged = PeftModel.from_pretrained(in_4_bits(wide_model), tmp_path / "saved").merge_and_unload()
     torch.testing.assert_close(state, merged.state_dict())
-
-
-@pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
-def test_4_bits_are_refused_under_a_sharder_that_splits(run, sharding):
-    with pytest.raises(UserError, match=r"--load_in_4bit does not work with .* none or ddp"):
-        run(DPO(), load_in_4bit=True, sharding=sharding)
