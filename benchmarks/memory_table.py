@@ -1,63 +1,155 @@
-"""Print the table of docs/sharding.md: the memory plan and its estimate, for large models on 80 GB cards.
+"""Print the calculated tables of docs/memory.md. They come from the estimate and the search that `--check` uses.
 
 python -m benchmarks.memory_table
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 
 from transformers import LlamaConfig
 
-from algos.setup.memory_planner import USABLE_SHARE, MemoryPlanner, Workload
-from sharding.backends.registry import SHARDERS
-from sharding.memory_estimate import ModelSize, ShardingLayout
-from sharding.options import Lora, SharderOptions
+from algos.setup.memory_planner import GpuRoom, MemoryPlan, MemoryPlanner, Workload
+from algos.setup.memory_search import FlagSearch
+from rollout import SequenceParallelLimits
+from sharding import Lora, MemoryEstimate, ModelSize, SharderOptions, ShardingLayout, choose_sharder
 
-CARD = 80e9
-MODELS = {  # the shapes of Mistral 7B and of Llama 2 70B
-    "7B": LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_key_value_heads=8),
+_LLAMA_3 = {"vocab_size": 128_256, "num_key_value_heads": 8}
+MODELS = {  # the shapes of Llama 3
+    "8B": LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, **_LLAMA_3),
     "70B": LlamaConfig(
-        hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64, num_key_value_heads=8
+        hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64, **_LLAMA_3
     ),
 }
-WORKLOAD = Workload(prompts=8, group_size=8, prompt_tokens=512, completion_tokens=1024, longest=1536, samples=True)
-RUNS = [
-    ("7B", "Full", "none", 1, SharderOptions()),
-    ("7B", "Full", "fsdp2", 8, SharderOptions()),
-    ("7B", "Full", "zero3", 8, SharderOptions()),
-    ("7B", "LoRA", "none", 1, SharderOptions(lora=Lora())),
-    ("70B", "Full", "fsdp2", 32, SharderOptions(gather_for_generation=False)),
-    ("70B", "Full", "fsdp2", 64, SharderOptions(gather_for_generation=False)),
-    ("70B", "LoRA", "fsdp2", 8, SharderOptions(lora=Lora(), gather_for_generation=False)),
-    ("70B", "QLoRA", "none", 1, SharderOptions(lora=Lora(), load_in_4bit=True)),
-]
-PARTS = ("weights", "reference", "optimizer", "gradients", "activations", "sampling")
+METHODS = {
+    "Full": SharderOptions(),
+    "LoRA": SharderOptions(lora=Lora()),
+    "QLoRA": SharderOptions(lora=Lora(), load_in_4bit=True),
+}
+LARGE_CARD = GpuRoom(80e9)
+SMALL_CARD = GpuRoom(24e9)
+SAMPLED = Workload(prompts=8, group_size=8, prompt_tokens=512, completion_tokens=1024, longest=1536, samples=True)
+LENGTH_STEP = 1024
+_USES = ("weights", "reference", "optimizer", "gradients", "activations", "sampling")
 
 
-def table() -> Iterator[str]:
-    titles = ["Model", "Training", "Layout", *map(str.capitalize, PARTS), "Peak", "Micro-batch", "Checkpointing"]
+def one_sequence(tokens: int) -> Workload:
+    """Supervised training on one sequence in each rank."""
+    return Workload(
+        prompts=1, group_size=1, prompt_tokens=1, completion_tokens=tokens - 1, longest=tokens, samples=False
+    )
+
+
+@cache
+def _size(model: str, has_lora: bool) -> ModelSize:
+    return ModelSize.of(MODELS[model], Lora() if has_lora else None)
+
+
+def planner_for(model: str, method: str, ranks: int, work: Workload, **flags: object) -> MemoryPlanner:
+    """In bf16. A run that samples has a reference."""
+    options = replace(METHODS[method], **flags)
+    size = _size(model, options.lora is not None)
+    layout = ShardingLayout(choose_sharder(options, ranks)[1], options, ranks, bf16=True, on_gpu=True)
+    return MemoryPlanner(size, size if work.samples and not options.lora else None, layout, work)
+
+
+def longest_sequence(planner: MemoryPlanner, room: GpuRoom) -> tuple[int, MemoryEstimate | None]:
+    """The most tokens that fit with the flags of `planner` and gradient checkpointing, and their estimate."""
+    fitting = (0, None)
+    for tokens in range(LENGTH_STEP, 1 << 24, LENGTH_STEP):
+        estimate = replace(planner, workload=one_sequence(tokens)).estimate(MemoryPlan(1, checkpointing=True, rows=1))
+        if not room.holds(estimate):
+            break
+        fitting = (tokens, estimate)
+    return fitting
+
+
+def longest_sequences() -> Iterator[str]:
+    """8B on one and on eight 80 GB cards."""
+    offloading = {"activation_offloading": True}
+    split = {"sequence_parallel_size": 8}
+    runs = [
+        (1, "Full", {}),
+        (1, "Full", {"cpu_offload": True}),
+        (1, "Full", {"cpu_offload": True} | offloading),
+        (1, "LoRA", {}),
+        (1, "LoRA", offloading),
+        (8, "Full", {}),
+        (8, "Full", offloading),
+        (8, "Full", split),
+        (8, "Full", split | offloading),
+    ]
+    yield from _header(["Cards", "Training", "Flags", "Longest sequence", "Host memory for each rank, GB"])
+    for ranks, method, flags in runs:
+        tokens, estimate = longest_sequence(planner_for("8B", method, ranks, one_sequence(2), **flags), LARGE_CARD)
+        figures = [f"**{tokens:,}**", f"{estimate.host / 1e9:.0f}"] if estimate else ["Does not fit", ""]
+        yield _row([str(ranks), method, _typed(flags), *figures])
+
+
+def qlora_on_small_cards() -> Iterator[str]:
+    """70B on 24 GB cards, with one sequence of 2,048 tokens in each."""
+    sharded = {"sharding": "fsdp2"}
+    runs = [
+        (2, sharded),
+        (2, sharded | {"use_bnb_nested_quant": True, "activation_offloading": True}),
+        (2, sharded | {"cpu_offload": True}),
+        (4, sharded | {"activation_offloading": True}),
+    ]
+    parts = ["Weights", "Optimizer and gradients", "Activations"]
+    yield from _header(["Cards", "Flags", *parts, "Peak", "Fits", "On the host", "Longest sequence"])
+    for ranks, flags in runs:
+        planner = planner_for("70B", "QLoRA", ranks, one_sequence(2048), **flags)
+        estimate = planner.estimate(MemoryPlan(1, checkpointing=True, rows=1))
+        sizes = [estimate.weights, estimate.optimizer + estimate.gradients, estimate.activations]
+        cells = [str(ranks), _typed(flags), *map(_gigabytes, sizes), f"**{_gigabytes(estimate.peak)}**"]
+        longest, _ = longest_sequence(planner, SMALL_CARD)
+        fits = "Yes" if SMALL_CARD.holds(estimate) else "No"
+        yield _row([*cells, fits, _gigabytes(estimate.host), f"{longest:,}" if longest else "None"])
+
+
+def sampling_runs() -> Iterator[str]:
+    """The cheapest flags for a step that samples, on 80 GB cards."""
+    runs = [("8B", "Full", 1), ("8B", "Full", 8), ("8B", "LoRA", 1)]
+    runs += [("70B", "Full", 32), ("70B", "LoRA", 8), ("70B", "QLoRA", 1)]
+    yield from _header(["Model", "Training", "Cards", *map(str.capitalize, _USES), "Peak", "Micro-batch", "Flags"])
+    for model, method, ranks in runs:
+        sizes = SequenceParallelLimits(configs={model: MODELS[model]}).sizes
+        planner = planner_for(model, method, ranks, SAMPLED)
+        found = FlagSearch(planner=planner, room=LARGE_CARD, sequence_parallel_sizes=sizes).cheapest()
+        assert found
+        flags = {name: value for name, value in found.flags.items() if name != "sharding"}
+        if found.plan.checkpointing:
+            flags = {"gradient_checkpointing": True} | flags
+        cells = [model, method, str(ranks), *(_gigabytes(getattr(found.estimate, use)) for use in _USES)]
+        yield _row(
+            [*cells, f"**{_gigabytes(found.estimate.peak)}**", f"{found.plan.microbatch_tokens:,}", _typed(flags)]
+        )
+
+
+def tables() -> list[str]:
+    """In Markdown."""
+    return ["\n".join(table()) for table in (longest_sequences, qlora_on_small_cards, sampling_runs)]
+
+
+def _typed(flags: dict[str, object]) -> str:
+    words = [f"--{name}" if value is True else f"--{name} {str(value).lower()}" for name, value in flags.items()]
+    return " ".join(f"`{word}`" for word in words)
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f}"
+
+
+def _header(titles: Sequence[str]) -> Iterator[str]:
     yield _row(titles)
     yield "|---" * len(titles) + "|"
-    for name, training, sharding, ranks, options in RUNS:
-        model = ModelSize.of(MODELS[name], options.lora)
-        layout = ShardingLayout(SHARDERS.find(sharding), options, ranks, bf16=True, on_gpu=True)
-        planner = MemoryPlanner(model, None if options.lora else model, layout, WORKLOAD)
-        plan = planner.choose(USABLE_SHARE * CARD, tokens=None, checkpointing=None, rows=None)
-        estimate = planner.estimate(plan)
-        cells = [name, training, "One card" if ranks == 1 else f"`{sharding}` on {ranks}"]
-        cells += [f"{getattr(estimate, part) / 1e9:.1f}" for part in PARTS]
-        cells.append(f"**{estimate.peak / 1e9:.0f}**")
-        if estimate.peak > USABLE_SHARE * CARD:
-            cells += ["Does not fit", ""]
-        else:
-            cells += [f"{plan.microbatch_tokens:,}", "On" if plan.checkpointing else "Off"]
-        yield _row(cells)
 
 
-def _row(cells: list[str]) -> str:
+def _row(cells: Sequence[str]) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
 if __name__ == "__main__":
-    print("\n".join(table()))
+    print("\n\n".join(tables()))

@@ -61,16 +61,19 @@ class ActivationMemory:
         return self.layout.options.activation_offloading and self.layout.on_gpu
 
     @property
+    def _has_fused_norms(self) -> bool:
+        return self.layout.on_gpu and self.layout.options.fast_kernels
+
+    @property
     def _tile_tokens(self) -> int:
-        """The tokens that go through the MLP at once."""
+        """The most tokens that go through the MLP at once."""
         layout = self.layout
         options = layout.options
         may_tile = self.model.has_dense_mlps and (self.load.checkpointing or options.activation_offloading)
         is_compiled_whole = options.torch_compile and layout.kind.lockstep and not layout.is_split
         if not may_tile or is_compiled_whole:
             return self.load.tokens
-        tiles = math.ceil(self.load.tokens / mlp_tile_tokens(self.model.mlp_width, layout.on_gpu))
-        return math.ceil(self.load.tokens / max(tiles, 1))
+        return min(self.load.tokens, mlp_tile_tokens(self.model.mlp_width, layout.on_gpu))
 
     @property
     def _is_tiled(self) -> bool:
@@ -122,7 +125,7 @@ class ActivationMemory:
         if self.load.checkpointing or not checkpoints_selectively:
             mlp_tensors = 4
             values += 2 * model.width  # the linear layer after a norm saves the norm's output
-            if not (layout.on_gpu and fast_kernels):  # a norm that is not fused also saves a float32 copy
+            if not self._has_fused_norms:  # such a norm also saves a float32 copy
                 other_bytes += FLOAT32_BYTES * norm_inputs
         if not self._is_tiled:
             values += mlp_tensors * model.mlp_width
@@ -136,10 +139,12 @@ class ActivationMemory:
         value_bytes = self.layout.compute_bytes
         recomputed = self._layer_activations if self.load.checkpointing else 0
         mlp_tensor = value_bytes * self._tile_tokens * model.mlp_width
-        if not self._is_tiled:  # attention's backward pass comes when the MLP's larger tensors are freed
+        if not self._is_tiled:  # the MLP's tensors are freed before the rest of the backward pass, which needs less
             return recomputed + 2 * mlp_tensor
         in_mlp = 6 * mlp_tensor + value_bytes * tokens * model.width  # 4 activations, 2 gradients, and the tiles' cat
-        return recomputed + max(in_mlp, tokens * self._attention_gradients)
+        in_attention = tokens * (self._attention_gradients + value_bytes * model.width)  # with the residual's gradient
+        in_norm = 0 if self._has_fused_norms else 5 * FLOAT32_BYTES * tokens * model.width
+        return recomputed + max(in_mlp, in_attention, in_norm)
 
     @property
     def _attention_gradients(self) -> int:
@@ -159,4 +164,6 @@ class ActivationMemory:
             bytes_per_logit += BF16_BYTES
         if self.layout.on_gpu:  # a GPU holds all of a chunk's log-probs too, while a CPU computes a few rows at a time
             bytes_per_logit += FLOAT32_BYTES
-        return bytes_per_logit * self.load.scored_tokens * self.model.vocabulary
+        # The last norm's input and output, the scored tokens' copy of that, and its gradient.
+        hidden_bytes = 4 * self.layout.compute_bytes * self.load.tokens * self.model.width
+        return hidden_bytes + bytes_per_logit * self.load.scored_tokens * self.model.vocabulary

@@ -123,6 +123,8 @@ class MemoryBudget:
         if self.algorithm.trains and not self.planner.model.has_adapter:
             lora_flags = {"use_peft": True}
             yield "LoRA", lora_flags
+        if not isinstance(settings.run.model_name_or_path, str):  # a model object is loaded already
+            return
         if not options.load_in_4bit:
             yield "A 4-bit base", lora_flags | {"load_in_4bit": True}
         if not (options.load_in_4bit and options.use_bnb_nested_quant):

@@ -65,9 +65,13 @@ class Workload:
         return self.group_tokens if self.packed else self.group_size * self.longest
 
     def shortened(self, longest: int) -> Workload:
-        """With sequences of `longest` tokens, of which prompts and completions keep their shares."""
-        prompt_tokens = max(1, self.prompt_tokens * longest // self.longest)
-        completion_tokens = max(longest - prompt_tokens, self.completion_tokens * longest // self.longest)
+        """With sequences of at most `longest` tokens. Of prompts and completions, the longer ones are cut first."""
+        if self.prompt_tokens + self.completion_tokens > self.longest:  # of different rows, so either may fill one
+            prompt_tokens = min(self.prompt_tokens, longest - 1)
+            completion_tokens = min(self.completion_tokens, longest - 1)
+        else:
+            prompt_tokens = min(self.prompt_tokens, max(longest - self.completion_tokens, longest // 2))
+            completion_tokens = longest - prompt_tokens
         return replace(self, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens, longest=longest)
 
     def cache(self, rows: int) -> CacheCapacity:

@@ -108,7 +108,7 @@ class _Suggestions:
             return
         work = found.planner.workload
         lengths = f"{work.longest:,} tokens"
-        if work.prompt_tokens > 1:
+        if work.prompt_tokens > 1 and work.prompt_tokens + work.completion_tokens == work.longest:
             lengths += f" (prompts of {work.prompt_tokens:,}, completions of {work.completion_tokens:,})"
         yield from self._offer(f"Sequences of up to {lengths} fit", found)
 

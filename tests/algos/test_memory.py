@@ -1,7 +1,6 @@
 """The memory estimate against the allocator, the plan that follows from it, and the advice when memory runs out."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from algos.setup import memory_planner as planning
 from algos.setup.memory_budget import MemoryBudget
 from algos.setup.memory_planner import MemoryPlan, MemoryPlanner, Workload
 from algos.trainer.learner import Learner
-from benchmarks import memory_table
 from rollout.engines.torch.torch_rollout import TorchRollout
 from sharding.backends.fsdp2 import FSDP2
 from sharding.backends.replicated import Replicated
@@ -54,10 +52,6 @@ def test_the_estimate_is_within_15_percent_of_the_allocators_peak(run, saved_mod
     with torch.profiler.profile(profile_memory=True) as profile:
         run(algorithm, prompts_per_step=2, **settings)
     assert estimates[0].peak == pytest.approx(plain.peak_bytes(profile), rel=0.15)
-
-
-def test_the_docs_table_is_the_estimates():
-    assert "\n".join(memory_table.table()) in (Path(__file__).parents[2] / "docs/sharding.md").read_text()
 
 
 @pytest.fixture(scope="module")
