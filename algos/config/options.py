@@ -43,7 +43,7 @@ class MemoryOptions(FlagGroup):
 
     max_tokens_per_microbatch: int | None = flag(
         None,
-        f"Bounds a rank's memory in training; by default {RolloutOptions.max_tokens_per_microbatch}, or sized for the GPU",
+        f"Bounds a rank's memory in training; by default {RolloutOptions.max_tokens_per_microbatch}, or to fit the GPU",
         minimum=1,
         maximum=10**9,
     )
