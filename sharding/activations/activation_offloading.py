@@ -180,6 +180,7 @@ class _LayerActivations:
         if self._before:
             self._before.start_returning()
             self._before = None
+        assert saved.on_device is not None
         return torch.empty(0, dtype=dtype, device=self._offloader.device).set_(saved.on_device, *view_layout)
 
     def _is_activation(self, tensor: Tensor) -> bool:

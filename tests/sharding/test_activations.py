@@ -18,6 +18,7 @@ from sharding import UserError
 from sharding.activations import activation_limits, copy_stream, mlp_tiling
 from sharding.activations.activation_offloading import offload_activations
 from sharding.backends.registry import make_sharder
+from sharding.backends.replicated import Replicated
 from sharding.distributed.ranks import Ranks
 from sharding.options import Lora, SharderOptions
 from tests import gpu_stand_ins, plain, tiny
@@ -262,6 +263,16 @@ def test_when_the_mlp_is_tiled(small, options, gradients, length, tiles):
         found = policy.run(partial(loss_of, ids=random_ids(length)))
     assert seen == tiles
     torch.testing.assert_close(found, loss_of(tiny.make_model(), random_ids(length)))
+
+
+def test_a_sharder_that_reduces_gradients_as_they_come_keeps_its_layers_compiled(small, monkeypatch):
+    compiled_calls, seen = [], []
+    monkeypatch.setattr(torch, "compile", lambda code, **_: lambda *a, **k: compiled_calls.append(1) or code(*a, **k))
+    monkeypatch.setattr(Replicated, "lockstep", True)
+    policy = tiny.prepared(tiny.make_model(), torch_compile=True, **CHECKPOINTING)
+    policy.lm.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, up: seen.append(up.shape[-2]))
+    policy.run(partial(loss_of, ids=random_ids(40)))
+    assert (seen, len(compiled_calls)) == ([40], 2)
 
 
 def test_an_mlp_with_hooks_inside_is_not_tiled(small):
