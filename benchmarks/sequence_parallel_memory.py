@@ -12,6 +12,7 @@ import subprocess
 import sys
 
 import psutil
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.sharded_memory import ENVIRONMENT, peak
 from rollout import Completion, Group, choose_logprob_path, make_microbatches
@@ -31,6 +32,7 @@ def one_sequence(tokens: int) -> list[Group]:
 
 
 def one_rank(args: argparse.Namespace) -> None:
+    disable_progress_bar()
     with Ranks(use_cpu=True) as ranks:
         options = SharderOptions(
             sharding=args.sharding, sequence_parallel_size=ranks.size, gradient_checkpointing=args.checkpointing

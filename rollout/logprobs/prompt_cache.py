@@ -16,7 +16,7 @@ from sharding import UserError
 
 
 @dataclass
-class _Kept:
+class _KeptStates:
     """One layer's keys or values, [1, heads, tokens, dim], and the float32 sum of their gradients so far."""
 
     states: Tensor | None
@@ -38,13 +38,13 @@ class PromptCache:
 
     def __init__(self, length: int) -> None:
         self.length = length
-        self._layers: dict[nn.Module, tuple[_Kept, _Kept]] = {}
+        self._layers: dict[nn.Module, tuple[_KeptStates, _KeptStates]] = {}
 
     def record(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """In the prompt's pass: keep the keys and values. Its backward pass adds the gradients that they have got."""
         if module not in self._layers:
             # A copy, as they can be views of a tensor that also holds the queries.
-            self._layers[module] = (_Kept(key.detach().clone()), _Kept(value.detach().clone()))
+            self._layers[module] = (_KeptStates(key.detach().clone()), _KeptStates(value.detach().clone()))
         kept_key, kept_value = self._layers[module]
         return _AddKeptGradient.apply(key, kept_key), _AddKeptGradient.apply(value, kept_value)
 
@@ -62,7 +62,7 @@ class PromptCache:
 
 class _PrependKept(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, kept: _Kept) -> Tensor:
+    def forward(ctx: Any, states: Tensor, kept: _KeptStates) -> Tensor:
         ctx.kept = kept
         return torch.cat([kept.states_in_use(), states], dim=2)
 
@@ -79,7 +79,7 @@ class _PrependKept(torch.autograd.Function):
 
 class _AddKeptGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, kept: _Kept) -> Tensor:
+    def forward(ctx: Any, states: Tensor, kept: _KeptStates) -> Tensor:
         ctx.kept = kept
         return states.view_as(states)
 

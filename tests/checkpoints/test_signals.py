@@ -56,8 +56,12 @@ def passes_after_a_signal(model_dir, folder, step=None, phase=None, **settings):
         ("ddp", ["sampling", "update"], {}),
         ("fsdp2", ["sampling", "reference", "update"], {"gather_for_generation": False}),
         ("zero3", ["update"], {}),
+        # A micro-batch for each completion, so the run stops while a kept prompt waits for its backward pass.
+        ("fsdp2", ["update"], {"max_tokens_per_microbatch": 1}),
+        ("zero3", ["update"], {"max_tokens_per_microbatch": 1}),
+        ("ddp", ["update"], {"max_tokens_per_microbatch": 1, "sequence_parallel_size": 2}),
     ],
-    ids=["ddp", "fsdp2", "zero3"],
+    ids=["ddp", "fsdp2", "zero3", "fsdp2-kept", "zero3-kept", "ddp-sequence-parallel"],
 )
 def test_two_ranks_make_no_further_pass_and_resume_exactly(two_ranks, model_dir, tmp_path, sharding, phases, more):
     settings = more | {"sharding": sharding, "deepspeed": deepspeed_json(tmp_path, 3) if sharding == "zero3" else None}
