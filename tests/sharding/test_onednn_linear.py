@@ -19,6 +19,7 @@ def calls(monkeypatch):
         onednn_linear, "onednn_matmul", lambda *factors: calls.append(factors[1].shape) or onednn_matmul(*factors)
     )
     monkeypatch.setattr(onednn_linear, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr("algos.trainer.throughput.matmul_rate", lambda *_: 1.0)  # its matmuls would count as calls
     monkeypatch.setattr(onednn_linear, "SMALLEST", 0)
     monkeypatch.setattr(onednn_linear, "BLOCK", 50)
     return calls
