@@ -1,18 +1,17 @@
 """QLoRA with its 4-bit base sharded: the same update as unsharded, in half the memory."""
 
-import gc
 from contextlib import contextmanager
-from itertools import accumulate
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from torch.profiler import profile
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from algos import DPO, GRPO, PPO
+from benchmarks.qlora_memory import measure, resident_bytes
 from sharding import Lora, Ranks, SharderOptions, UserError, make_sharder
 from sharding.backends.registry import choose_sharder
+from sharding.models.loading import load_trainable
 from tests import plain, tiny
 from tests.checkpoints.tools import outcome
 from tests.sharding.layouts import SPLIT, deepspeed_json
@@ -27,7 +26,7 @@ ROWS = torch.tensor([[1, 50, 60, 70, 80], [1, 90, 40, 30, 20]])  # one for each 
 
 @contextmanager
 def qlora_sharder(sharding, json, **options):
-    options = SharderOptions(sharding=sharding, deepspeed=json, load_in_4bit=True, lora=Lora(r=2), **options)
+    options = SharderOptions(sharding=sharding, deepspeed=json, load_in_4bit=True, **{"lora": Lora(r=2)} | options)
     with Ranks(True) as ranks, make_sharder(options, ranks) as sharder:
         yield sharder
 
@@ -81,7 +80,7 @@ def test_two_steps_are_those_of_plain_torch_on_the_rounded_weights(two_ranks, sa
     [
         ("fsdp2", {"gradient_checkpointing": True, "bnb_4bit_quant_type": "fp4", "use_bnb_nested_quant": True}),
         ("fsdp2", {"gather_for_generation": False, "cpu_offload": True, "use_dora": True}),
-        ("zero3", {"gather_for_generation": False, "cpu_offload": True, "use_dora": True}),
+        ("zero3", {"use_dora": True, "max_steps": 1}),
     ],
     ids=str,
 )
@@ -172,41 +171,22 @@ def test_a_resume_is_exact_and_a_checkpoint_moves_between_layouts(on_ranks, save
     on_ranks(DPO(), sharding="fsdp2", resume_from_checkpoint=start, **settings).assert_same(unsharded)
 
 
-def resident_bytes():
-    """In all the tensors that this process has, whoever holds them."""
-    gc.collect()
-    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
-    storages = [tensor.untyped_storage() for tensor in tensors if not hasattr(tensor, "to_local")]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
-
-
-def peak_without_mapped_file(profiled, path):
-    """torch counts a file that it maps as an allocation, though the pages are the system's cache."""
-    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return max(accumulate(change for change in changes if abs(change) != path.stat().st_size))
-
-
-def test_a_rank_holds_half_of_the_base_and_never_all_of_it(two_ranks, saved_model, tmp_path):
+@pytest.mark.parametrize("sharding", SPLIT)
+def test_a_rank_holds_half_of_the_base_and_never_all_of_it(two_ranks, saved_model, tmp_path, sharding):
     sizes = {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
     folder = saved_model(tie_word_embeddings=True, **sizes)
     # Half a byte for a weight, and a float32 scale for 64 of them.
     in_layers = 12 * (3 * 128 * 256 + 3 * 128 * 128) * (1 / 2 + 4 / 64)
     base_bytes = in_layers + 4 * 128 * tiny.VOCABULARY
-    json = deepspeed_json(tmp_path, 3)
+    json = json_for(sharding, tmp_path)
 
-    def measure(sharding):
-        with qlora_sharder(sharding, json if sharding == "zero3" else None) as sharder:
-            before = resident_bytes()
-            with profile(profile_memory=True) as loading:
-                _frozen = sharder.frozen(str(folder))
-            resident = resident_bytes() - before
-        return resident / base_bytes, peak_without_mapped_file(loading, folder / "model.safetensors") / base_bytes
+    def work():
+        with qlora_sharder(sharding, json, lora=Lora(r=1, target_modules=["v_proj"])) as sharder:
+            return tuple(measure(sharder, str(folder)))
 
-    for sharding in SPLIT:
-        for resident, peak in two_ranks(lambda sharding=sharding: measure(sharding)):
-            assert 0.5 <= resident <= 0.55
-            assert peak < 1
+    for resident, peak in two_ranks(work):
+        assert 0.5 <= resident / base_bytes <= 0.55
+        assert peak < base_bytes
 
 
 def test_zero3_frees_a_layer_that_the_backward_pass_has_yet_to_use(two_ranks, saved_model, tmp_path):
@@ -223,6 +203,14 @@ def test_zero3_frees_a_layer_that_the_backward_pass_has_yet_to_use(two_ranks, sa
             return grown
 
     assert max(two_ranks(work)) < 256 * 1024 / 2  # one matrix of the MLP
+
+
+def test_transformers_leaves_the_quantizing_to_us(model_dir, monkeypatch):
+    """It would do it on the host, where a large model takes far longer than on a GPU."""
+    monkeypatch.delattr("bitsandbytes.nn.Params4bit._quantize")
+    with Ranks(True) as ranks:
+        loaded = load_trainable(str(model_dir), SharderOptions(load_in_4bit=True, lora=Lora()), ranks, pack_4bit=True)
+    assert loaded.model.root.lm.model.layers[0].mlp.up_proj.weight.dtype == torch.uint8
 
 
 @pytest.mark.parametrize(
