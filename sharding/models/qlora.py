@@ -38,7 +38,7 @@ def packed_loading(device: torch.device) -> Iterator[None]:
     from bitsandbytes.functional import quantize_4bit
     from bitsandbytes.nn import Params4bit
 
-    def pack(layer: Any, name: str, weight: Any) -> nn.Parameter | None:
+    def pack(layer: Any, name: str, weight: Any) -> Any:
         if not isinstance(weight, Params4bit):
             return None
         if weight.is_meta:
