@@ -64,7 +64,7 @@ def test_the_commands_run_with_the_files_that_the_pages_give(saved_model, tmp_pa
     assert [name for name in FILES if Path(name).stem not in used] == []
 
     for module, script, flags in commands:
-        arguments = shlex.split(flags.replace("--sharding fsdp2", ""))
+        arguments = shlex.split(re.sub(r"--sharding fsdp2|--sequence_parallel_size \d+", "", flags))
         monkeypatch.setattr(sys, "argv", [module or script, *arguments])
         if "vllm" in flags or "sglang" in flags:
             assert parse(GRPO, arguments)
