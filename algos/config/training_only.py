@@ -11,6 +11,7 @@ _TRAINING_GROUPS = ("training", "lora", "reference", "importance_sampling", "eva
 _ALSO_FOR_EVALUATION = ("prompts_per_step", "eval_chunk_size", "resume_from_checkpoint")
 _OTHER_TRAINING_FLAGS = (
     *("optim", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "gradient_checkpointing"),
+    *("sequence_parallel_size", "activation_offloading"),
     *("torch_compile", "reshard_after_forward", "max_staleness", "shuffle_dataset", "save_dtype"),
     *("logging_steps", "log_completions", "log_completions_steps", "push_to_hub", "hub_model_id", "hub_private_repo"),
     "hub_revision",

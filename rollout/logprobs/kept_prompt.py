@@ -8,10 +8,27 @@ import torch
 
 from rollout.fast_path_checks import probe_groups
 from rollout.logprobs.prompt_cache import PromptCache
-from sharding import PreparedModel
+from sharding import PreparedModel, Sharder, UserError
 
 if TYPE_CHECKING:
     from rollout.logprobs.logprob_path import LogProbPath
+
+
+class _StepGuard:
+    """Refuses the next step of `optimizer`, until `lift`. That step would lack the gradient through a prompt."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._hook = optimizer.register_step_pre_hook(self._refuse)
+
+    def lift(self, *_: object) -> None:
+        self._hook.remove()
+
+    def _refuse(self, *_: object) -> None:
+        self.lift()
+        raise UserError(
+            "A kept prompt has not had its backward pass. With keep_prompts, score every micro-batch and call "
+            "`backward` for it, also for one without groups. A pass that needs no gradient belongs in torch.no_grad()."
+        )
 
 
 class _OpenPrompt(NamedTuple):
@@ -19,6 +36,7 @@ class _OpenPrompt(NamedTuple):
 
     cache: PromptCache
     output: torch.Tensor
+    guard: _StepGuard | None
 
 
 class KeptPrompt:
@@ -29,32 +47,38 @@ class KeptPrompt:
 
     Args:
         prompt_ids: The prompt, of at least two tokens. With None, a dummy prompt keeps this rank in step with others.
-        keeps_graph: Whether the prompt's graph can wait while other passes run, as `Sharder.interleaves_passes` says.
-            If not, its forward pass is first made without gradients, and again just before its backward pass.
+        sharder: It holds the policy. Unless it has `interleaves_passes`, the prompt's graph cannot wait while other
+            passes run. Its forward pass is then first made without gradients, and again just before its backward pass.
     """
 
-    def __init__(self, prompt_ids: list[int] | None, keeps_graph: bool) -> None:
+    def __init__(self, prompt_ids: list[int] | None, sharder: Sharder) -> None:
         self.prompt_ids = prompt_ids
-        self._keeps_graph = keeps_graph
+        self._sharder = sharder
         self._open: dict[tuple[PreparedModel, bool], _OpenPrompt] = {}  # by model, and whether gradients are on
 
     def cache(self, path: LogProbPath, model: PreparedModel) -> PromptCache:
         """The prompt's keys and values in `model`. The first call makes the prompt's forward pass."""
-        key = (model, torch.is_grad_enabled())
-        if key not in self._open:
+        with_gradients = torch.is_grad_enabled()
+        if (model, with_gradients) not in self._open:
             prompt_ids = self._ids_for(model)
             cache = PromptCache(len(prompt_ids) - 1)
-            with torch.set_grad_enabled(torch.is_grad_enabled() and self._keeps_graph):
-                self._open[key] = _OpenPrompt(cache, path.prompt_pass(model, prompt_ids, cache))
-        return self._open[key].cache
+            with torch.set_grad_enabled(with_gradients and self._sharder.interleaves_passes):
+                output = path.prompt_pass(model, prompt_ids, cache)
+            is_trained = with_gradients and model is self._sharder.policy
+            guard = _StepGuard(self._sharder.optimizer) if is_trained else None
+            self._open[model, with_gradients] = _OpenPrompt(cache, output, guard)
+        return self._open[model, with_gradients].cache
 
     def finish(self, path: LogProbPath, model: PreparedModel) -> torch.Tensor:
         """Free what is kept for `model`. Returns an empty tensor, whose backward pass is the prompt's."""
         self.cache(path, model)
-        cache, output = self._open.pop((model, torch.is_grad_enabled()))
+        with_gradients = torch.is_grad_enabled()
+        cache, output, guard = self._open.pop((model, with_gradients))
         cache.free_states()
-        if torch.is_grad_enabled() and not self._keeps_graph:
+        if with_gradients and not self._sharder.interleaves_passes:
             output = path.prompt_pass(model, self._ids_for(model), cache)
+        if guard:
+            output.register_hook(guard.lift)
         return output[:0]
 
     def _ids_for(self, model: PreparedModel) -> list[int]:

@@ -148,7 +148,10 @@ class LogProbPath:
         def score(logits: Tensor, targets: Tensor, first_token: int) -> Tensor:
             return self.score_kernel(logits, targets, 1.0, False)
 
-        scores, _ = model.run(lambda lm: self._forward(lm, inputs, score, {}))
+        path = self
+        if isinstance(self.head, ChunkedHead):  # a kept chunk would hold on to a bf16 cast of the whole head
+            path = replace(self, head=replace(self.head, keep_last_chunk=False))
+        scores, _ = model.run(lambda lm: path._forward(lm, inputs, score, {}))
         return scores[:, 0]
 
     @torch.no_grad()

@@ -95,7 +95,7 @@ class PassScheduler:
         If another rank has more pieces, this one fills the time with batches that it takes out of `other_batches`.
         """
         prompt_ids = pieces[0].prompt_ids if pieces else None
-        kept_prompt = KeptPrompt(prompt_ids, keeps_graph=self.sharder.interleaves_passes)
+        kept_prompt = KeptPrompt(prompt_ids, self.sharder)
         kept_tokens = len(prompt_ids) - 1 if prompt_ids else 0
 
         def fits_beside_prompt(batch: list[Group]) -> bool:

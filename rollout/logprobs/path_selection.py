@@ -23,8 +23,8 @@ from rollout.fast_path_checks import (
 from rollout.groups import Completion, Group
 from rollout.logprobs import packed_attention
 from rollout.logprobs.chunked_head import ChunkedHead, score_tokens
-from rollout.logprobs.kept_prompt import KeptPrompt
 from rollout.logprobs.logprob_path import LogProbPath
+from rollout.logprobs.prompt_cache import PromptCache
 from rollout.logprobs.scalar_head import ScalarHead
 from sharding import PreparedModel, UserError
 from sharding.models.lora import is_classifier
@@ -188,7 +188,8 @@ def _with_kept_prompts(model: PreparedModel, path: LogProbPath) -> LogProbPath:
 
     def check() -> None:
         groups = probe_groups(model.lm)[:1]
-        cache = KeptPrompt(groups[0].prompt_ids, keeps_graph=False).cache(path, model)
+        cache = PromptCache(len(groups[0].prompt_ids) - 1)
+        path.prompt_pass(model, groups[0].prompt_ids, cache)
         require_close(path(model, groups, cache=cache).logps, path(model, groups).logps)
 
     reason = None if _is_tested(model.lm) else failure_reason(check)

@@ -238,6 +238,7 @@ class PreparedModel:
             torch.cuda.synchronize(self.device)  # queued passes have yet to read these offloaded shards
         for name, shard in shards.items():
             swapped_out = shard.clone()
-            shard.copy_(self.adapter[name])
+            # Through `data`, so that a graph which waits meanwhile stays valid. It finds its own values back.
+            shard.data.copy_(self.adapter[name])
             self.adapter[name] = swapped_out
         self.placement.refresh()

@@ -86,6 +86,18 @@ def test_a_backward_pass_that_would_come_too_late_for_the_prompt_is_refused():
                 sharder.backward(losses[0])
 
 
+def test_a_step_without_the_prompts_backward_pass_is_refused():
+    with Ranks(use_cpu=True) as ranks, make_sharder(SharderOptions(), ranks) as sharder:
+        sharder.load_policy(tiny.make_model())
+        with choose_logprob_path(sharder.policy, 64) as path:
+            for microbatch in make_microbatches(tiny.random_groups(SHAPES), sharder, path, BUDGET, keep_prompts=True):
+                if microbatch.groups:
+                    sharder.backward(microbatch.score(sharder.policy).logps.sum())
+        with pytest.raises(UserError, match="also for one without groups"):
+            sharder.step(1.0)
+        assert torch.equal(plain.weights(sharder.policy.lm), plain.weights(tiny.make_model()))
+
+
 def test_a_model_that_runs_a_layer_twice_does_not_keep_prompts(caplog):
     caplog.set_level("INFO")
     model = tiny.make_model()
@@ -101,7 +113,7 @@ def test_a_model_that_runs_a_layer_twice_does_not_keep_prompts(caplog):
 
 def schedule(shapes, budget):
     ranks = SimpleNamespace(device=torch.device("cuda"))
-    sharder = SimpleNamespace(ranks=ranks, lockstep=False, interleaves_passes=True)
+    sharder = SimpleNamespace(ranks=ranks, lockstep=False)
     path = LogProbPath("packed", None, keeps_prompts=True)
     groups = tiny.random_groups(shapes)
     return groups, PassScheduler(sharder=sharder, path=path, budget=budget, whole_groups=False).schedule(groups, True)

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algos import DPO, GRPO, KTO, PPO, RLOO, SFT, Distill, ReMax, RewardModel, UserError, train
-from rollout import SequenceParallelLimits
+from rollout import SequenceParallelLimits, choose_logprob_path, make_microbatches
 from rollout.logprobs.path_selection import PACKED_MODEL_TYPES
 from rollout.logprobs.ulysses import split_heads
-from sharding import Sharder
+from sharding import Lora, Ranks, Sharder, SharderOptions, make_sharder
 from tests import plain, tiny
 from tests.microbatch_updates import assert_plain, update
 from tests.ranks import Pool
@@ -66,6 +66,30 @@ def test_a_prompts_backward_pass_frees_the_layers_behind_it(two_ranks, layout, s
     *of_pieces, of_prompt = two_ranks(work)[0]
     assert len(of_pieces) == 3
     assert of_prompt <= max(of_pieces) + 0.1 < 1
+
+
+@pytest.mark.parametrize("moving", [False, True], ids=["adapter off", "adapters swapped"])
+@pytest.mark.parametrize("sharding", ["ddp", *SPLIT])
+def test_a_reference_on_the_policys_base_can_run_while_the_prompt_waits(two_ranks, layout, model_dir, sharding, moving):
+    options = SharderOptions(**layout(sharding), lora=Lora(r=2), optim="sgd", fast_kernels=False)
+
+    def trained_adapter(keep_prompts):
+        with Ranks() as ranks, make_sharder(options, ranks) as sharder:
+            sharder.load_policy(str(model_dir))
+            with choose_logprob_path(sharder.policy, 64) as path:
+                reference = sharder.reference(moving=moving)
+                for _ in range(2):
+                    groups = tiny.random_groups(((30, (9, 9)),) * 2)
+                    for microbatch in make_microbatches(groups, sharder, path, BUDGET, keep_prompts=keep_prompts):
+                        assert bool(microbatch.kept_prompt) == keep_prompts
+                        with torch.no_grad():
+                            ref_logps = microbatch.score(reference).logps
+                        sharder.backward((microbatch.score(sharder.policy).logps - ref_logps - 1).square().sum())
+                    sharder.step(0.1)
+            return torch.cat([shard.flatten() for shard in sharder.policy.parts(trainable=True).values()])
+
+    (kept, repeated), _ = two_ranks(lambda: (trained_adapter(True), trained_adapter(False)))
+    torch.testing.assert_close(kept, repeated, rtol=0, atol=1e-5)
 
 
 def test_prompts_are_repeated_where_keeping_one_would_hold_up_the_other_rank(two_ranks):
