@@ -100,23 +100,60 @@ class _MergedAttention(torch.autograd.Function):
         grad_query = torch.zeros_like(query)
         grad_key = torch.zeros_like(key)
         grad_value = torch.zeros_like(value)
-        dropout = 0.0
         for queries, keys, is_causal in _attention_blocks(ctx.batch):
-            block_grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            block_grads = _block_backward(
                 grad_output[:, :, queries],
                 query[:, :, queries],
                 key[:, :, keys],
                 value[:, :, keys],
                 output[:, :, queries],
                 logsumexp[:, :, queries],
-                dropout,
                 is_causal,
-                scale=ctx.scale,
+                ctx.scale,
             )
             grad_query[:, :, queries].add_(block_grads[0])
             grad_key[:, :, keys].add_(block_grads[1])
             grad_value[:, :, keys].add_(block_grads[2])
         return grad_query, grad_key, grad_value, None, None
+
+
+def _block_backward(
+    grad_output: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    is_causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One block's gradients for `query`, `key` and `value`.
+
+    torch's kernel gives each key head to one thread, and models have few of those. So each query head gets a view of
+    its key head here, and the views' gradients are summed.
+    """
+    key_heads = key.shape[1]
+    queries_per_key = query.shape[1] // key_heads
+
+    def by_key_head(states: Tensor) -> Tensor:
+        return states[0].unflatten(0, (key_heads, queries_per_key))
+
+    def for_each_query_head(states: Tensor) -> Tensor:
+        return states[0, :, None].expand(-1, queries_per_key, -1, -1)
+
+    dropout = 0.0
+    grad_query, grad_key, grad_value = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        by_key_head(grad_output),  # [key heads, queries per key, tokens, dim]
+        by_key_head(query),
+        for_each_query_head(key),
+        for_each_query_head(value),
+        by_key_head(output),
+        by_key_head(logsumexp),
+        dropout,
+        is_causal,
+        scale=scale,
+    )
+    return grad_query.flatten(0, 1)[None], grad_key.sum(1)[None], grad_value.sum(1)[None]
 
 
 def varlen(
