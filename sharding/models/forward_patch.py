@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
 from typing import Any, Self
 
@@ -57,8 +58,8 @@ def wrapped_forward(module: Any, wrapper: Callable[..., Any]) -> ForwardPatch:
     function = inner.__func__ if is_method else inner
 
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-        # It is bound anew, so that a deep copy of the module calls its own.
-        return wrapper(module, MethodType(function, module) if is_method else function, *args, **kwargs)
+        # It is bound anew, so that a deep copy of the module calls its own. `torch.compile` cannot trace a MethodType.
+        return wrapper(module, partial(function, module) if is_method else function, *args, **kwargs)
 
     return patched_forward(module, MethodType(forward, module))
 

@@ -104,8 +104,11 @@ def test_compiled_layers_give_the_same_update_and_are_not_compiled_again_for_a_n
             return super().collect(step)
 
     torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
     settings = {"max_steps": 3, "prompts_per_step": 2, "learning_rate": 0.01, "gradient_checkpointing": True}
     compiled = run(Counting(), torch_compile=True, **settings)
     assert graphs[0] < graphs[1] == graphs[2]
+    # Only attention, which is not compiled, may break a layer's graph.
+    assert [cause for cause in torch._dynamo.utils.counters["graph_break"] if "compiler.disable" not in cause] == []
     assert compiled.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     torch.testing.assert_close(compiled.weights, run(DPO(), **settings).weights, rtol=0, atol=1e-5)
