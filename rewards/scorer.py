@@ -136,6 +136,11 @@ class Scorer:
         return any("log_metric" in function.signature.named for function in self._functions.values())
 
     @property
+    def model_configs(self) -> dict[str, Any]:
+        """The Hugging Face config of each reward model, by its name."""
+        return {name: model.config for name, model in self._models.items()}
+
+    @property
     def solution_readers(self) -> list[str]:
         """The names of the built-in rewards that take a row's `solution` as its gold, even if it has an `answer`."""
         return [name for name, function in self._functions.items() if function.signature.reads_solution]

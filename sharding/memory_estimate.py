@@ -95,7 +95,7 @@ class MemoryEstimate:
 
     Attributes:
         weights: The policy's weights, with any master weights. Always held.
-        reference: The weights of the reference and of further frozen models. Always held.
+        reference: The weights of the reference, the reward models and further frozen models. Always held.
         optimizer: AdamW's moments. Always held.
         gradients: The gradients, held during the update.
         activations: The activations and the gathered or cast weights, held during the update.
@@ -133,8 +133,9 @@ def estimate_memory(
     layout: ShardingLayout,
     load: RankLoad,
     frozen: Sequence[ModelSize] = (),
+    reward_models: Sequence[ModelSize] = (),
 ) -> MemoryEstimate:
-    """Estimate the memory of one rank. Reward models are not counted.
+    """Estimate the memory of one rank.
 
     Args:
         model: The policy.
@@ -142,6 +143,7 @@ def estimate_memory(
         layout: How the models are sharded and stored.
         load: The sizes of the rank's micro-batch and KV cache.
         frozen: Further frozen models, such as a teacher, which score each micro-batch just before the policy.
+        reward_models: Frozen models that score outside the update. Only their weights are counted.
     """
     gradient_bytes = FLOAT32_BYTES * model.trained * layout.share("gradients")
     optimizer_bytes: float = 0
@@ -152,14 +154,15 @@ def estimate_memory(
     activation_bytes += sum(ActivationMemory(other, layout, load).prompt_states for other in frozen)
     reference_bytes = _frozen_weight_bytes(reference, layout) if reference else 0
     further_bytes = [_frozen_weight_bytes(other, layout) for other in frozen]
-    frozen_bytes = reference_bytes + sum(further_bytes)
+    reward_bytes = [_frozen_weight_bytes(other, layout) for other in reward_models]
+    frozen_bytes = reference_bytes + sum(further_bytes) + sum(reward_bytes)
 
-    host_bytes = activations.on_host + _offloaded_state_bytes(
-        model, [reference, *frozen] if reference else frozen, layout
-    )
+    all_frozen = [other for other in (reference, *frozen, *reward_models) if other]
+    host_bytes = activations.on_host + _offloaded_state_bytes(model, all_frozen, layout)
     if layout.options.offload_frozen_models and layout.on_gpu:
-        # None is on the device during the policy's passes, and the reference not even while there are gradients.
-        activation_bytes = max(activation_bytes, reference_bytes - gradient_bytes, *further_bytes)
+        # None is on the device during the policy's passes, and only the further ones while there are gradients.
+        before_gradients = max([reference_bytes, *reward_bytes])
+        activation_bytes = max(activation_bytes, before_gradients - gradient_bytes, *further_bytes)
         host_bytes += frozen_bytes
         frozen_bytes = 0
     sampling_bytes = _sampling_bytes(model, layout, load)

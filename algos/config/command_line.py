@@ -15,7 +15,7 @@ from algos.config.flag_schema import PLUG_IN_FLAGS, FlagSchema
 from algos.config.overrides import layer_of_file
 from algos.config.resolution import resolve
 from algos.config.training_only import training_flag_names
-from algos.config.trl_flags import TRL_ONLY_FLAGS
+from algos.config.trl_flags import RENAMED, TRL_ONLY_FLAGS
 from algos.config.yaml_settings import ConfigFile, read_config
 from sharding import Flag, UserError
 
@@ -79,6 +79,8 @@ def _parse_all_flags(
         arguments += [name, " ".join(urls)] if urls else []
     values, left_over, problems = _parse_past_errors(parser, arguments)
     values.pop("config", None)
+    for name in _overridden_old_names(schema, arguments):
+        values.pop(name, None)
     if held_out_sets:
         values["eval_dataset"] = held_out_sets
     for name, words in values.items():
@@ -96,6 +98,18 @@ def _parse_all_flags(
         elif not is_after_unknown_flag:
             problems.append(f"Unexpected {word!r}. --help lists the flags.")
     return values, problems
+
+
+def _overridden_old_names(schema: FlagSchema, arguments: list[str]) -> list[str]:
+    """The other names of flags that come again later under their own. As with any repeated flag, the last one wins."""
+    last_position = {word.partition("=")[0]: position for position, word in enumerate(arguments)}
+    return [
+        old
+        for old, new in RENAMED.items()
+        if schema.knows(new)
+        and not schema.knows(old)
+        and last_position.get(f"--{old}", len(arguments)) < last_position.get(f"--{new}", -1)
+    ]
 
 
 def _without_several_words(arguments: list[str], name: str) -> tuple[list[str], list[str]]:

@@ -22,8 +22,9 @@ def settings_for_launch(
     with_defaults = {**(defaults or {}), **given}
     from_flags = Settings.from_flags(with_defaults, groups)
     given_size = from_flags.sharder.sequence_parallel_size if "sequence_parallel_size" in given else None
-    implied = launcher_settings(from_flags.sharder.deepspeed, given_size, from_flags.memory.num_gpus)
-    if any(getattr(from_flags.training, name) for name in OWN_BATCH_SIZE_FLAGS):
+    has_step_size = any(getattr(from_flags.training, name) for name in OWN_BATCH_SIZE_FLAGS)
+    implied = launcher_settings(from_flags.sharder.deepspeed, given_size, from_flags.memory.num_gpus, has_step_size)
+    if has_step_size:
         implied = {name: value for name, value in implied.items() if name not in TRL_BATCH_SIZE_FLAGS}
     if not implied:
         return from_flags

@@ -7,22 +7,14 @@ import re
 from typing import Any
 
 from algos.config.data_translators import translate_data
+from algos.config.layout_translators import translate_accelerator_config, translate_fsdp, translate_parallelism_config
 from algos.config.translation import Translation, as_list, as_mapping, as_number, is_spelled, is_unset, shown, switch_of
 from algos.config.trl_flags import NO_EFFECT, REFUSED, TRANSLATED
-from algos.config.vllm_translators import translate_model_impl, translate_use_vllm
+from algos.config.vllm_translators import choose_planned_rollout, translate_model_impl, translate_use_vllm
 from rewards import OPEN_R1_PARAMETERS
-from sharding import UserError, launched_ranks, launcher_settings, parallelism_flags
+from sharding import UserError
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_FSDP_OPTIONS = (
-    "full_shard",
-    "shard_grad_op",
-    "no_shard",
-    "hybrid_shard",
-    "hybrid_shard_zero2",
-    "offload",
-    "auto_wrap",
-)
 # TRL takes None for these, where we take only the value that it stands for.
 _NONE_IS_THE_DEFAULT = ("min_p", "top_k", "disable_tqdm", "remove_unused_columns", "router_aux_loss_coef")
 _ALL_BUT_NOTHING = 1 - 1e-10  # a share of the run that rounds up to all of it, as 1 would be one step
@@ -101,78 +93,6 @@ def _warmup_ratio(translation: Translation) -> None:
     if str(translation.values.get("warmup_steps")) in ("0", "0.0"):  # transformers' way to leave it to the ratio
         del translation.values["warmup_steps"]
     translation.translate(source, {"warmup_steps": min(ratio, _ALL_BUT_NOTHING)}, "a share of the run")
-
-
-def _fsdp(translation: Translation) -> None:
-    given = translation.take("fsdp")
-    config = as_mapping("fsdp_config", translation.take("fsdp_config"))
-    if given is None or switch_of(given) is False:
-        if config:
-            translation.ignore("fsdp_config", "as in transformers, it needs fsdp")
-        return
-    words = given if isinstance(given, list) else str(given).split()
-    options = [] if switch_of(given) else [getattr(word, "value", word) for word in words]
-    for option in options:
-        if option not in _FSDP_OPTIONS:
-            raise UserError(f"--fsdp takes true or any of {', '.join(_FSDP_OPTIONS)}, not {shown(option)!r}.")
-
-    config = {str(key).removeprefix("fsdp_"): value for key, value in config.items()}
-    if switch_of(config.get("xla")) or config.get("ignored_modules"):
-        raise UserError("`xla` and `ignored_modules` are not supported. Drop them from --fsdp_config.")
-    options.append(str(config.get("reshard_after_forward", config.get("sharding_strategy"))).lower())
-    flags: dict[str, Any] = {"sharding": "ddp" if "no_shard" in options else "fsdp2"}
-    if {"shard_grad_op", "hybrid_shard_zero2", "false"} & set(options):
-        flags["reshard_after_forward"] = False
-    if {"hybrid_shard", "hybrid_shard_zero2"} & set(options):  # within each node
-        flags["shard_group_size"] = int(os.environ.get("LOCAL_WORLD_SIZE", launched_ranks()))
-    if "offload" in options or switch_of(config.get("cpu_offload", config.get("offload_params"))):
-        flags["cpu_offload"] = True
-    if switch_of(config.get("activation_checkpointing")):
-        flags["gradient_checkpointing"] = True
-    translation.translate(f"fsdp {shown(given)}", flags, "each decoder layer is a unit")
-
-
-def _parallelism_config(translation: Translation) -> None:
-    config = as_mapping("parallelism_config", translation.take("parallelism_config"))
-    if not config:
-        return
-    flags = parallelism_flags(config, launched_ranks(), _shards_with_fsdp(translation))
-    if not flags:
-        translation.ignore("parallelism_config", "all ranks are data-parallel, and --sharding says what they shard")
-        return
-    cp_size = config.get("cp_size", config.get("parallelism_config_cp_size"))
-    remark = "" if str(cp_size) in ("None", "1") else "Ulysses in place of ring attention, with the same result"
-    translation.translate("parallelism_config", flags, remark)
-
-
-def _shards_with_fsdp(translation: Translation) -> bool:
-    """Whether the flags, or else the launcher, leave the run with FSDP2."""
-    sharding = translation.values.get("sharding")
-    if sharding not in (None, "auto"):
-        return sharding == "fsdp2"
-    return is_unset(translation.values.get("deepspeed")) and launcher_settings(None).get("sharding", "fsdp2") == "fsdp2"
-
-
-def _accelerator_config(translation: Translation) -> None:
-    """Its other keys say how a DataLoader hands batches to the ranks."""
-    config = as_mapping("accelerator_config", translation.take("accelerator_config"))
-    batch_size = translation.values.get("per_device_train_batch_size")
-    if not (switch_of(config.get("split_batches")) and batch_size):
-        return
-    share = as_number("per_device_train_batch_size", batch_size, 1, 2**20) / _data_parallel_ranks(translation)
-    if not share.is_integer():
-        raise UserError("With split_batches, --per_device_train_batch_size has to be a multiple of the ranks.")
-    translation.values["per_device_train_batch_size"] = int(share)
-    translation.note("accelerator_config's split_batches", {"per_device_train_batch_size": int(share)})
-
-
-def _data_parallel_ranks(translation: Translation) -> int:
-    """The number that a batch size for each device is multiplied by. The ranks of one sequence count once."""
-    size = translation.values.get("sequence_parallel_size")
-    if size is None:
-        json_path = translation.values.get("deepspeed")
-        size = launcher_settings(None if is_unset(json_path) else str(json_path)).get("sequence_parallel_size", 1)
-    return max(1, launched_ranks() // int(as_number("sequence_parallel_size", size, 1, 10**6)))
 
 
 def _train_sampling_strategy(translation: Translation) -> None:
@@ -300,9 +220,10 @@ _TRANSLATORS = (
     _warmup_ratio,
     translate_use_vllm,
     translate_model_impl,
-    _fsdp,
-    _parallelism_config,
-    _accelerator_config,
+    choose_planned_rollout,
+    translate_fsdp,
+    translate_parallelism_config,
+    translate_accelerator_config,
     _train_sampling_strategy,
     _weight_of_the_chosen_answers,
     translate_data,

@@ -5,8 +5,25 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from algos.config.translation import Translation, as_mapping, as_number, as_switch, is_unset, shown
+from algos.config.translation import (
+    Translation,
+    as_mapping,
+    as_number,
+    as_switch,
+    is_spelled,
+    is_unset,
+    shown,
+    switch_of,
+)
 from sharding import UserError
+
+_COLOCATED_FLAGS = (
+    "vllm_tensor_parallel_size",
+    "vllm_gpu_memory_utilization",
+    "vllm_enable_sleep_mode",
+    "vllm_max_model_length",
+    "vllm_engine_kwargs",
+)
 
 
 def translate_use_vllm(translation: Translation) -> None:
@@ -46,6 +63,21 @@ def translate_use_vllm(translation: Translation) -> None:
     if has_url and use_vllm is not None:
         del translation.values["vllm_server_base_url"]
         translation.ignore("vllm_server_base_url", "as in TRL, it needs use_vllm and vllm_mode server")
+
+
+def choose_planned_rollout(translation: Translation) -> None:
+    """A plan for GPUs elsewhere cannot see whether vLLM is installed there, so its flags stand for that."""
+    values = translation.values
+    describes_gpus = not (is_unset(values.get("num_gpus")) and is_unset(values.get("gpu_memory")))
+    is_open = values.get("rollout", "auto") == "auto" and is_unset(values.get("vllm_server_base_url"))
+    if not (switch_of(values.get("check")) and describes_gpus and is_open and translation.schema.may_sample):
+        return
+    given = [name for name in _COLOCATED_FLAGS if not is_unset(values.get(name))]
+    if "rollout" in values:  # as in a config.yaml, which has every default
+        given = [name for name in given if not is_spelled(values[name], shown(translation.schema.default_of(name)))]
+    if given:
+        values["rollout"] = "vllm"
+        translation.note(f"{given[0]} {shown(values[given[0]])}", {"rollout": "vllm"}, "in a plan for other GPUs")
 
 
 def _server_url(host: Any, port: Any) -> str:

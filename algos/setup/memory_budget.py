@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
+
+from transformers import AutoModelForSequenceClassification
 
 from algos.base.algorithm import Algorithm
 from algos.base.extra_models import critic_of, frozen_models_of
 from algos.config.settings import Settings
 from algos.data.splits import DatasetSplits
 from algos.setup.extra_model_checks import sequence_parallel_limits
+from algos.setup.memory_engine import EngineMemory
 from algos.setup.memory_hardware import Hardware
 from algos.setup.memory_planner import GpuRoom, MemoryPlan, MemoryPlanner, Workload, default_plan
 from algos.setup.memory_search import FlagSearch
@@ -35,6 +39,7 @@ class MemoryBudget:
         sharder: What `hardware` has opened.
         model_config: The policy's.
         rollout_class: What samples.
+        reward_configs: Each reward model's config, by its name.
     """
 
     algorithm: Algorithm
@@ -44,6 +49,7 @@ class MemoryBudget:
     sharder: Sharder
     model_config: Any
     rollout_class: type[Rollout]
+    reward_configs: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def layout(self) -> ShardingLayout:
@@ -76,7 +82,22 @@ class MemoryBudget:
         if critic and critic.source is not None:
             critic_lora = adapter_of(critic.source) or self.settings.sharder.lora
             critic_size = ModelSize.of(load_config(critic.source), critic_lora)
-        return MemoryPlanner(model, reference, self.layout, self._workload, frozen, critic_size)
+        reward_models = list(self.reward_sizes.values())
+        return MemoryPlanner(model, reference, self.layout, self._workload, frozen, critic_size, reward_models)
+
+    @cached_property
+    def reward_sizes(self) -> dict[str, ModelSize]:
+        """Those of the reward models that can be built from their config, by name."""
+        sizes = {}
+        for name, config in self.reward_configs.items():
+            with suppress(UserError):  # such as one with remote code. --check names it
+                sizes[name] = ModelSize.of(config, kind=AutoModelForSequenceClassification)
+        return sizes
+
+    @cached_property
+    def engine(self) -> EngineMemory:
+        """What the Rollout's engine needs, if `room` has one."""
+        return EngineMemory.of(self.planner, self.settings.rollout)
 
     @cached_property
     def plan(self) -> MemoryPlan:
@@ -105,9 +126,10 @@ class MemoryBudget:
         return plan
 
     def search(self) -> FlagSearch:
-        """The search for flags that fit the GPUs."""
+        """The search for flags that fit the GPUs, beside an engine whose share is enough for it."""
         sizes = self._sequence_parallel_limits.sizes
-        return FlagSearch(planner=self.planner, room=self.room, sequence_parallel_sizes=sizes)
+        room = replace(self.room, engine_share=self.engine.share_for(self.room))
+        return FlagSearch(planner=self.planner, room=room, sequence_parallel_sizes=sizes)
 
     def other_methods(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """The names and the flags of what would take less memory by changing the result, the smallest change first."""
@@ -175,9 +197,12 @@ class MemoryBudget:
 
     @cached_property
     def _workload(self) -> Workload:
+        return self.workload_on(self.hardware.ranks)
+
+    def workload_on(self, world_size: int) -> Workload:
+        """A rank's share of the run's step, on `world_size` ranks."""
         algorithm = self.algorithm
         data = self.data
-        world_size = self.hardware.ranks
         longest_answer = max(
             length - prompt_length
             for stats in data.stats
@@ -244,8 +269,8 @@ class MemoryBudget:
         changes = []
         if on_gpu and not self.room.engine_sleeps:
             changes.append("--vllm_enable_sleep_mode true")
-        has_frozen_models = has_separate_reference or bool(frozen_models_of(self.algorithm.extra_models))
-        if on_gpu and has_frozen_models and not options.offload_frozen_models:
+        has_other_models = bool(frozen_models_of(self.algorithm.extra_models) or self.reward_configs)
+        if on_gpu and (has_separate_reference or has_other_models) and not options.offload_frozen_models:
             changes.append("--offload_frozen_models true")
         if self.layout.is_split or options.has_8bit_moments:
             changes.append(f"more than {self.hardware.ranks} rank(s)")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -64,16 +66,6 @@ class Workload:
             return self.longest
         return self.group_tokens if self.packed else self.group_size * self.longest
 
-    def shortened(self, longest: int) -> Workload:
-        """With sequences of at most `longest` tokens. Of prompts and completions, the longer ones are cut first."""
-        if self.prompt_tokens + self.completion_tokens > self.longest:  # of different rows, so either may fill one
-            prompt_tokens = min(self.prompt_tokens, longest - 1)
-            completion_tokens = min(self.completion_tokens, longest - 1)
-        else:
-            prompt_tokens = min(self.prompt_tokens, max(longest - self.completion_tokens, longest // 2))
-            completion_tokens = longest - prompt_tokens
-        return replace(self, prompt_tokens=prompt_tokens, completion_tokens=completion_tokens, longest=longest)
-
     def cache(self, rows: int) -> CacheCapacity:
         """The larger of a step's KV cache and an evaluation's, with so many `rows` in flight."""
         calls = [(self.prompts, self.group_size), (max(1, self.eval_prompts), self.eval_group_size)]
@@ -121,7 +113,7 @@ class MemoryPlanner:
     """Estimates the memory of a `workload` for the policy `model` and its `reference` in a `layout`, and plans it.
 
     It never reads the free memory, so a resumed run gets the same plan, and with it the same rounding. `frozen`
-    and `critic` are an algorithm's further models.
+    and `critic` are an algorithm's further models, and `reward_models` those among the rewards.
     """
 
     model: ModelSize
@@ -130,6 +122,7 @@ class MemoryPlanner:
     workload: Workload
     frozen: Sequence[ModelSize] = ()
     critic: ModelSize | None = None
+    reward_models: Sequence[ModelSize] = ()
 
     def estimate(self, plan: MemoryPlan) -> MemoryEstimate:
         """The bytes that a rank needs under `plan`."""
@@ -150,7 +143,7 @@ class MemoryPlanner:
         if work.samples:
             cache = work.cache(plan.rows)
             load = replace(load, rows=cache.rows, cached_tokens=cache.tokens)
-        estimate = estimate_memory(self.model, self.reference, self.layout, load, self.frozen)
+        estimate = estimate_memory(self.model, self.reference, self.layout, load, self.frozen, self.reward_models)
         if self.critic is None:
             return estimate
         # Its activations are held together with the policy's, as one loss depends on both.
@@ -184,10 +177,10 @@ class MemoryPlanner:
             plan = next(fitting, replace(plan, rows=8))
         return plan
 
-    def smallest_plans(self) -> list[MemoryPlan]:
-        """One of these takes the least memory. It can be the largest micro-batch, if that needs no kept prompt."""
+    def smallest_plans(self, rows: int) -> list[MemoryPlan]:
+        """The smallest plan with `rows` in flight is one of these. A large micro-batch may need no kept prompt."""
         sizes = self._microbatch_sizes()
-        return [MemoryPlan(size, checkpointing=True, rows=1) for size in (sizes[-1], sizes[0])]
+        return [MemoryPlan(size, checkpointing=True, rows=rows) for size in (sizes[-1], sizes[0])]
 
     def _candidates(
         self, budget: float, tokens: int | None, checkpointing: bool | None, rows: int
@@ -229,11 +222,13 @@ class MemoryPlanner:
 
 def as_flags(values: Mapping[str, Any]) -> str:
     """`values`, by their flags' names, as they are typed."""
-    words = {
-        name: str(value).lower() if value is None or isinstance(value, bool) else value
-        for name, value in values.items()
-    }
-    return " ".join(f"--{name} {word}" for name, word in words.items())
+    return " ".join(f"--{name} {_as_word(value)}" for name, value in values.items())
+
+
+def _as_word(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return shlex.quote(json.dumps(value) if isinstance(value, dict) else str(value))
 
 
 def default_plan(tokens: int | None, checkpointing: bool | None, rows: int | None) -> MemoryPlan:

@@ -8,7 +8,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from algos.setup.memory_planner import GpuRoom, MemoryPlan, MemoryPlanner
+from algos.setup.memory_lengths import LengthLimits
+from algos.setup.memory_planner import GpuRoom, MemoryPlan, MemoryPlanner, Workload
 from sharding import MemoryEstimate, UserError, choose_sharder
 
 # From cheap to dear, by judgement and not by measurement. A run takes the first two by itself.
@@ -24,6 +25,8 @@ ORDER_OF_COST = (
     "offloading the weights and the optimizer",
 )
 MOST_GPUS = 1024
+# The search asks for each of these many sequences in flight in turn. With few, sampling costs more than any remedy.
+LEAST_ROWS = (8, 4, 2, 1)
 _SLEEP_MODE = "vllm_enable_sleep_mode"
 
 
@@ -32,7 +35,7 @@ class FittingFlags:
     """A way to fit.
 
     Attributes:
-        flags: The values, by name, that differ from those given. The Sharder's name is always among them.
+        flags: The values, by name, that differ from those given.
         plan: The sizes that go with them.
         planner: The run with these flags.
     """
@@ -53,8 +56,8 @@ class _Candidate:
     planner: MemoryPlanner
     room: GpuRoom
 
-    def fits(self) -> bool:
-        return any(self.room.holds(self.planner.estimate(plan)) for plan in self.planner.smallest_plans())
+    def fits(self, rows: int = 1) -> bool:
+        return any(self.room.holds(self.planner.estimate(plan)) for plan in self.planner.smallest_plans(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,26 +78,29 @@ class FlagSearch:
         """The cheapest flags that fit, if any do."""
         return self._first_that_fits(self._candidates)
 
-    def on_more_gpus(self) -> FittingFlags | None:
-        """The cheapest flags on the fewest GPUs that fit, among the powers of two. Each keeps its share of a step."""
+    def on_more_gpus(self, workload_on: Callable[[int], Workload], unit: int = 1) -> FittingFlags | None:
+        """The cheapest flags on the fewest GPUs that fit, among `unit` times the powers of two.
+
+        `workload_on` gives a rank's share of the same step on a number of ranks.
+        """
         layout = self.planner.layout
-        ranks = 1 << layout.ranks.bit_length()
+        ranks = unit << (layout.ranks // unit).bit_length()
         while ranks <= MOST_GPUS:
-            found = replace(self, planner=replace(self.planner, layout=replace(layout, ranks=ranks))).cheapest()
+            planner = replace(self.planner, layout=replace(layout, ranks=ranks), workload=workload_on(ranks))
+            found = replace(self, planner=planner).cheapest()
             if found:
                 return found
             ranks *= 2
         return None
 
-    def longest(self, step: int = 64) -> FittingFlags | None:
+    def longest(self, limits: LengthLimits, step: int = 64) -> FittingFlags | None:
         """The cheapest flags for the longest sequences that fit, in multiples of `step` up to the workload's own."""
-        workload = self.planner.workload
         found = None
-        fitting_steps = 0
-        failing_steps = workload.longest // step + 1
+        fitting_steps = limits.least_prompt_tokens // step
+        failing_steps = self.planner.workload.longest // step + 1
         while failing_steps - fitting_steps > 1:
             steps = (fitting_steps + failing_steps) // 2
-            shortened = workload.shortened(steps * step)
+            shortened = limits.shortened(steps * step)
             candidates = [replace(item, planner=replace(item.planner, workload=shortened)) for item in self._candidates]
             if any(candidate.fits() for candidate in candidates):
                 fitting_steps = steps
@@ -104,8 +110,9 @@ class FlagSearch:
         return self._first_that_fits(found) if found else None
 
     def _first_that_fits(self, candidates: list[_Candidate]) -> FittingFlags | None:
-        for candidate in candidates:
-            if candidate.fits():
+        fitting = [candidate for candidate in candidates if candidate.fits()]
+        for rows, candidate in product(LEAST_ROWS, fitting):
+            if candidate.fits(rows):
                 planner = candidate.planner
                 # Without checkpointing, offloading would copy some 30 times as much.
                 must_checkpoint = planner.layout.options.activation_offloading or not planner.model.trained
@@ -131,7 +138,7 @@ class FlagSearch:
         if self.room.engine_share:
             yield _off_then_on(_SLEEP_MODE)
         yield [{}, *self._full_sharding()]
-        if planner.reference or planner.frozen:
+        if planner.reference or planner.frozen or planner.reward_models:
             yield _off_then_on("offload_frozen_models")
         if planner.model.trained:
             yield _off_then_on("activation_offloading")
@@ -163,13 +170,13 @@ class FlagSearch:
         changes = {name: value for name, value in flags.items() if name != _SLEEP_MODE}
         changes = {name: value for name, value in changes.items() if value != getattr(given, name)}
         options = replace(given, **changes)
-        sharding, kind = choose_sharder(options, layout.ranks)
+        _, kind = choose_sharder(options, layout.ranks)
 
         room = replace(self.room, engine_sleeps=flags.get(_SLEEP_MODE, self.room.engine_sleeps))
         if room != self.room:
             changes[_SLEEP_MODE] = room.engine_sleeps
         planner = replace(self.planner, layout=replace(layout, kind=kind, options=options))
-        return _Candidate(flags={"sharding": sharding} | changes, planner=planner, room=room)
+        return _Candidate(flags=changes, planner=planner, room=room)
 
 
 def _off_then_on(flag: str) -> list[dict[str, Any]]:

@@ -306,6 +306,7 @@ def plan_run(run: Run, inputs: Inputs, budget_class: type[MemoryBudget] = Memory
         sharder=inputs.sharder,
         model_config=run.model_config,
         rollout_class=find_rollout(options if samples else RolloutOptions(rollout="torch"), run.hardware.device),
+        reward_configs=inputs.scorer.model_configs,
     )
     limits = budget.plan
     generation = generation_settings_of(run.algorithm)

@@ -75,6 +75,11 @@ class ClassifierReward:
         log.info("The reward %s is a model, and its score %s.", self.name, meaning)
 
     @property
+    def config(self) -> Any:
+        """The model's Hugging Face config."""
+        return self._config
+
+    @property
     def is_loaded(self) -> bool:
         """Whether `load` has been called, so that `score` can be."""
         return self._model is not None

@@ -24,7 +24,10 @@ def launched_ranks() -> int:
 
 
 def launcher_settings(
-    deepspeed: str | None, sequence_parallel_size: int | None = None, world_size: int | None = None
+    deepspeed: str | None,
+    sequence_parallel_size: int | None = None,
+    world_size: int | None = None,
+    has_step_size: bool = False,
 ) -> dict[str, Any]:
     """The flag values, by name, that the accelerate config and the DeepSpeed JSON ask for.
 
@@ -32,10 +35,13 @@ def launcher_settings(
 
     Args:
         deepspeed: The path given as `--deepspeed`, if any. It takes the place of the accelerate config's JSON.
-        sequence_parallel_size: That flag, if it is given. The JSON's `train_batch_size` is divided according to it.
-        world_size: The number of ranks that the JSON is read for. By default, those that were launched.
+        sequence_parallel_size: That flag, if it is given. The JSON's `train_batch_size` is divided according to it,
+            and the configs' own sizes need not make up the ranks.
+        world_size: The number of ranks that the configs are read for. By default, those that were launched.
+        has_step_size: Whether a flag sets the size of a step, so that the JSON's `train_batch_size` is not read.
     """
     world_size = world_size or launched_ranks()
+    ranks_to_make_up = None if sequence_parallel_size else world_size
     settings: dict[str, Any] = {}
     precision = _env("ACCELERATE_MIXED_PRECISION")  # `accelerate launch` always sets it
     if precision:
@@ -43,11 +49,11 @@ def launcher_settings(
             raise UserError(f"Mixed precision {precision} is not supported. Set mixed_precision: bf16 {_IN_CONFIG}.")
         if precision == "bf16":  # "no" does not mean float32, as accelerate also says it when it is not told
             settings["bf16"] = True
-        if launched_ranks() > 1 and not deepspeed:
+        if world_size > 1 and not deepspeed:
             settings["sharding"] = "ddp"
     if _env_is_true("ACCELERATE_USE_MEGATRON_LM"):
         raise UserError(f"Megatron-LM is not supported. Set distributed_type: FSDP or DEEPSPEED {_IN_CONFIG}.")
-    settings |= _parallelism_settings()
+    settings |= _parallelism_settings(ranks_to_make_up)
     if _env_is_true("ACCELERATE_USE_CPU"):
         settings["use_cpu"] = True
     if _env_is_true("ACCELERATE_USE_FSDP"):
@@ -58,9 +64,9 @@ def launcher_settings(
     json_path = deepspeed or settings.get("deepspeed")
     if json_path:
         config = read_deepspeed_json(json_path)
-        settings |= _json_sequence_parallelism(config, settings.get("sequence_parallel_size"), world_size)
+        settings |= _json_sequence_parallelism(config, settings.get("sequence_parallel_size"), ranks_to_make_up)
         sequence_size = sequence_parallel_size or settings.get("sequence_parallel_size", 1)
-        data_parallel_size = max(1, world_size // sequence_size)
+        data_parallel_size = None if has_step_size else max(1, world_size // sequence_size)
         settings |= flags_from_deepspeed_json(config, data_parallel_size, settings.get("sharding", "zero2"))
     return settings
 
@@ -85,10 +91,10 @@ def _env_is_true(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("true", "1")
 
 
-def _parallelism_settings() -> dict[str, int]:
+def _parallelism_settings(world_size: int | None) -> dict[str, int]:
     exported = {name: _env(f"PARALLELISM_CONFIG_{name.upper()}") for name in SIZE_KEYS}
     sizes = {name: size for name, size in exported.items() if size not in (None, "1")}  # it exports 1 for an unset one
-    settings = parallelism_flags(sizes, launched_ranks(), is_fsdp=_env_is_true("ACCELERATE_USE_FSDP"))
+    settings = parallelism_flags(sizes, world_size, is_fsdp=_env_is_true("ACCELERATE_USE_FSDP"))
     if "cp_size" in sizes and os.environ.get("RANK", "0") == "0":
         warnings.warn(
             f"The accelerate config's cp_size is read as --sequence_parallel_size {sizes['cp_size']}, which is "
@@ -98,7 +104,9 @@ def _parallelism_settings() -> dict[str, int]:
     return settings
 
 
-def _json_sequence_parallelism(config: dict[str, Any], accelerates_size: int | None, world_size: int) -> dict[str, int]:
+def _json_sequence_parallelism(
+    config: dict[str, Any], accelerates_size: int | None, world_size: int | None
+) -> dict[str, int]:
     size = sequence_parallel_size_in(config, world_size)
     if size == 1:
         return {}

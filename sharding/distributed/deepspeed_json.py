@@ -80,14 +80,14 @@ def sharder_for_stage(stage: Any) -> str:
     return "ddp" if int(stage) == 0 else f"zero{stage}"
 
 
-def sequence_parallel_size_in(config: dict[str, Any], world_size: int) -> int:
-    """The JSON's `sequence_parallel_size`, or 1. A `data_parallel_size` beside it has to make up `world_size`."""
+def sequence_parallel_size_in(config: dict[str, Any], world_size: int | None) -> int:
+    """The JSON's `sequence_parallel_size`, or 1. A `data_parallel_size` beside it has to make up any `world_size`."""
     if config.get("sequence_parallel_size") is None:
         return 1
     size = checked_size("DeepSpeed's sequence_parallel_size", config["sequence_parallel_size"])
     if size > 1 and config.get("data_parallel_size") is not None:
         total = size * checked_size("DeepSpeed's data_parallel_size", config["data_parallel_size"])
-        if world_size not in (1, total):  # one process may only be planning a launch
+        if world_size not in (None, 1, total):  # one process may only be planning a launch
             raise UserError(
                 f"DeepSpeed's data_parallel_size times its sequence_parallel_size is {total}, but this launch has "
                 f"{world_size} ranks. Drop data_parallel_size, or change the number of processes."
@@ -95,12 +95,15 @@ def sequence_parallel_size_in(config: dict[str, Any], world_size: int) -> int:
     return size
 
 
-def flags_from_deepspeed_json(config: dict[str, Any], data_parallel_size: int, default_sharder: str) -> dict[str, Any]:
+def flags_from_deepspeed_json(
+    config: dict[str, Any], data_parallel_size: int | None, default_sharder: str
+) -> dict[str, Any]:
     """The flag values, by name, that a DeepSpeed JSON asks for, but for `sequence_parallel_size`.
 
     Args:
         config: The JSON, as `read_deepspeed_json` returns it.
-        data_parallel_size: The ranks over the sequence-parallel size. `train_batch_size` is divided among these.
+        data_parallel_size: The ranks over the sequence-parallel size. `train_batch_size` is divided among these. With
+            None, it is not read.
         default_sharder: The value of `--sharding` if the JSON has a `zero_optimization` section without a stage.
     """
     _refuse_unsupported(config)
@@ -117,7 +120,7 @@ def flags_from_deepspeed_json(config: dict[str, Any], data_parallel_size: int, d
     if isinstance(betas, list):
         settings.update(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
     train_batch_size = config.get("train_batch_size")
-    if train_batch_size:
+    if train_batch_size and data_parallel_size:
         settings |= _split_batch_size(train_batch_size, data_parallel_size, settings)
     stage = _lookup(config, "zero_optimization.stage") if "zero_optimization" in config else 0
     settings["sharding"] = default_sharder if stage is None else sharder_for_stage(stage)

@@ -24,14 +24,14 @@ _METHOD_KEYS = (
 _MAX_SIZE = 10**6
 
 
-def parallelism_flags(config: Mapping[str, Any], world_size: int, is_fsdp: bool) -> dict[str, int]:
+def parallelism_flags(config: Mapping[str, Any], world_size: int | None, is_fsdp: bool) -> dict[str, int]:
     """The flag values, by name, that the fields of accelerate's `ParallelismConfig` ask for.
 
     `cp_size` becomes `sequence_parallel_size` as `sp_size` does. What cannot be met raises `UserError`.
 
     Args:
         config: The fields that are set. Their names may start with `parallelism_config_`, as in an accelerate config.
-        world_size: The number of ranks.
+        world_size: The number of ranks that the sizes have to make up, or None if a flag overrides them.
         is_fsdp: Whether the Sharder is FSDP2. As in accelerate, no other shards by the data-parallel sizes.
     """
     given = _given_sizes(config)
@@ -48,7 +48,7 @@ def parallelism_flags(config: Mapping[str, Any], world_size: int, is_fsdp: bool)
     has_data_parallel_size = sizes["dp_replicate_size"] * sizes["dp_shard_size"] > 1  # or it takes the other ranks
     total = math.prod(sizes.values())
     # One process may only be planning a launch. If it is to train, --sequence_parallel_size is refused.
-    if sequence_size > 1 and has_data_parallel_size and world_size not in (1, total):
+    if sequence_size > 1 and has_data_parallel_size and world_size not in (None, 1, total):
         product = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
         raise UserError(
             f"parallelism_config is for {total} ranks ({product}), but this launch has {world_size}. "

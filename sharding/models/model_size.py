@@ -61,16 +61,17 @@ class ModelSize:
     has_dense_mlps: bool = False
 
     @classmethod
-    def of(cls, config: Any, lora: Lora | None = None) -> ModelSize:
+    def of(cls, config: Any, lora: Lora | None = None, kind: Any = AutoModelForCausalLM) -> ModelSize:
         """Measure a model by building it on the meta device, which takes no memory.
 
         Args:
-            config: The Hugging Face config of a causal language model.
+            config: The Hugging Face config.
             lora: The adapter to train, or None to train every weight.
+            kind: The transformers class that builds the model.
         """
         try:
             with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+                model = kind.from_config(copy.deepcopy(config), trust_remote_code=False)
         except ValueError as error:
             raise UserError(f"That is no causal language model: {first_line(error)}\nCheck --model.") from error
         text_config = config.get_text_config()

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from algos import DPO, GRPO, SFT, Evaluate, UserError
 from algos.config.command_line import parse
@@ -57,6 +58,7 @@ def check(llama_8b, jsonl, capsys, monkeypatch, tmp_path):
         DPO: f"--dataset {jsonl(tiny.PAIRS, 'pairs.jsonl')}",
     }
     data[Evaluate] = data[GRPO]
+    data[SFT] = f"--dataset {jsonl([{'text': 'xz' * 30_000}] * 2, 'texts.jsonl')} --max_seq_length 128000"
 
     def check(flags, algorithm=GRPO):
         budget = command(algorithm, f"--model {llama_8b} {data[algorithm]} --check {flags}")
@@ -64,6 +66,16 @@ def check(llama_8b, jsonl, capsys, monkeypatch, tmp_path):
         return budget, output, dict(re.findall(r"^(.*)\. A rank takes .*\n    (--.*)", output, re.MULTILINE))
 
     return check
+
+
+def paste(check, flags, algorithm=GRPO, title="The cheapest flags that fit"):
+    """Add the line under `title` to `flags`, which must give the promised plan. Returns the line and both budgets."""
+    given, output, offers = check(flags, algorithm)
+    [(title, line)] = [(name, line) for name, line in offers.items() if name.startswith(title)]
+    pasted, pasted_output, _ = check(f"{flags} {line}", algorithm)
+    assert "It fits:" in pasted_output
+    assert f"{title}. A rank takes {pasted.planner.estimate(pasted.plan).peak / 1e9:.1f} GB" in output
+    return line, given, pasted
 
 
 def test_one_process_plans_for_eight_gpus(check):
@@ -84,6 +96,7 @@ def test_one_process_plans_for_eight_gpus(check):
         ("--num_gpus 6 --rollout vllm --vllm_tensor_parallel_size 4", "does not divide the 6 rank"),
         ("--num_gpus 2 --check false", "starts no ranks"),
         ("--gpu_memory 0", "above 0"),
+        ("""--num_gpus 8 --parallelism_config '{"sp_size": 2, "dp_shard_size": 2}'""", "is for 4 ranks"),
     ],
 )
 def test_flags_are_checked_against_the_planned_ranks(check, flags, message):
@@ -101,26 +114,61 @@ def test_batch_sizes_count_the_planned_ranks(check, tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "flags", "expected", "absent"),
     [
-        (DPO, "--num_gpus 8 --sharding ddp --activation_offloading", "fsdp2 --activation_offloading false", "cpu_"),
+        (DPO, "--num_gpus 8 --sharding ddp --activation_offloading", "size 8 --activation_offloading false", "cpu_"),
         (GRPO, "--num_gpus 8 --max_completion_length 200000", "--activation_offloading true", "sequence_parallel"),
         (GRPO, "--num_gpus 8 --rollout vllm --max_completion_length 100000", "--vllm_enable_sleep_mode true", "offl"),
-        (DPO, "--gpu_memory 16 --load_in_4bit", "--sharding none", "load_in_4bit"),
+        (DPO, "--gpu_memory 16 --load_in_4bit", "--gradient_checkpointing", "--sharding"),
+        (DPO, "--num_gpus 8 --ulysses_sequence_parallel_size 2", "--sequence_parallel_size 1", "--sharding"),
+        (GRPO, "--num_gpus 8 --gpu_memory 40 --max_completion_length 16000", "generation false", "cpu_"),
         (Evaluate, "--num_gpus 2 --gpu_memory 24", "--gather_for_generation false", "checkpointing"),
     ],
 )
 def test_the_pasted_line_fits_with_the_memory_that_was_promised(check, algorithm, flags, expected, absent):
-    _, output, offers = check(flags, algorithm)
-    [line] = offers.values()
+    line, _, _ = paste(check, flags, algorithm)
     assert expected in line
     assert absent not in line
-    pasted, pasted_output, _ = check(f"{flags} {line}", algorithm)
-    assert "It fits:" in pasted_output
-    assert f"A rank takes {pasted.planner.estimate(pasted.plan).peak / 1e9:.1f} GB" in output
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags"),
+    [
+        ("fsdp: full_shard offload", "--num_gpus 2 --gpu_memory 24"),
+        ("fsdp: no_shard\nparallelism_config: {dp_replicate_size: 8}", "--num_gpus 8"),
+        ("deepspeed: zero.json", "--num_gpus 8"),
+    ],
+)
+def test_a_line_keeps_what_it_needs_of_a_recipe(check, tmp_path, recipe, flags):
+    sizes = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2}
+    sizes |= {"sequence_parallel_size": 2, "data_parallel_size": 4}
+    (tmp_path / "zero.json").write_text(json.dumps(sizes | {"zero_optimization": {"stage": 3}}))
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    _, given, pasted = paste(check, f"--config recipe.yaml {flags}", SFT)
+    assert pasted.settings.training == given.settings.training
+
+
+def test_trls_settings_count_the_planned_ranks(check):
+    flags = """--fsdp hybrid_shard --per_device_train_batch_size 32 --accelerator_config '{"split_batches": true}'"""
+    _, given, pasted = paste(check, f"--num_gpus 16 --sequence_parallel_size 2 {flags}", DPO)
+    assert given.settings.sharder.shard_group_size == 8
+    assert given.settings.training.prompts_per_step == pasted.settings.training.prompts_per_step == 32
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flags"),
+    [
+        (SFT, "--gpu_memory 11"),
+        (GRPO, """--gpu_memory 12 --generation_kwargs '{"max_new_tokens": 100000}'"""),
+    ],
+)
+def test_the_line_for_shorter_sequences_has_their_length(check, algorithm, flags):
+    paste(check, flags, algorithm, "Sequences of up to")
 
 
 def test_when_nothing_fits_it_says_what_would(check):
-    flags = "--num_gpus 2 --rollout vllm --vllm_enable_sleep_mode --per_device_train_batch_size 16 "
-    flags += "--max_completion_length 2000000"
+    flags = (
+        "--num_gpus 4 --rollout vllm-server --vllm_server_base_url http://127.0.0.1:9 --per_device_train_batch_size 16 "
+    )
+    flags += """--max_completion_length 2000000 --parallelism_config '{"sp_size": 2, "dp_shard_size": 2}'"""
     given, output, offers = check(flags)
     assert "No flags fit this run" in output
     more_gpus, shorter = offers
@@ -130,8 +178,8 @@ def test_when_nothing_fits_it_says_what_would(check):
     assert pasted.settings.training == given.settings.training  # although TRL's batch size counts ranks
 
     length = int(re.search(r"completions of ([\d,]+)", shorter)[1].replace(",", ""))
-    for tokens, verdict in ((length, "It fits:"), (length + 64, "No flags fit")):
-        assert verdict in check(f"{flags} {offers[shorter]} --max_completion_length {tokens}")[1]
+    assert "It fits:" in check(f"{flags} {offers[shorter]}")[1]
+    assert "No flags fit" in check(f"{flags} {offers[shorter]} --max_completion_length {length + 64}")[1]
 
 
 def test_what_changes_the_result_is_offered_last_and_labelled(check):
@@ -141,9 +189,31 @@ def test_what_changes_the_result_is_offered_last_and_labelled(check):
 
 
 def test_an_engine_that_cannot_hold_the_model_does_not_fit(check):
-    _, output, offers = check("--num_gpus 8 --gpu_memory 40 --rollout vllm")
-    assert "the engine's 12.0 GB cannot hold its 16.1 GB of weights" in output
+    _, output, offers = check("--num_gpus 8 --gpu_memory 16 --rollout vllm")
+    assert "the engine's 4.8 GB cannot hold its 16.1 GB of weights" in output
     assert not offers
+
+
+def test_an_engine_needs_the_cache_of_one_sequence_and_its_flags_choose_it(check):
+    line, given, _ = paste(check, "--num_gpus 8 --vllm_gpu_memory_utilization 0.3 --max_completion_length 100000")
+    assert given.engine.cache == pytest.approx(13.1e9, rel=0.01)
+    assert "--rollout vllm --vllm_gpu_memory_utilization 0.41" in line
+
+
+def test_the_output_says_what_the_plan_assumes(check):
+    _, output, _ = check("--num_gpus 8")
+    assert "The plan is for --rollout torch. vLLM draws other samples" in output
+    assert "a plug-in Sharder may still refuse these flags" in output
+
+
+def test_reward_models_are_counted(check, llama_8b, tokenizer, tmp_path):
+    classifier = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}
+    config = AutoConfig.from_pretrained(llama_8b, **classifier)
+    config.save_pretrained(tmp_path / "judge")
+    tokenizer.save_pretrained(tmp_path / "judge")
+    line, given, _ = paste(check, "--gpu_memory 36 --use_peft --reward_funcs judge")
+    assert given.planner.estimate(given.plan).reference == pytest.approx(15.0e9, rel=0.01)
+    assert "--offload_frozen_models true" in line
 
 
 def test_advice_names_the_remedies_for_a_long_sequence_where_they_apply(check):
@@ -195,7 +265,7 @@ def test_a_remedy_is_taken_only_if_no_cheaper_ones_fit():
         planner = memory_table.planner_for("8B", "Full", 8, memory_table.one_sequence(tokens))
         search = FlagSearch(planner=planner, room=GpuRoom(80e9), sequence_parallel_sizes=lambda _: [1, 2, 4, 8])
         found = search.cheapest()
-        return found.plan.checkpointing, *(f"{name} {value}" for name, value in list(found.flags.items())[1:])
+        return found.plan.checkpointing, *(f"{name} {value}" for name, value in found.flags.items())
 
     assert flags_for(4000) == (False,)
     assert flags_for(100_000) == (True,)
