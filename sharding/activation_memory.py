@@ -90,7 +90,8 @@ class ActivationMemory:
         head_dim = model.query_width // model.heads
         key_heads = model.key_width // head_dim
         own_query_heads = math.ceil(model.heads / ranks)
-        own_key_heads = own_query_heads  # at worst, a key head is repeated for each query head
+        # At worst, the first of its query heads is the last of a key head's.
+        own_key_heads = min(key_heads, 1 + math.ceil((own_query_heads - 1) * key_heads / model.heads))
         if model.heads % ranks == 0 and (key_heads % ranks == 0 or ranks % key_heads == 0):
             own_key_heads = math.ceil(key_heads / ranks)
         return ranks * own_query_heads * head_dim, ranks * own_key_heads * head_dim

@@ -217,6 +217,9 @@ class PackedBatch:
         scaling: AttentionScaling,
     ) -> Tensor:
         """One layer's attention, as `AttentionLayout` describes it."""
-        if self._key_value_hook:
-            key, value = self._key_value_hook(module, key, value)
+        key, value = self.with_cached(module, key, value)
         return self.kernel(self, query, key, value, mask_spec, scaling)
+
+    def with_cached(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values that `kernel` takes, from those that the attention `module` has computed."""
+        return self._key_value_hook(module, key, value) if self._key_value_hook else (key, value)

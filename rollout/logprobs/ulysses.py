@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from functools import cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,13 +30,15 @@ class HeadShare(NamedTuple):
     Attributes:
         query_heads: Its query heads. Each belongs to one rank.
         key_heads: The key-value heads that those attend to. Several ranks may need the same one.
-        key_repeats: How often the rank repeats each of these, so that every copy serves equally many query heads, as
-            the attention kernels require.
+        query_blocks: The numbers of query heads in its calls of the attention kernel. A kernel needs equally many for
+            each key head, but a rank may have only some of its first and last key head's. It then makes up to 3 calls.
+        key_blocks: The numbers of key heads in those calls.
     """
 
     query_heads: range
     key_heads: range
-    key_repeats: tuple[int, ...]
+    query_blocks: list[int]
+    key_blocks: list[int]
 
 
 @cache
@@ -49,9 +51,12 @@ def split_heads(query_heads: int, key_heads: int, ranks: int) -> list[HeadShare]
     shares = []
     for start, stop in pairwise(accumulate(counts, initial=0)):
         served = Counter(head // queries_per_key for head in range(start, stop))  # query heads, by key head
-        served_by_a_copy = math.gcd(*served.values())
-        key_repeats = tuple(count // served_by_a_copy for count in served.values())
-        shares.append(HeadShare(range(start, stop), range(min(served), max(served) + 1), key_repeats))
+        key_blocks = []
+        query_blocks = []
+        for count, equal_heads in groupby(served.values()):
+            key_blocks.append(len(list(equal_heads)))
+            query_blocks.append(count * key_blocks[-1])
+        shares.append(HeadShare(range(start, stop), range(min(served), max(served) + 1), query_blocks, key_blocks))
     return shares
 
 
@@ -90,12 +95,19 @@ class UlyssesBatch:
         shares = split_heads(query.shape[1], key.shape[1], self._group.size)
         query_heads = [share.query_heads for share in shares]
         key_heads = [share.key_heads for share in shares]
-        key_repeats = shares[self._group.rank].key_repeats
 
         query = self._gather_tokens(query, query_heads)
-        key = _repeat_each_head(self._gather_tokens(key, key_heads), key_repeats)
-        value = _repeat_each_head(self._gather_tokens(value, key_heads), key_repeats)
-        output = self._row.attend(module, query, key, value, mask_spec, scaling)
+        key = self._gather_tokens(key, key_heads)
+        value = self._gather_tokens(value, key_heads)
+        key, value = self._row.with_cached(module, key, value)
+
+        own = shares[self._group.rank]
+        if len(own.key_blocks) == 1:
+            output = self._row.kernel(self._row, query, key, value, mask_spec, scaling)
+        else:
+            queries = query.split(own.query_blocks, dim=1)
+            blocks = zip(queries, key.split(own.key_blocks, dim=1), value.split(own.key_blocks, dim=1), strict=True)
+            output = torch.cat([self._row.kernel(self._row, *block, mask_spec, scaling) for block in blocks], dim=2)
         return self._gather_heads(output, query_heads)
 
     def split_scoring(self, logit_indices: NDArray[np.int64]) -> ScoringShare:
@@ -124,14 +136,6 @@ class UlyssesBatch:
         sent = rearrange(padded, "1 (rank token) head dim -> (rank head) token dim", rank=ranks)
         received = self._group.all_to_all(sent, [own_heads] * ranks, [len(heads) for heads in heads_by_rank])
         return received.transpose(0, 1)[None].contiguous()
-
-
-def _repeat_each_head(states: Tensor, repeats: tuple[int, ...]) -> Tensor:
-    """`states` are [1, heads, tokens, dim]."""
-    if max(repeats) == 1:
-        return states
-    copies = [head for head, count in zip(states.split(1, dim=1), repeats, strict=True) for _ in range(count)]
-    return torch.cat(copies, dim=1)
 
 
 class ScoringShare:

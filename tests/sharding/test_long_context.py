@@ -232,6 +232,7 @@ def test_each_query_head_goes_to_one_rank_and_meets_its_own_key_head(key_heads, 
     shares = split_heads(query_heads, key_heads, min(ranks, query_heads))
     assert [head for share in shares for head in share.query_heads] == list(range(query_heads))
     for share in shares:
-        copies = torch.tensor(share.key_heads).repeat_interleave(torch.tensor(share.key_repeats))
-        met = copies.repeat_interleave(len(share.query_heads) // len(copies))
+        key_blocks = torch.tensor(share.key_heads).split(share.key_blocks)
+        blocks = zip(key_blocks, share.query_blocks, strict=True)
+        met = torch.cat([keys.repeat_interleave(queries // len(keys)) for keys, queries in blocks])
         assert met.tolist() == [head // queries_per_key for head in share.query_heads]
