@@ -28,7 +28,8 @@ def describe_memory(budget: MemoryBudget, given: TrainingOptions) -> Iterator[st
     for use in _USES:
         if getattr(estimate, use):
             yield f"  {use:<12}{getattr(estimate, use) / 1e9:8.2f} GB"
-    turns = ", as sampling takes turns with gradients and activations" if estimate.sampling else ""
+    takes_turns = estimate.sampling and budget.algorithm.trains
+    turns = ", as sampling takes turns with gradients and activations" if takes_turns else ""
     yield f"  {'peak':<12}{estimate.peak / 1e9:8.2f} GB{turns}"
     if estimate.host:
         yield f"  {'on the host':<12}{estimate.host / 1e9:8.2f} GB for each rank, offloaded"

@@ -215,5 +215,7 @@ def test_check_estimates_memory(checked, jsonl, tmp_path, tokenizer):
     tiny.make_config(**sizes, **heads).save_pretrained(tmp_path / "7b")  # 6,738,415,616 weights
     tokenizer.save_pretrained(tmp_path / "7b")
     flags = (DPO, jsonl(tiny.PAIRS), "--model", tmp_path / "7b")
-    assert "weights 26.95, reference 26.95, gradients 26.95, optimizer 53.91" in checked(*flags)
-    assert "weights 27.11, gradients 0.16, optimizer 0.32" in checked(*flags, "--use_peft")
+    full = " ".join(checked(*flags).split())
+    assert "weights 26.95 GB reference 26.95 GB optimizer 53.91 GB gradients 26.95 GB" in full
+    lora = " ".join(checked(*flags, "--use_peft").split())
+    assert "weights 27.11 GB optimizer 0.32 GB gradients 0.16 GB" in lora

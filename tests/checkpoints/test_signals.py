@@ -72,7 +72,8 @@ def test_two_ranks_make_no_further_pass_and_resume_exactly(two_ranks, model_dir,
         return two_ranks(lambda: passes_after_a_signal(model_dir, tmp_path / folder, *when, **settings))
 
     for step, phase in enumerate(phases, 2):
-        assert train("broken", step, phase) == [0, 0]
+        # The reference's first pass is a kept prompt's. The micro-batch that it belongs to is finished.
+        assert train("broken", step, phase) == [1 if phase == "reference" else 0] * 2
         assert steps_kept(tmp_path / "broken")[-1] == step - 1
     assert train("broken") == train("whole") == [None, None]
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
