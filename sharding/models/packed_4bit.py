@@ -114,6 +114,7 @@ class PackedLinear4bit(nn.Linear):
         layer.layout = layout
         del layer.quant_state
 
+    @torch.compiler.disable  # tracing the views of the packed bytes with dynamic shapes takes minutes
     def forward(self, x: Tensor) -> Tensor:
         """The layer's output for `x`."""
         bias = None if self.bias is None else self.bias.to(x.dtype)
