@@ -18,6 +18,13 @@ OPTIONAL = ("load_in_4bit", "cpu_offload", "shard_group_size", "reshard_after_fo
 BNB_OPTIMIZERS = "bnb_optimizers"  # in `supports`: the optimizer gets unsharded weights, as bitsandbytes' need
 
 
+def require_group_size(flag_name: str, size: int, world_size: int) -> None:
+    """Raise `UserError` unless the ranks divide into groups of `size`, which is the value of `flag_name`."""
+    if world_size % size:
+        divisors = ", ".join(str(divisor) for divisor in range(1, world_size + 1) if world_size % divisor == 0)
+        raise UserError(f"--{flag_name} {size} does not divide the {world_size} rank(s). Give one of {divisors}.")
+
+
 @dataclass(frozen=True)
 class Lora:
     """The LoRA adapter to train. A field that is None takes its default.

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from sharding.errors import UserError
-from sharding.options import BNB_OPTIMIZERS, OPTIONAL, SharderOptions
+from sharding.options import BNB_OPTIMIZERS, OPTIONAL, SharderOptions, require_group_size
 from sharding.plugins import Registry
 
 if TYPE_CHECKING:
@@ -79,12 +79,7 @@ def choose_sharder(options: SharderOptions, world_size: int) -> tuple[str, type[
             "The FSDP2 of torch 2.11 cannot shard integer weights, so --load_in_4bit does not work with it. "
             "Install torch 2.12 or later, or use --sharding zero3 or ddp."
         )
-    group_size = options.shard_group_size or world_size
-    if world_size % group_size:
-        divisors = ", ".join(str(size) for size in range(1, world_size + 1) if world_size % size == 0)
-        raise UserError(
-            f"--shard_group_size {group_size} does not divide the {world_size} rank(s). Give one of {divisors}."
-        )
+    require_group_size("shard_group_size", options.shard_group_size or world_size, world_size)
     if options.has_8bit_moments and BNB_OPTIMIZERS not in sharder_class.supports:
         raise UserError(
             f"--optim {options.optim} does not work with --sharding {name}: its blocks of 256 values would be cut "

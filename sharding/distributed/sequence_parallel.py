@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharding.distributed.ranks import Ranks
-from sharding.errors import UserError
+from sharding.options import require_group_size
 
 
 @cache
@@ -41,11 +41,7 @@ class SequenceParallelGroup:
         """This rank's group of `size` among `ranks`, or None for a size of 1. Every rank calls it at once."""
         if size == 1:
             return None
-        if ranks.size % size:
-            divisors = ", ".join(str(divisor) for divisor in range(1, ranks.size + 1) if ranks.size % divisor == 0)
-            raise UserError(
-                f"--sequence_parallel_size {size} does not divide the {ranks.size} rank(s). Give one of {divisors}."
-            )
+        require_group_size("sequence_parallel_size", size, ranks.size)
         process_group = _process_group(dist.group.WORLD, size)
         ranks.apply_timeout(process_group)
         return cls(size, ranks.rank % size, process_group)
